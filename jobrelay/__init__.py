@@ -1,0 +1,1 @@
+"""A job layer for slow, paid, asynchronous APIs."""

@@ -1,0 +1,1 @@
+"""Commands, and the wiring of roles into a process."""

@@ -1,0 +1,1 @@
+"""Copies a job's files into the store, then ends the job."""

@@ -1,0 +1,1 @@
+"""Producers, readers and topics."""

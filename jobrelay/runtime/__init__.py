@@ -1,0 +1,1 @@
+"""Loops, batching, backoff, guarded HTTP and logging."""

@@ -1,0 +1,1 @@
+"""Jobs, events, settings and the rule that moves jobs. Pure: no I/O."""

@@ -1,0 +1,1 @@
+"""Simulated providers. They share no code with the adapters that they test."""

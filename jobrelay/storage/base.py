@@ -1,0 +1,40 @@
+"""What every store does."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import Protocol
+
+from jobrelay.schemas.errors import JobrelayError
+
+
+class ObjectMissing(JobrelayError):
+    """The store answered, and has no object under this key."""
+
+
+class Store(Protocol):
+    """Keys are relative paths that jobrelay makes itself. A failing store raises `Unavailable`."""
+
+    async def prepare(self) -> None:
+        """Create the bucket or directory if it is missing."""
+
+    async def check(self) -> None:
+        """Raise `Unavailable` unless the bucket or directory can be reached."""
+
+    async def put(self, key: str, chunks: AsyncIterator[bytes], content_type: str) -> None:
+        """Store the object durably, whole or not at all, in flat memory.
+
+        An error raised by `chunks` passes through unchanged and leaves nothing behind.
+        """
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> AsyncGenerator[bytes]:
+        """Stream the object, or `length` bytes of it from `start`."""
+
+    def keys(self, prefix: str) -> AsyncGenerator[str]:
+        """List the whole objects under a prefix that ends in a slash, at any depth."""
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        """Remove objects. A missing one is no error."""
+
+    async def discard_unfinished(self, key: str) -> None:
+        """Remove what a killed `put` of this key left behind."""
+
+    async def close(self) -> None: ...

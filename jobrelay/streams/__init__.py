@@ -1,0 +1,1 @@
+"""Roles that write to Kafka or read from it."""

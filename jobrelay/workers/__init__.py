@@ -1,0 +1,1 @@
+"""Roles that call providers under a lease."""
