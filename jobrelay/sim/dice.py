@@ -1,0 +1,45 @@
+"""Decides where faults strike."""
+
+import asyncio
+from collections import Counter
+from hashlib import blake2b
+
+from jobrelay.sim.faults import CallKind, Faults
+
+
+class Dice:
+    """A draw is a hash of the seed, the fault and the occasion, so no draw depends on an earlier one."""
+
+    def __init__(self, faults: Faults, seed: int) -> None:
+        self.faults = faults
+        self.injected: Counter[str] = Counter()
+        self._seed = seed
+        self._tries: Counter[str] = Counter()
+
+    def occasion(self, request: bytes) -> str:
+        """Name a request by its content and by how often it has come, so that a retry draws afresh."""
+        digest = blake2b(request, digest_size=8).hexdigest()
+        self._tries[digest] += 1
+        return f"{digest}/{self._tries[digest]}"
+
+    def strikes(self, fault: str, occasion: str) -> bool:
+        chance = getattr(self.faults, fault)
+        if not chance:
+            return False
+        draw = blake2b(f"{self._seed}/{fault}/{occasion}".encode(), digest_size=4).digest()
+        if int.from_bytes(draw) >= chance * 2**32:
+            return False
+        self.injected[fault] += 1
+        return True
+
+    def next_failure(self, kind: CallKind) -> int | None:
+        statuses = self.faults.fail_next.get(kind)
+        if not statuses:
+            return None
+        self.injected["fail_next"] += 1
+        return statuses.pop(0)
+
+    async def until_lifted(self, fault: str) -> None:
+        # An assignment to a field signals nothing. Only a request that hangs pays for this loop.
+        while getattr(self.faults, fault):
+            await asyncio.sleep(0.02)

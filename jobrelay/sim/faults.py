@@ -1,0 +1,71 @@
+"""What a simulator does wrong, and how often. Every field may be changed while it runs."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+
+from jobrelay.schemas.errors import JobrelayError
+
+Chance = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+CallKind = Literal["create", "read", "list", "cancel", "download"]
+
+# In `fail_next`: act on the call, then close the connection.
+HANG_UP = 0
+
+
+class Faults(msgspec.Struct, kw_only=True):
+    slow_create: Chance = 0
+    slow_seconds: Seconds = 2
+    lost_create_reply: Chance = 0
+    create_5xx: Chance = 0
+    create_5xx_after: Chance = 0
+    create_429: Chance = 0
+    read_429: Chance = 0
+    read_5xx: Chance = 0
+    retry_after_seconds: Seconds = 1
+    retry_after_header: bool = False
+    hanging_cancel: Chance = 0
+
+    duplicate_webhook: Chance = 0
+    missing_webhook: Chance = 0
+    late_webhook: Chance = 0
+    late_seconds: Seconds = 2
+    reordered_webhook: Chance = 0
+    invalid_webhook: Chance = 0
+    repeat_terminal_webhook: bool = False
+
+    truncated_file: Chance = 0
+    file_5xx: Chance = 0
+    stalled_file: Chance = 0
+    file_lifetime_seconds: Seconds | None = None
+    range_requests: bool = True
+
+    account_status: Literal[401, 402, 403] | None = None
+    creates_per_second: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    create_burst: Annotated[int, msgspec.Meta(ge=1)] = 1
+    fail_next: dict[CallKind, list[Annotated[int, msgspec.Meta(ge=0, le=599)]]] = msgspec.field(
+        default_factory=dict
+    )
+
+    # The provider's documents leave these open, so a client has to work either way.
+    echo_webhook: bool = True
+    list_has_webhook: bool = False
+    list_has_input: bool = True
+    list_delay_seconds: Seconds = 0
+    cancel_finished_status: Annotated[int, msgspec.Meta(ge=200, le=499)] = 200
+
+    def update(self, changes: Mapping[str, object]) -> None:
+        """Check values that come from outside, then apply all of them or none."""
+        for name in changes:
+            if name not in self.__struct_fields__:
+                [nearest] = difflib.get_close_matches(name, self.__struct_fields__, n=1, cutoff=0)
+                raise JobrelayError(f"There is no fault named {name!r}. The nearest is {nearest!r}.")
+        try:
+            checked = msgspec.convert(changes, Faults)
+        except msgspec.ValidationError as error:
+            raise JobrelayError(f"Bad value for a fault: {error}") from None
+        for name in changes:
+            setattr(self, name, getattr(checked, name))

@@ -1,0 +1,38 @@
+"""What a job's input may ask of the simulator, under the key "sim"."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from jobrelay.sim.faults import Seconds
+from jobrelay.sim.png import PNG_BYTES_MIN
+
+Shape = Literal["file", "list", "object", "nested", "text", "tokens", "data_uri", "none"]
+
+
+class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    run_seconds: Seconds | None = None
+    start_seconds: Seconds = 0
+    hold: bool | Literal["starting"] = False
+    status: str = "succeeded"
+    immediate: bool = False
+    shape: Shape | None = None
+    files: Annotated[int, msgspec.Meta(ge=0, le=100_000)] | None = None
+    file_bytes: Annotated[int, msgspec.Meta(ge=PNG_BYTES_MIN)] = 64 * 1024
+    output: Any = msgspec.UNSET
+    logs_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**30)] = 380
+    reject: str | None = None
+    webhook_before_reply: bool = False
+
+    @property
+    def names_output(self) -> bool:
+        return self.shape is not None or self.files is not None or self.output is not msgspec.UNSET
+
+    @property
+    def file_count(self) -> int:
+        if self.output is not msgspec.UNSET or self.shape in ("text", "tokens", "none"):
+            return 0
+        return 1 if self.files is None or self.shape == "file" else self.files
+
+
+UNSCRIPTED = Script()
