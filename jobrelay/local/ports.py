@@ -1,0 +1,46 @@
+"""Free loopback ports, remembered across restarts."""
+
+import json
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobrelay.local.files import write_private
+
+LOOPBACK = "127.0.0.1"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        # As the servers do, so that a stopped server's closing connections do not count.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError:
+            return False
+        return True
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
+def remembered_ports(file: Path, names: Sequence[str]) -> dict[str, int]:
+    """One port for each name: the one that `file` remembers, or a new one if that is taken."""
+    remembered: dict[str, int] = json.loads(file.read_text()) if file.exists() else {}
+    ports = {name: port for name, port in remembered.items() if name in names and is_free(port)}
+    for name in names:
+        while name not in ports:
+            if (port := free_port()) not in ports.values():
+                ports[name] = port
+    if ports != remembered:
+        write_private(file, json.dumps(ports))
+    return ports
