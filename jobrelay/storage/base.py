@@ -10,6 +10,10 @@ class ObjectMissing(JobrelayError):
     """The store answered, and has no object under this key."""
 
 
+class InvalidKey(JobrelayError):
+    """A key that jobrelay never makes, such as one that leads out of the store."""
+
+
 class Store(Protocol):
     """Keys are relative paths that jobrelay makes itself. A failing store raises `Unavailable`."""
 
@@ -22,14 +26,18 @@ class Store(Protocol):
     async def put(self, key: str, chunks: AsyncIterator[bytes], content_type: str) -> None:
         """Store the object durably, whole or not at all, in flat memory.
 
-        An error raised by `chunks` passes through unchanged and leaves nothing behind.
+        An error raised by `chunks` passes through unchanged and leaves nothing behind. So does
+        cancellation, except that an object under `inbox/` stays once it is whole. After `Unavailable`,
+        the whole object may exist.
         """
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> AsyncGenerator[bytes]:
-        """Stream the object, or `length` bytes of it from `start`."""
+        """Stream the object, or up to `length` bytes of it from `start`. The first step raises any error
+        about the key, `ObjectMissing` included.
+        """
 
     def keys(self, prefix: str) -> AsyncGenerator[str]:
-        """List the whole objects under a prefix that ends in a slash, at any depth."""
+        """List the whole objects under a prefix that ends in a slash, at any depth and in any order."""
 
     async def delete(self, keys: Sequence[str]) -> None:
         """Remove objects. A missing one is no error."""

@@ -1,0 +1,150 @@
+"""A store in an S3 bucket.
+
+It calls minio's underscored multipart methods. The public `put_object` pulls from a blocking stream, and so
+would hold a thread for as long as a download stalls.
+"""
+
+from collections.abc import Generator, Sequence
+from http.client import HTTPException
+from xml.etree.ElementTree import ParseError
+
+from minio import Minio
+from minio.datatypes import Part
+from minio.deleteobjects import DeleteObject
+from minio.error import MinioException, S3Error
+from minio.helpers import check_bucket_name
+from urllib3.exceptions import HTTPError, MaxRetryError, NewConnectionError
+
+from jobrelay.schemas.errors import SettingsError, Unavailable
+from jobrelay.schemas.settings import MIB, StorageSettings
+from jobrelay.storage.base import ObjectMissing
+from jobrelay.storage.s3_client import AWS_ENDPOINT, connection_pool, make_client
+from jobrelay.storage.threaded import ThreadedStore
+
+READ_BYTES = MIB
+
+
+class S3Store(ThreadedStore):
+    block_bytes = 8 * MIB  # S3 takes 10,000 parts, so 78 GiB an object
+    failures = (MinioException, HTTPError, HTTPException, OSError, ParseError, ValueError)
+
+    def __init__(self, settings: StorageSettings) -> None:
+        super().__init__()
+        self._bucket, _, prefix = settings.url.removeprefix("s3://").partition("/")
+        self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
+        try:
+            check_bucket_name(self._bucket)
+        except ValueError:
+            raise SettingsError("storage.url: what follows s3:// is not a valid bucket name") from None
+        self._name = f"The bucket {self._bucket} at {settings.endpoint or AWS_ENDPOINT}"
+        self._connections = connection_pool()
+        self._client = make_client(settings, self._connections)
+
+    async def close(self) -> None:
+        await super().close()
+        self._connections.clear()
+
+    def _prepare(self) -> None:
+        try:
+            if not self._client.bucket_exists(self._bucket):
+                self._client.make_bucket(self._bucket)
+        except S3Error as error:
+            if error.code != "BucketAlreadyOwnedByYou":
+                raise
+
+    def _check(self) -> None:
+        if not self._client.bucket_exists(self._bucket):
+            raise self._not_prepared()
+
+    def _upload(self, key: str, content_type: str) -> "_ObjectUpload":
+        if not (content_type and content_type.isascii() and content_type.isprintable()):
+            content_type = "application/octet-stream"
+        return _ObjectUpload(self._client, self._bucket, self._prefix + key, content_type)
+
+    def _read(self, key: str, start: int, length: int | None) -> Generator[bytes]:
+        try:
+            # To minio a length of zero means all. One byte is enough to learn whether the object exists.
+            asked = 0 if length is None else max(length, 1)
+            response = self._client.get_object(self._bucket, self._prefix + key, offset=start, length=asked)
+        except S3Error as error:
+            if error.code == "NoSuchKey":
+                raise ObjectMissing(f"The store has no object {key}.") from None
+            if error.code == "InvalidRange":
+                return
+            raise
+        try:
+            if length != 0:
+                yield from response.stream(READ_BYTES, decode_content=False)
+        finally:
+            response.close()
+            response.release_conn()
+
+    def _keys(self, prefix: str) -> Generator[str]:
+        for found in self._client.list_objects(self._bucket, self._prefix + prefix, recursive=True):
+            if found.object_name and not found.is_dir:
+                yield found.object_name.removeprefix(self._prefix)
+
+    def _delete(self, keys: Sequence[str]) -> None:
+        objects = (DeleteObject(self._prefix + key) for key in keys)
+        for refusal in self._client.remove_objects(self._bucket, objects):
+            if refusal.code != "NoSuchKey":
+                raise Unavailable(f"{self._name} refused to delete an object: {refusal.code}.")
+
+    def _discard_unfinished(self, key: str) -> None:
+        name = self._prefix + key
+        for upload in self._client._list_multipart_uploads(self._bucket, prefix=name).uploads:
+            if upload.object_name == name and upload.upload_id:
+                _abort(self._client, self._bucket, name, upload.upload_id)
+
+    def _unavailable(self, error: Exception) -> Unavailable:
+        # Only codes and class names: a server's own words can quote the request and its credentials.
+        if isinstance(error, S3Error):
+            if error.code == "NoSuchBucket":
+                return self._not_prepared()
+            return Unavailable(f"{self._name} answered {error.code}.")
+        cause = error.reason if isinstance(error, MaxRetryError) else error
+        if isinstance(cause, NewConnectionError):
+            return Unavailable(f"{self._name} cannot be reached.")
+        return Unavailable(f"{self._name} failed: {type(cause).__name__}.")
+
+    def _not_prepared(self) -> Unavailable:
+        return Unavailable(f"{self._name} does not exist. Run `jobrelay migrate`.")
+
+
+class _ObjectUpload:
+    def __init__(self, client: Minio, bucket: str, name: str, content_type: str) -> None:
+        self._client = client
+        self._object = (bucket, name)
+        self._content_type = content_type
+        self._upload_id: str | None = None
+        self._parts: list[Part] = []
+
+    def append(self, block: bytes) -> None:
+        if self._upload_id is None:
+            self._upload_id = self._client._create_multipart_upload(
+                *self._object, {"Content-Type": self._content_type}
+            )
+        number = len(self._parts) + 1
+        etag = self._client._upload_part(*self._object, block, None, self._upload_id, number)
+        self._parts.append(Part(number, etag))
+
+    def finish(self, last_block: bytes) -> None:
+        if self._upload_id is None:
+            self._client._put_object(*self._object, last_block, {"Content-Type": self._content_type})
+            return
+        self.append(last_block)
+        # S3 can fail this call in the body of a 200, which minio does not notice.
+        if not self._client._complete_multipart_upload(*self._object, self._upload_id, self._parts).etag:
+            raise Unavailable("The bucket failed to join the parts of an upload.")
+
+    def abort(self) -> None:
+        if self._upload_id is not None:
+            _abort(self._client, *self._object, self._upload_id)
+
+
+def _abort(client: Minio, bucket: str, name: str, upload_id: str) -> None:
+    try:
+        client._abort_multipart_upload(bucket, name, upload_id)
+    except S3Error as error:
+        if error.code != "NoSuchUpload":
+            raise

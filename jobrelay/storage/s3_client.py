@@ -1,0 +1,72 @@
+"""The minio client: its endpoint, credentials, timeouts and retries."""
+
+from urllib.parse import urlsplit
+
+import urllib3
+from minio import Minio
+from minio.credentials.credentials import Credentials
+from minio.credentials.providers import (
+    AWSConfigProvider,
+    ChainedProvider,
+    EnvAWSProvider,
+    IamAwsProvider,
+    Provider,
+    StaticProvider,
+)
+
+from jobrelay.schemas.errors import SettingsError, Unavailable
+from jobrelay.schemas.settings import StorageSettings
+from jobrelay.storage.threaded import THREADS
+
+AWS_ENDPOINT = "https://s3.amazonaws.com"
+TIMEOUT_SECONDS = 10
+CREDENTIALS_TIMEOUT_SECONDS = 3
+
+
+def connection_pool() -> urllib3.PoolManager:
+    # Callers retry with their own backoff, so these retries cover only a blip or a stale connection.
+    retries = urllib3.Retry(
+        total=2,
+        connect=1,
+        read=1,
+        redirect=False,
+        backoff_factor=0.1,
+        status_forcelist=(500, 502, 503, 504),
+        raise_on_status=False,
+        respect_retry_after_header=False,
+    )
+    # A read keeps its connection between blocks, without a thread.
+    return urllib3.PoolManager(maxsize=4 * THREADS, timeout=TIMEOUT_SECONDS, retries=retries)
+
+
+def make_client(settings: StorageSettings, connections: urllib3.PoolManager) -> Minio:
+    endpoint = urlsplit(settings.endpoint or AWS_ENDPOINT)
+    try:
+        return Minio(
+            endpoint.netloc + endpoint.path,
+            secure=endpoint.scheme == "https",
+            region=settings.region,
+            credentials=_credentials(settings),
+            http_client=connections,
+        )
+    except ValueError as error:
+        raise SettingsError(f"storage.endpoint or storage.region: {error}") from None
+
+
+def _credentials(settings: StorageSettings) -> Provider:
+    if settings.access_key and settings.secret_key:
+        return StaticProvider(settings.access_key.get_secret_value(), settings.secret_key.get_secret_value())
+    # No retries here: urllib3 would log each one's URL, which can hold an identity token.
+    connections = urllib3.PoolManager(timeout=CREDENTIALS_TIMEOUT_SECONDS, retries=False)
+    return _AwsChain([EnvAWSProvider(), AWSConfigProvider(), IamAwsProvider(http_client=connections)])
+
+
+class _AwsChain(ChainedProvider):
+    def retrieve(self) -> Credentials:
+        try:
+            return super().retrieve()
+        except Exception:  # each provider fails in its own way, and some quote their secrets
+            raise Unavailable(
+                "Found no S3 credentials. Set storage.access_key and storage.secret_key, "
+                "or provide AWS variables, an AWS credentials file or an IAM role."
+            ) from None

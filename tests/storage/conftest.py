@@ -1,0 +1,34 @@
+import uuid
+
+import pytest
+
+from jobrelay.schemas.settings import StorageSettings
+from jobrelay.storage.open import open_store
+from tests.support.s3 import LocalS3
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = LocalS3(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket():
+    return f"test-{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+async def store_at():
+    """Opens stores from settings, and closes them after the test."""
+    stores = []
+
+    def opened(**fields):
+        stores.append(open_store(StorageSettings(**fields)))
+        return stores[-1]
+
+    yield opened
+    for store in stores:
+        await store.close()
