@@ -1,0 +1,71 @@
+"""Reading bodies and writing errors, the same way for the API and the webhook receiver."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.schemas.settings import LimitSettings
+from jobrelay.schemas.text import clean_message, nests_deeper_than
+from jobrelay.schemas.views import Problem
+
+PROBLEM_TYPE = b"application/problem+json"
+_PROBLEM_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"2")]}
+
+
+def header(scope: Scope, name: bytes) -> bytes | None:
+    for key, value in scope["headers"]:
+        if key == name:
+            return bytes(value)
+    return None
+
+
+async def read_body(scope: Scope, receive: Receive, bytes_max: int) -> bytes:
+    size = int(header(scope, b"content-length") or 0)
+    chunks: list[bytes] = []
+    received = 0
+    while size <= bytes_max:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise Refusal(400, "body_cut_short", "The connection closed before the body was whole.")
+        chunks.append(message.get("body", b""))
+        received += len(chunks[-1])
+        size = max(size, received)
+        if size <= bytes_max and not message.get("more_body"):
+            return b"".join(chunks)
+    raise Refusal(413, "body_too_large", f"The body is over limits.body_bytes_max ({bytes_max} bytes).")
+
+
+def check_depth(body: bytes, limits: LimitSettings) -> None:
+    if nests_deeper_than(body, limits.json_depth_max):
+        raise Refusal(400, "json_too_deep", f"The JSON nests deeper than limits.json_depth_max ({limits.json_depth_max}).")
+
+
+async def respond(
+    send: Send,
+    status: int,
+    body: bytes,
+    content_type: bytes = b"application/json",
+    headers: Sequence[tuple[bytes, bytes]] = (),
+) -> None:
+    head = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
+    await send({"type": "http.response.start", "status": status, "headers": head})
+    await send({"type": "http.response.body", "body": body})
+
+
+def problem(error: Refusal | Unavailable) -> tuple[int, bytes, list[tuple[bytes, bytes]]]:
+    """Status, body and extra headers."""
+    if isinstance(error, Refusal):
+        status, code, detail = error.status, error.code, str(error)
+    else:
+        # The full message names our servers' addresses, which are for the log.
+        status, code, detail = 503, "unavailable", f"{str(error).partition(':')[0]}. Send the same request again."
+    body = Problem("about:blank", HTTPStatus(status).phrase, status, code, clean_message(detail))
+    return status, msgspec.json.encode(body), _PROBLEM_HEADERS.get(status, [])
+
+
+async def refuse(send: Send, error: Refusal | Unavailable) -> None:
+    status, body, headers = problem(error)
+    await respond(send, status, body, PROBLEM_TYPE, headers)

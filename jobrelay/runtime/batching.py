@@ -1,0 +1,74 @@
+"""Many callers, one commit."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+GAP_SECONDS_PER_RATE = 60e-6
+GAP_SECONDS_MAX = 0.030
+RATE_WINDOW_SECONDS = 0.5
+
+
+class Pacer:
+    """Spaces batches by the load: not at all when it is light, so that only a busy system trades latency for size."""
+
+    def __init__(self) -> None:
+        self._items_per_second = 0.0
+        self._started_at = self._counted_at = time.monotonic()
+
+    async def wait(self) -> None:
+        gap = min(GAP_SECONDS_MAX, self._items_per_second * GAP_SECONDS_PER_RATE)
+        left = self._started_at + gap - time.monotonic()
+        if left > 0.001:
+            await asyncio.sleep(left)
+        self._started_at = time.monotonic()
+
+    def count(self, items: int, *, full: bool = False) -> None:
+        now = time.monotonic()
+        self._items_per_second *= math.exp((self._counted_at - now) / RATE_WINDOW_SECONDS)
+        self._items_per_second += items / RATE_WINDOW_SECONDS
+        self._counted_at = now
+        if full:
+            self._started_at = 0  # Waiting cannot make the next batch any bigger.
+
+
+class Batcher(Generic[Item, Result]):
+    """Hands waiting items to `handle` together. It answers each with a result or an exception, in order."""
+
+    def __init__(
+        self, handle: Callable[[list[Item]], Awaitable[Sequence[Result | Exception]]], size_max: int = 500
+    ) -> None:
+        self._handle = handle
+        self._size_max = size_max
+        self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
+        self._pacer = Pacer()
+        self._draining: asyncio.Task[None] | None = None
+
+    def submit(self, item: Item) -> asyncio.Future[Result]:
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting.append((item, future))
+        if self._draining is None or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        return future
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            await self._pacer.wait()
+            batch, self._waiting = self._waiting[: self._size_max], self._waiting[self._size_max :]
+            self._pacer.count(len(batch), full=bool(self._waiting))
+            try:
+                results = await self._handle([item for item, _ in batch])
+            except Exception as error:
+                results = [error] * len(batch)
+            for (_, future), result in zip(batch, results, strict=True):
+                if future.cancelled():
+                    continue
+                if isinstance(result, Exception):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)

@@ -1,0 +1,126 @@
+"""Reads settings: `jobrelay.toml`, overridden by `JOBRELAY_SECTION__NAME` variables."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from jobrelay.schemas.errors import SettingsError
+from jobrelay.schemas.settings import Settings
+
+DEFAULT_PATH = Path("jobrelay.toml")
+PREFIX = "JOBRELAY_"
+CLIENT_VARIABLES = ("JOBRELAY_URL", "JOBRELAY_API_KEY", "JOBRELAY_CONFIG")
+
+Table = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
+    return check(Settings, read_tables(find_file(path, environ), environ))
+
+
+def find_file(path: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:
+    if path is None and environ.get("JOBRELAY_CONFIG"):
+        path = Path(environ["JOBRELAY_CONFIG"])
+    return path or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
+
+
+def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> Table:
+    """The file and the environment merged, not yet checked."""
+    tables = _read_file(path) if path else {}
+    for variable, value in sorted(environ.items()):
+        if value and _is_setting(variable):
+            _override(tables, variable, value)
+    if token := environ.get("REPLICATE_API_TOKEN"):
+        providers = tables.setdefault("providers", {})
+        if providers == {}:
+            providers["replicate"] = {}
+        if isinstance(providers, dict) and isinstance(account := providers.get("replicate"), dict):
+            account.setdefault("kind", "replicate")
+            account.setdefault("api_key", token)
+    return tables
+
+
+def _read_file(path: Path) -> Table:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8, as TOML requires.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _is_setting(variable: str) -> bool:
+    if not variable.startswith(PREFIX) or variable in CLIENT_VARIABLES:
+        return False
+    name = variable.removeprefix(PREFIX).lower()
+    if "__" in name or name in Settings.model_fields:
+        return True
+    # Kubernetes sets JOBRELAY_PORT and the like for a service of this name, so only a near miss is an error.
+    known = [*Settings.model_fields, *(f"{section}__{field}" for section, field in _nested_names())]
+    if near := difflib.get_close_matches(name, known, n=1, cutoff=0.88):
+        raise SettingsError(f"{variable} is not a setting. Did you mean {PREFIX}{near[0].upper()}?")
+    return False
+
+
+def _nested_names() -> list[tuple[str, str]]:
+    return [(section, field) for section in Settings.model_fields for field in _fields_at((section,))]
+
+
+def _override(tables: Table, variable: str, value: str) -> None:
+    *sections, name = variable.removeprefix(PREFIX).lower().split("__")
+    table = tables
+    for section in sections:
+        # A variable's name can hold neither a hyphen nor small letters, and an account's name can hold both.
+        spelled = next((key for key in table if key.lower().replace("-", "_") == section), section)
+        table = table.setdefault(spelled, {})
+        if not isinstance(table, dict):
+            raise SettingsError(f"{variable} is not a setting: {spelled} is a value, not a section.")
+    table[name] = value
+
+
+def check(model: type[Model], tables: Table, section: tuple[str, ...] = ()) -> Model:
+    try:
+        return model.model_validate(tables)
+    except ValidationError as error:
+        # Without the values, which may be secrets.
+        problems = [_explain(section, problem) for problem in error.errors(include_input=False)]
+        raise SettingsError("The settings are wrong:\n" + "\n".join(f"  {line}" for line in problems)) from None
+
+
+def _explain(section: tuple[str, ...], problem: ErrorDetails) -> str:
+    place = section + tuple(str(part) for part in problem["loc"])
+    name = ".".join(place)
+    if problem["type"] == "extra_forbidden":
+        return f"{name}: no such setting.{_suggest(place)}"
+    if problem["type"] == "missing":
+        place += tuple(_fields_at(place)[:1])
+        return f"{'.'.join(place)}: missing. Set it in the settings file, or as {PREFIX}{'__'.join(place).upper()}."
+    return f"{name}: {problem['msg'].removeprefix('Value error, ')}."
+
+
+def _suggest(place: tuple[str, ...]) -> str:
+    *section, name = place
+    # In TOML, a top-level setting written below a [section] header silently joins that section.
+    if section and name in Settings.model_fields:
+        return " It belongs at the top of the file, above the first [section]."
+    near = difflib.get_close_matches(name.lower(), _fields_at(tuple(section)), n=1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def _fields_at(place: tuple[str, ...]) -> list[str]:
+    shape: Any = Settings
+    for part in place:
+        if isinstance(shape, type) and issubclass(shape, BaseModel):
+            shape = shape.model_fields[part].annotation
+        else:
+            shape = get_args(shape)[-1]
+    return list(getattr(shape, "model_fields", ()))

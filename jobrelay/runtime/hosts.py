@@ -1,0 +1,36 @@
+"""Which hosts and addresses an outbound call may reach."""
+
+import ipaddress
+from collections.abc import Iterable
+from typing import Self
+
+import httpx
+
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+
+
+class HostRules:
+    """`named` hosts come from the operator: one given in full may be private. `public` ones never may."""
+
+    def __init__(self, named: Iterable[str] = (), public: Iterable[str] = ()) -> None:
+        self._named = frozenset(named)
+        self._exact = self._named | frozenset(public)
+        self._suffixes = tuple(pattern[1:] for pattern in self._exact if pattern.startswith("*"))
+
+    @classmethod
+    def only_host_of(cls, url: str) -> Self:
+        return cls([httpx.URL(url).raw_host.decode()])
+
+    def allows(self, host: str) -> bool:
+        return bool(host) and (host in self._exact or host.endswith(self._suffixes))
+
+    def may_be_private(self, host: str) -> bool:
+        return host in self._named
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(ip.packed[-4:]) if ip in _NAT64 else None
+        ip = ip.ipv4_mapped or ip.sixtofour or translated or ip
+    return ip.is_global and not ip.is_multicast

@@ -1,0 +1,133 @@
+"""The one way out. It checks every host and redirect, and alone tells "not sent" from "uncertain"."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from email.utils import parsedate_to_datetime
+from time import time
+from typing import NamedTuple
+
+import httpx
+
+from jobrelay.runtime.hosts import HostRules
+from jobrelay.runtime.transport import PooledTransport, PrivateAddress
+from jobrelay.schemas.errors import JobrelayError
+
+REDIRECTS_MAX = 5
+_REDIRECTS = (301, 302, 303, 307, 308)
+_ALWAYS = {"User-Agent": "jobrelay", "Accept-Encoding": "identity"}
+
+
+class CallFailed(JobrelayError):
+    """The other side may have acted."""
+
+
+class NotSent(CallFailed):
+    """The other side provably got nothing."""
+
+
+class HostRefused(NotSent):
+    def __init__(self, host: str, why: str) -> None:
+        super().__init__(f"{host[:255]!r} {why}")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: httpx.Headers
+    body: bytes
+
+
+def retry_after_seconds(headers: httpx.Headers) -> float | None:
+    """`Retry-After` is a number of seconds or a date."""
+    value = headers.get("retry-after", "").strip()
+    try:
+        return float(value) if value[:1].isdigit() else max(0, parsedate_to_datetime(value).timestamp() - time())
+    except ValueError:
+        return None
+
+
+class GuardedClient:
+    def __init__(self, hosts: HostRules, timeout_seconds: float) -> None:
+        self._hosts = hosts
+        self._timeout_seconds = timeout_seconds
+        self._transports: dict[bool, PooledTransport] = {}
+
+    def check(self, url: str | httpx.URL) -> httpx.URL:
+        try:
+            parsed = url if isinstance(url, httpx.URL) else httpx.URL(url)
+        except httpx.InvalidURL:
+            raise HostRefused("?", "is in a URL that is not valid") from None
+        host = parsed.raw_host.decode()
+        if parsed.scheme not in ("http", "https") or not self._hosts.allows(host):
+            raise HostRefused(host, "is not an allowed host")
+        return parsed
+
+    async def call(
+        self, method: str, url: str, headers: Mapping[str, str], content: bytes | None = None, *, bytes_max: int
+    ) -> Reply:
+        """One whole exchange within the time limit. A redirect is returned, not followed."""
+        target = self.check(url)
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                response = await self._send(method, target, headers, content)
+                try:
+                    body = bytearray()
+                    async for chunk in self.chunks(response):
+                        body += chunk
+                        if len(body) > bytes_max:
+                            raise CallFailed(f"{target.host}: the reply is over limits.body_bytes_max ({bytes_max})")
+                finally:
+                    await response.aclose()
+        except TimeoutError:
+            raise CallFailed(f"{target.host}: no whole reply in {self._timeout_seconds:g} seconds") from None
+        return Reply(response.status_code, response.headers, bytes(body))
+
+    @asynccontextmanager
+    async def download(self, url: str | httpx.URL, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
+        """A GET that follows redirects. `headers` go to every hop, so they must hold no key."""
+        target = self.check(url)
+        for _ in range(REDIRECTS_MAX + 1):
+            response = await self._send("GET", target, headers, None)
+            try:
+                if response.status_code not in _REDIRECTS or "location" not in response.headers:
+                    yield response
+                    return
+            finally:
+                await response.aclose()
+            try:
+                target = self.check(target.join(response.headers["location"]))
+            except (httpx.InvalidURL, ValueError):
+                raise CallFailed(f"{target.host}: it redirects to a URL that is not valid") from None
+        raise CallFailed(f"{target.host}: more than {REDIRECTS_MAX} redirects")
+
+    @staticmethod
+    async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
+        """The body as it was sent, not decoded."""
+        try:
+            async for chunk in response.stream:  # type: ignore[union-attr]
+                yield chunk
+        except httpx.TransportError as error:
+            raise CallFailed(f"while reading the reply, {error}") from None
+
+    async def _send(
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | None
+    ) -> httpx.Response:
+        host = url.raw_host.decode()
+        public_only = not self._hosts.may_be_private(host)
+        transport = self._transports.get(public_only)
+        if transport is None:
+            transport = PooledTransport(public_only=public_only, silence_seconds=self._timeout_seconds)
+            self._transports[public_only] = transport
+        request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, content=content)
+        try:
+            return await transport.handle_async_request(request)
+        except PrivateAddress:
+            raise HostRefused(host, "has a private address, and is not named in full among the allowed hosts") from None
+        except httpx.ConnectError as error:
+            raise NotSent(f"{host}: {error}") from None
+        except httpx.TransportError as error:
+            raise CallFailed(f"{host}: {error}") from None
+
+    async def close(self) -> None:
+        for transport in self._transports.values():
+            await transport.aclose()

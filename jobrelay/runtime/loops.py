@@ -1,0 +1,114 @@
+"""Background loops: how they sleep, wake, fail and stop."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+
+from jobrelay.schemas.backoff import backoff_seconds
+from jobrelay.schemas.errors import JobrelayError, Unavailable
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+Loop = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
+
+# Signals can be lost, so no loop sleeps longer than this.
+IDLE_SECONDS = 5.0
+DRAIN_SECONDS = 20.0
+
+
+def outage_backoff_seconds(failures: int) -> float:
+    return backoff_seconds(failures, 0.1, 2)
+
+
+class Alarm:
+    """Wakes one sleeper at the earliest time that anyone has asked for since it last woke."""
+
+    def __init__(self) -> None:
+        self._due_at = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        self._rung = asyncio.Event()
+
+    def ring(self, after_seconds: float = 0) -> None:
+        if after_seconds <= 0:
+            self._rung.set()
+            return
+        loop = asyncio.get_running_loop()
+        if loop.time() + after_seconds < self._due_at:
+            self._disarm()
+            self._due_at = loop.time() + after_seconds
+            self._timer = loop.call_later(max(after_seconds, 0.001), self._rung.set)
+
+    async def wait(self, seconds_max: float) -> None:
+        self.ring(seconds_max)
+        await self._rung.wait()
+        self._rung.clear()
+        self._disarm()
+
+    def _disarm(self) -> None:
+        self._due_at = math.inf
+        if self._timer:
+            self._timer.cancel()
+
+
+async def pause(stop: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(stop.wait(), seconds)
+
+
+async def repeat(name: str, step: Callable[[], Awaitable[float]], alarm: Alarm, stop: asyncio.Event) -> None:
+    """Call `step`, which returns how long it may sleep, until `stop`. An outage is waited out; a bug is raised."""
+    stopping = asyncio.create_task(stop.wait())
+    stopping.add_done_callback(lambda _: alarm.ring())
+    failures = 0
+    try:
+        while not stop.is_set():
+            try:
+                seconds = await step()
+            except Unavailable as error:
+                log.warning("%s is waiting: %s", name, error)
+                await pause(stop, outage_backoff_seconds(failures))
+                failures += 1
+            else:
+                failures = 0
+                await alarm.wait(min(seconds, IDLE_SECONDS))
+    finally:
+        stopping.cancel()
+
+
+async def despite_outages(name: str, call: Callable[[], Awaitable[Result]]) -> Result:
+    """Repeat an idempotent call until its server answers."""
+    failures = itertools.count()
+    while True:
+        try:
+            return await call()
+        except Unavailable as error:
+            log.warning("%s is waiting: %s", name, error)
+            await asyncio.sleep(outage_backoff_seconds(next(failures)))
+
+
+async def supervise(loops: Mapping[str, Loop], stop: asyncio.Event, drain_seconds: float = DRAIN_SECONDS) -> None:
+    """Run loops until `stop`, or until one dies. Then let the rest drain, and cancel what is left."""
+    tasks = [asyncio.create_task(loop(stop), name=name) for name, loop in loops.items()]
+    stopping = asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([stopping, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        died = [] if stop.is_set() else [task for task in tasks if task.done()]
+        stop.set()
+        if tasks:
+            _, unfinished = await asyncio.wait(tasks, timeout=drain_seconds)
+            if unfinished:
+                log.warning("Stopping without waiting for: %s", ", ".join(task.get_name() for task in unfinished))
+    finally:
+        for task in (stopping, *tasks):
+            task.cancel()
+        endings = await asyncio.gather(*tasks, return_exceptions=True)
+    for ending in endings:
+        if isinstance(ending, Exception):
+            raise ending
+    if died:
+        raise JobrelayError(f"The {died[0].get_name()} loop ended by itself.")

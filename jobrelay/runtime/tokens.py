@@ -1,0 +1,40 @@
+"""The tokens in our webhook URLs. Each names a job and attempt, and needs no database to check."""
+
+import hmac
+import re
+
+from jobrelay.schemas.names import JOB_ID_PATTERN
+
+_PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
+_TOKEN = re.compile(_PATTERN)
+_TOKEN_IN_BYTES = re.compile(_PATTERN.encode())
+
+
+class WebhookTokens:
+    def __init__(self, secret_key: str) -> None:
+        self._key = hmac.digest(secret_key.encode(), b"webhook tokens", "sha256")
+
+    def make(self, provider: str, job_id: str, attempt: int) -> str:
+        signature = hmac.digest(self._key, f"{provider} {job_id} {attempt}".encode(), "sha256")
+        return f"{job_id}.{attempt}.{signature[:16].hex()}"
+
+    def read(self, provider: str, token: str) -> tuple[str, int] | None:
+        """The job and attempt that a token names, if we made it for this account."""
+        parts = _TOKEN.fullmatch(token)
+        if parts and hmac.compare_digest(token, self.make(provider, parts[1], int(parts[2]))):
+            return parts[1], int(parts[2])
+        return None
+
+
+def token_in(url: str | None) -> str | None:
+    found = _TOKEN.search(url) if url else None
+    return found[0] if found else None
+
+
+def scrub(payload: bytes) -> bytes:
+    """Providers echo our URLs. Keep the job and attempt, and drop the part that authorizes."""
+    return _TOKEN_IN_BYTES.sub(lambda token: token[0][:-32] + b"scrubbed", payload)
+
+
+def scrub_text(text: str) -> str:
+    return _TOKEN.sub(r"\1.\2.scrubbed", text)

@@ -1,0 +1,88 @@
+"""The records of the `transitions` and `completions` topics."""
+
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jobrelay.schemas.observation import SCHEMA_VERSION
+from jobrelay.schemas.records import AssetRow, JobRecord, JobRow, TimelineEntry
+from jobrelay.schemas.render import render_job
+from jobrelay.schemas.states import Source, State
+from jobrelay.schemas.text import JsonText
+from jobrelay.schemas.views import Job
+
+# Under a broker's default limit of 1 MiB, with room for the key and headers.
+EVENT_BYTES_MAX = 900_000
+INLINE_BYTES_MAX = 256 * 1024
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Completion(Struct, kw_only=True, gc=False):
+    """A CloudEvents 1.0 event. A job has exactly one."""
+
+    specversion: Literal["1.0"] = "1.0"
+    id: str
+    source: str = "urn:jobrelay"
+    type: str
+    subject: str
+    time: datetime
+    datacontenttype: str = "application/json"
+    schemaversion: int = SCHEMA_VERSION
+    data: Job
+
+
+class Transition(Struct, kw_only=True, gc=False):
+    """One state change, with the job as the ledger held it after that change's transaction step."""
+
+    schema_version: int = SCHEMA_VERSION
+    job_id: str
+    state: State
+    source: Source
+    at: datetime
+    job: JobRow
+    input: JsonText | None = None  # With `creating`, unless it is too big.
+    assets: tuple[AssetRow, ...] | None = ()  # With an end. None if they are too many.
+
+
+class Outgoing(Struct, array_like=True, gc=False):
+    """An event in the outbox."""
+
+    stream: Literal["transitions", "completions"]
+    job_id: str
+    tenant: str
+    type: str
+    value: bytes
+
+
+def transition_event(job: JobRecord, entry: TimelineEntry, state: State, job_input: JsonText | None) -> Outgoing:
+    row = job.row
+    if row.latch and row.latch.output:
+        row = replace(row, latch=replace(row.latch, output=None))  # It holds the provider's links.
+    event = Transition(job_id=row.job_id, state=state, source=entry.source, at=entry.at, job=row, assets=job.assets)
+    if job_input and len(job_input) <= INLINE_BYTES_MAX:
+        event.input = job_input
+    value = _encode(event)
+    if len(value) > EVENT_BYTES_MAX:
+        value = _encode(replace(event, input=None, assets=None if job.assets else ()))
+    return Outgoing("transitions", row.job_id, row.tenant, f"jobrelay.transition.{state}", value)
+
+
+def completion_event(job: JobRecord, at: datetime, api_url: str) -> Outgoing:
+    row = job.row
+    event = Completion(
+        id=f"evt_{row.job_id.removeprefix('job_')}",
+        type=f"jobrelay.job.{row.state}",
+        subject=row.job_id,
+        time=at,
+        data=render_job(job, api_url),
+    )
+    value = _encode(event)
+    if len(value) > EVENT_BYTES_MAX:
+        job_url = f"{api_url}/v1/jobs/{row.job_id}"
+        event.data = replace(event.data, output=msgspec.Raw(b"null"), output_assets=[], output_url=job_url)
+        value = _encode(event)
+    return Outgoing("completions", row.job_id, row.tenant, event.type, value)

@@ -1,0 +1,128 @@
+"""Everything that can happen to a job. Only `decide` turns these into changes."""
+
+from msgspec import Struct
+
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import AssetRow, Candidate, JobError
+from jobrelay.schemas.states import ReviewAction, Source, TaskKind
+from jobrelay.schemas.text import JsonText
+
+
+class Fact(Struct, frozen=True, gc=False):
+    job_id: str
+
+
+class Claimed(Fact, frozen=True):
+    """A worker asks for a due task. `decide` may settle the task itself instead of leasing it."""
+
+    kind: TaskKind
+    lease_id: str
+
+
+class Report(Fact, frozen=True):
+    """A fact from the holder of a lease."""
+
+    lease_id: str
+
+
+class Postponed(Report, frozen=True):
+    """The task could not be done now."""
+
+    error: str
+
+
+class CreateAccepted(Report, frozen=True):
+    attempt: int
+    observation: Observation
+
+
+class CreateRefused(Report, frozen=True):
+    reason: str
+
+
+class CreateNotSent(Report, frozen=True):
+    reason: str
+    account_held: bool = False  # The account's wait covers this job, so it needs no backoff of its own.
+
+
+class CreateUncertain(Report, frozen=True):
+    reason: str
+
+
+class Finding(Struct, frozen=True):
+    """What a lookup learned about one attempt."""
+
+    attempt: int
+    proofs: tuple[Observation, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    false_leads: tuple[Candidate, ...] = ()
+    error: str | None = None
+
+
+class LookedUp(Report, frozen=True):
+    findings: tuple[Finding, ...]
+
+
+class Observed(Fact, frozen=True):
+    observation: Observation
+    source: Source
+    attempt: int | None = None
+    echoed: bool = False
+
+
+class Polled(Report, frozen=True):
+    """A status read is over. What it read travels through Kafka; this only sets the next one."""
+
+    observation: Observation | None
+    error: str | None = None
+
+
+class PollRequested(Fact, frozen=True):
+    pass
+
+
+class CancelRequested(Fact, frozen=True):
+    pass
+
+
+class CancelAnswered(Report, frozen=True):
+    """The provider took the cancel and described the job, or refused it."""
+
+    attempt: int
+    observation: Observation | None
+    refusal: str | None = None
+
+
+class FilesCopied(Report, frozen=True):
+    output: JsonText | None
+    assets: tuple[AssetRow, ...]
+
+
+class OutputLost(Report, frozen=True):
+    """The provider no longer has a file, or a check refused it."""
+
+    error: JobError
+
+
+class HostNotAllowed(Report, frozen=True):
+    detail: str
+
+
+class Swept(Report, frozen=True):
+    pass
+
+
+class Superseded(Fact, frozen=True):
+    by_version: int
+
+
+class KeyReused(Fact, frozen=True):
+    request_hash: str
+
+
+class ReviewResolved(Fact, frozen=True):
+    review_id: str
+    action: ReviewAction
+    by: str
+    reason: str
+    observation: Observation | None = None  # For `bind`: a status read of the chosen provider job.

@@ -1,0 +1,42 @@
+"""What a provider said about one of its jobs, in our terms."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from jobrelay.schemas.states import State
+from jobrelay.schemas.text import JsonText
+
+SCHEMA_VERSION = 1
+
+
+class Observation(Struct, frozen=True, omit_defaults=True, gc=False):
+    provider_job_id: str
+    status: str
+    state: State | None = None  # None for a status that the adapter does not know.
+    model: str | None = None
+    output: JsonText | None = None  # Only at an end.
+    payload_key: str | None = None  # The store holds the payload, with an output too big for an event.
+    output_removed: bool = False
+    partial: bool = False  # It may lack something that a status read would show.
+    error: str | None = None
+
+
+class ProviderEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A record of the `provider-events` topic. It has an observation, or the problem that prevented one."""
+
+    schema_version: int
+    provider: str
+    source: Literal["webhook", "poll"]
+    received_at: datetime
+    job_id: str | None = None
+    attempt: int | None = None
+    echoed: bool = False  # The signed body, not only the URL, names the job.
+    foreign: bool = False  # The signed body names a webhook URL that we did not make.
+    observation: Observation | None = None
+    problem: str | None = None
+    # The raw payload, with our tokens scrubbed, is in exactly one of these.
+    payload: Raw = Raw()
+    payload_bytes: bytes | None = None
+    payload_key: str | None = None

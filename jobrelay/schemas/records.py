@@ -1,0 +1,165 @@
+"""A job as the ledger holds it. Each struct's fields are the columns of one table."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.states import (
+    EndState,
+    ErrorCode,
+    OperationState,
+    ReviewAction,
+    ReviewReason,
+    Source,
+    State,
+    TaskKind,
+)
+from jobrelay.schemas.text import JsonText
+
+# Each kind of key has its own namespace, so a caller's key never collides with one that we derive.
+KeyKind = Literal["caller", "source", "retry", "adopted"]
+
+
+class JobError(Struct, frozen=True):
+    code: ErrorCode
+    message: str
+
+
+class Latch(Struct, frozen=True, omit_defaults=True):
+    """The provider's first confirmed end. It holds the provider's output until the files are copied."""
+
+    state: EndState
+    source: Source
+    at: datetime
+    error: JobError | None = None
+    output: JsonText | None = None
+    payload_key: str | None = None
+    keep_foreign_links: bool = False
+
+
+class JobRow(Struct, kw_only=True, gc=False):
+    job_id: str
+    tenant: str
+    key_kind: KeyKind
+    request_key: str
+    request_hash: str
+    provider: str
+    model: str
+    created_at: datetime
+    state: State = "creating"
+    attempt: int = 1
+    provider_job_id: str | None = None
+    provider_status: str | None = None
+    source_id: str | None = None
+    source_version: int | None = None
+    action: str = "default"
+    superseded: bool = False
+    metadata: JsonText = "{}"
+    retry_of: str | None = None
+    deadline_seconds: float | None = None
+    deadline_at: datetime | None = None
+    cancel_requested: bool = False
+    duplicates: int = 0
+    latch: Latch | None = None
+    output: JsonText | None = None
+    error: JobError | None = None
+    finished_at: datetime | None = None
+
+
+class Lead(Struct, frozen=True):
+    """The furthest that a webhook has reported of a provider job that is not yet known to be ours."""
+
+    observation: Observation
+    echoed: bool
+
+
+class Operation(Struct, frozen=True, kw_only=True, gc=False):
+    """One outbound write. It is uncertain while it has `uncertain_since`."""
+
+    job_id: str
+    kind: Literal["create", "cancel"]
+    attempt: int
+    provider: str
+    state: OperationState = "pending"
+    resource_id: str | None = None
+    sent_at: datetime | None = None
+    uncertain_since: datetime | None = None
+    leads: tuple[Lead, ...] = ()
+
+
+class Task(Struct, frozen=True, kw_only=True, gc=False):
+    """Work that a job waits on. While it is leased, `due_at` is when the lease runs out."""
+
+    job_id: str
+    kind: TaskKind
+    provider: str
+    tenant: str
+    due_at: datetime
+    lease_id: str | None = None
+    tries: int = 0
+    last_error: str | None = None
+
+
+class Candidate(Struct, frozen=True):
+    provider_job_id: str
+    provider_status: str
+    why: str
+    created_at: datetime | None = None
+
+
+class Resolution(Struct, frozen=True):
+    """`action` is None where the cause went away by itself."""
+
+    action: ReviewAction | None
+    by: str
+    reason: str
+    at: datetime
+
+
+class ReviewRow(Struct, frozen=True, kw_only=True):
+    review_id: str
+    job_id: str
+    tenant: str
+    reason: ReviewReason
+    subject: str  # Tells apart two reviews of one reason, so that a repeated fact opens no second one.
+    attempt: int
+    detail: str
+    candidates: tuple[Candidate, ...]
+    recommended: ReviewAction | None
+    opened_at: datetime
+    resolution: Resolution | None = None
+
+
+class AssetRow(Struct, frozen=True, kw_only=True, gc=False):
+    asset_id: str
+    job_id: str
+    tenant: str
+    position: int | None  # None marks the output itself, stored as a file because of its size.
+    key: str
+    content_type: str
+    size: int
+    sha256: str
+
+
+class TimelineEntry(Struct, frozen=True, gc=False):
+    job_id: str
+    at: datetime
+    kind: Literal["state", "operation", "review", "note"]
+    state: State | None
+    source: Source
+    detail: str
+
+
+class JobRecord(Struct, frozen=True, gc=False):
+    """Everything that `decide` may read or change, loaded under one lock."""
+
+    row: JobRow
+    operations: tuple[Operation, ...] = ()
+    tasks: tuple[Task, ...] = ()
+    reviews: tuple[ReviewRow, ...] = ()
+    assets: tuple[AssetRow, ...] = ()
+
+    def task(self, kind: TaskKind) -> Task | None:
+        return next((task for task in self.tasks if task.kind == kind), None)

@@ -1,0 +1,107 @@
+"""Records turned into views."""
+
+import re
+
+from msgspec import Raw
+
+from jobrelay.schemas.names import ULID_PATTERN
+from jobrelay.schemas.records import JobRecord, Operation, ReviewRow
+from jobrelay.schemas.requests import SourceVersion
+from jobrelay.schemas.rules.draft import BLOCKING
+from jobrelay.schemas.states import REVIEW_ACTIONS, TaskKind
+from jobrelay.schemas.views import Asset, Job, JobOperation, Review, Waiting, WaitingOn
+
+_STORED_LINK = re.compile(f'"(/v1/assets/(ast_{ULID_PATTERN}))"')
+_WAITS: tuple[tuple[TaskKind, WaitingOn], ...] = (
+    ("copy", "files"),
+    ("submit", "submit"),
+    ("poll", "provider"),
+    ("lookup", "lookup"),
+)
+
+
+def asset_path(asset_id: str) -> str:
+    """The ledger keeps links without their origin, so they follow a change of `public_url`."""
+    return f"/v1/assets/{asset_id}"
+
+
+def render_job(job: JobRecord, api_url: str) -> Job:
+    row = job.row
+    output, output_url, assets = row.output or "null", None, []
+    for asset in job.assets:
+        url = api_url + asset_path(asset.asset_id)
+        if asset.position is None:
+            output_url = url
+        else:
+            assets.append(Asset(asset.asset_id, url, asset.key, asset.content_type, asset.size, asset.sha256))
+    if assets:
+        output = absolute_links(output, {asset.asset_id for asset in assets}, api_url)
+    has_source = row.source_id is not None and row.source_version is not None
+    return Job(
+        job_id=row.job_id,
+        tenant=row.tenant,
+        state=row.state,
+        attempt=row.attempt,
+        provider=row.provider,
+        model=row.model,
+        provider_job_id=row.provider_job_id,
+        provider_status=row.provider_status,
+        request_key=row.request_key,
+        source=SourceVersion(row.source_id or "", row.source_version or 0) if has_source else None,
+        action=row.action,
+        superseded=row.superseded,
+        metadata=Raw(row.metadata),
+        output=Raw(output),
+        output_url=output_url,
+        output_assets=assets,
+        error=row.error,
+        waiting=None if row.finished_at else _waiting(job),
+        retry_of=row.retry_of,
+        cancel_requested=row.cancel_requested,
+        deadline_at=row.deadline_at,
+        created_at=row.created_at,
+        finished_at=row.finished_at,
+    )
+
+
+def absolute_links(output: str, asset_ids: set[str], api_url: str) -> str:
+    return _STORED_LINK.sub(lambda link: f'"{api_url}{link[1]}"' if link[2] in asset_ids else link[0], output)
+
+
+def _waiting(job: JobRecord) -> Waiting:
+    task, on = next(((task, on) for kind, on in _WAITS if (task := job.task(kind))), (None, None))
+    if on == "provider" and job.row.cancel_requested and (cancel := job.task("cancel")):
+        task, on = cancel, "cancel"
+    next_try_at = task.due_at if task and not task.lease_id else None
+    review = next((item for item in job.reviews if item.resolution is None and item.reason in BLOCKING), None)
+    if review or task is None or on is None:
+        return Waiting("review", next_try_at, f"{review.review_id}: {review.detail}" if review else None)
+    if on == "lookup" and not any(operation.uncertain_since for operation in job.operations):
+        on = "create_reply"
+    return Waiting(on, next_try_at, task.last_error)
+
+
+def render_operation(operation: Operation) -> JobOperation:
+    uncertain = operation.uncertain_since is not None
+    return JobOperation(
+        operation.kind, operation.attempt, operation.state, uncertain, operation.resource_id, operation.sent_at
+    )
+
+
+def render_review(job: JobRecord, review: ReviewRow, *, for_operator: bool) -> Review:
+    create = next(op for op in job.operations if op.kind == "create" and op.attempt == review.attempt)
+    return Review(
+        review_id=review.review_id,
+        job_id=review.job_id,
+        tenant=review.tenant,
+        provider=job.row.provider,
+        reason=review.reason,
+        detail=review.detail,
+        operation=render_operation(create),
+        # Tenants may share an account, so a candidate may be another tenant's provider job.
+        candidates=list(review.candidates) if for_operator else None,
+        actions=[] if review.resolution else list(REVIEW_ACTIONS[review.reason]),
+        recommended=review.recommended,
+        opened_at=review.opened_at,
+        resolution=review.resolution,
+    )

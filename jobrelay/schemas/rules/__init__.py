@@ -1,0 +1,1 @@
+"""The parts of `decide`, one phase of a job to a module."""

@@ -1,0 +1,217 @@
+"""A working copy of one job, with the few moves that every rule is made of."""
+
+from copy import copy
+from datetime import datetime, timedelta
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jobrelay.schemas.backoff import backoff_seconds
+from jobrelay.schemas.policy import Policy
+from jobrelay.schemas.records import (
+    Candidate,
+    JobError,
+    JobRecord,
+    Operation,
+    Resolution,
+    ReviewRow,
+    Task,
+    TimelineEntry,
+)
+from jobrelay.schemas.states import (
+    EndState,
+    OperationState,
+    ReviewAction,
+    ReviewReason,
+    Source,
+    State,
+    TaskKind,
+)
+
+RETRY_FIRST_SECONDS = 0.5
+RETRY_LONGEST_SECONDS = 60
+REVIEWS_MAX = 100
+
+# Reviews that the job waits on. Its end settles them; the others inform, and stay until someone reads them.
+BLOCKING: tuple[ReviewReason, ...] = (
+    "no_proof",
+    "several_candidates",
+    "superseded_unsent",
+    "stalled_copy",
+    "host_not_allowed",
+    "provider_unreachable",
+)
+
+
+class Changes(Struct, frozen=True, gc=False):
+    job: JobRecord
+    timeline: list[TimelineEntry]
+
+
+class Draft:
+    __slots__ = ("assets", "now", "operations", "policy", "reviews", "row", "tasks", "timeline")
+
+    def __init__(self, job: JobRecord, now: datetime, policy: Policy) -> None:
+        self.row = copy(job.row)
+        self.operations = {(operation.kind, operation.attempt): operation for operation in job.operations}
+        self.tasks = {task.kind: task for task in job.tasks}
+        self.reviews = job.reviews
+        self.assets = job.assets
+        self.timeline: list[TimelineEntry] = []
+        self.now = now
+        self.policy = policy
+
+    def changes(self) -> Changes:
+        operations, tasks = tuple(self.operations.values()), tuple(self.tasks.values())
+        return Changes(JobRecord(self.row, operations, tasks, self.reviews, self.assets), self.timeline)
+
+    # State
+
+    @property
+    def ended(self) -> bool:
+        return self.row.finished_at is not None
+
+    @property
+    def overdue(self) -> bool:
+        return self.row.deadline_at is not None and self.now >= self.row.deadline_at
+
+    def note(self, source: Source, detail: str) -> None:
+        self.timeline.append(TimelineEntry(self.row.job_id, self.now, "note", None, source, detail))
+
+    def enter(self, state: State, source: Source, detail: str) -> None:
+        self.row.state = state
+        self.timeline.append(TimelineEntry(self.row.job_id, self.now, "state", state, source, detail))
+
+    def end(self, state: EndState, source: Source, detail: str, error: JobError | None = None) -> None:
+        if self.ended:
+            raise RuntimeError(f"{self.row.job_id} has already ended")
+        self.row.finished_at = self.now
+        self.row.error = error
+        if self.row.latch:
+            self.row.latch = replace(self.row.latch, output=None)
+        self.drop("submit", "poll", "deadline", "copy")
+        self.settle_reviews(BLOCKING, source, "the job ended")
+        self.enter(state, source, detail)
+
+    def fail(self, source: Source, error: JobError) -> None:
+        self.end("failed", source, error.message, error)
+
+    # Operations
+
+    @property
+    def create(self) -> Operation:
+        return self.operations["create", self.row.attempt]
+
+    def put(self, operation: Operation) -> Operation:
+        self.operations[operation.kind, operation.attempt] = operation
+        return operation
+
+    def mark(self, operation: Operation, state: OperationState, source: Source, why: str, **fields: Any) -> None:
+        """Move an operation, and log the decision with its reason."""
+        self.put(replace(operation, state=state, **fields))
+        detail = f"{operation.kind} (attempt {operation.attempt}) {state}: {why}"
+        self.timeline.append(TimelineEntry(self.row.job_id, self.now, "operation", None, source, detail))
+
+    # Tasks
+
+    def after(self, seconds: float) -> datetime:
+        return self.now + timedelta(seconds=seconds)
+
+    def schedule(self, kind: TaskKind, due_at: datetime, tries: int = 0, error: str | None = None) -> None:
+        """Set a task's due time. Any lease on it ends."""
+        row = self.row
+        self.tasks[kind] = Task(
+            job_id=row.job_id,
+            kind=kind,
+            provider=row.provider,
+            tenant=row.tenant,
+            due_at=due_at,
+            tries=tries,
+            last_error=error,
+        )
+
+    def hasten(self, kind: TaskKind) -> None:
+        """Make a task due now. A worker that is at it may have looked too early, so its lease ends."""
+        task = self.tasks.get(kind)
+        if task is None:
+            self.schedule(kind, self.now)
+        elif task.due_at > self.now:
+            self.schedule(kind, self.now, task.tries, task.last_error)
+
+    def retry_at(self, tries: int) -> datetime:
+        return self.after(backoff_seconds(tries, RETRY_FIRST_SECONDS, RETRY_LONGEST_SECONDS, seed=self.row.job_id))
+
+    def retry_later(self, task: Task, error: str | None) -> None:
+        self.schedule(task.kind, self.retry_at(task.tries), task.tries + 1, error)
+
+    def lease(self, task: Task, lease_id: str) -> None:
+        due_at = self.after(self.policy.timing.lease_seconds)
+        self.tasks[task.kind] = replace(task, lease_id=lease_id, due_at=due_at)
+
+    def held_by(self, lease_id: str) -> Task | None:
+        """The task that this lease still holds. A worker that has lost its lease finds none."""
+        for task in self.tasks.values():
+            if task.lease_id == lease_id:
+                return task
+        return None
+
+    def drop(self, *kinds: TaskKind) -> None:
+        for kind in kinds:
+            self.tasks.pop(kind, None)
+
+    # Reviews
+
+    def open_review(
+        self,
+        reason: ReviewReason,
+        source: Source,
+        detail: str,
+        recommended: ReviewAction | None,
+        subject: str = "",
+        candidates: tuple[Candidate, ...] = (),
+    ) -> None:
+        """Open a review, or bring an open one up to date. One that a person has resolved stays resolved."""
+        row = self.row
+        for review in self.reviews:
+            if (review.reason, review.subject, review.attempt) != (reason, subject, row.attempt):
+                continue
+            if review.resolution is None:
+                self.put_review(replace(review, detail=detail, candidates=candidates, recommended=recommended))
+                return
+            if review.resolution.action is not None:
+                return
+        if len(self.reviews) >= REVIEWS_MAX and reason not in BLOCKING:
+            return
+        review = ReviewRow(
+            review_id=f"rev_{row.job_id.removeprefix('job_')}_{len(self.reviews) + 1}",
+            job_id=row.job_id,
+            tenant=row.tenant,
+            reason=reason,
+            subject=subject,
+            attempt=row.attempt,
+            detail=detail,
+            candidates=candidates,
+            recommended=recommended,
+            opened_at=self.now,
+        )
+        self.reviews += (review,)
+        self._log_review(review, source, f"opened ({reason}): {detail}")
+
+    def put_review(self, changed: ReviewRow) -> None:
+        self.reviews = tuple(changed if old.review_id == changed.review_id else old for old in self.reviews)
+
+    def close_review(self, review: ReviewRow, source: Source, resolution: Resolution) -> None:
+        self.put_review(replace(review, resolution=resolution))
+        verdict = f"resolved by {resolution.by} with {resolution.action}" if resolution.action else "closed"
+        self._log_review(review, source, f"{verdict}: {resolution.reason}")
+
+    def settle_reviews(self, reasons: tuple[ReviewReason, ...], source: Source, why: str) -> None:
+        """Close reviews whose cause has gone."""
+        for review in self.reviews:
+            if review.resolution is None and review.reason in reasons:
+                self.close_review(review, source, Resolution(None, "jobrelay", why, self.now))
+
+    def _log_review(self, review: ReviewRow, source: Source, what: str) -> None:
+        detail = f"{review.review_id} {what}"
+        self.timeline.append(TimelineEntry(self.row.job_id, self.now, "review", None, source, detail))

@@ -1,0 +1,129 @@
+"""From a recorded request to a create that was sent, refused or given up unpaid."""
+
+from msgspec.structs import replace
+
+from jobrelay.schemas.facts import CreateNotSent, CreateRefused, CreateUncertain, KeyReused, Superseded
+from jobrelay.schemas.records import JobError, Operation, Task
+from jobrelay.schemas.rules.draft import Draft
+from jobrelay.schemas.states import EndState, Source
+
+# Long enough for the provider's first webhook, which settles most uncertain creates with one read.
+FIRST_LOOKUP_SECONDS = 2
+
+
+def is_unsent(create: Operation) -> bool:
+    return create.sent_at is None and create.resource_id is None
+
+
+def start_attempt(job: Draft, source: Source) -> None:
+    row = job.row
+    job.put(Operation(job_id=row.job_id, kind="create", attempt=row.attempt, provider=row.provider))
+    if may_send(job, source):
+        job.schedule("submit", job.now)
+
+
+def may_send(job: Draft, source: Source) -> bool:
+    """Check an unsent job. If it must not be sent, end it or put it in review."""
+    row = job.row
+    if row.cancel_requested:
+        end_unsent(job, "canceled", source, "canceled before it was sent")
+        return False
+    if job.overdue:
+        error = JobError("deadline_exceeded", "The deadline passed before the job could be sent.")
+        end_unsent(job, "failed", "deadline", error.message, error)
+        return False
+    if row.deadline_at and "deadline" not in job.tasks:
+        # Its own task, because no one claims the submit task while the account is paused.
+        job.schedule("deadline", row.deadline_at)
+    if row.superseded and not _sending_was_approved(job):
+        job.drop("submit")
+        if job.create.state != "needs_review":
+            job.mark(job.create, "needs_review", source, "superseded before it was sent")
+        detail = "A higher version of the source was submitted before this job was sent. Nothing was paid."
+        job.open_review("superseded_unsent", source, detail, "dismiss")
+        return False
+    return True
+
+
+def _sending_was_approved(job: Draft) -> bool:
+    return any(
+        review.reason == "superseded_unsent" and review.resolution and review.resolution.action == "resend"
+        for review in job.reviews
+    )
+
+
+def end_unsent(job: Draft, state: EndState, source: Source, why: str, error: JobError | None = None) -> None:
+    job.mark(job.create, "failed", source, why)
+    job.end(state, source, why, error)
+
+
+def claim_submit(job: Draft, task: Task, lease_id: str) -> None:
+    if not may_send(job, "submit"):
+        return
+    job.mark(job.create, "sent", "submit", "calling the provider", sent_at=job.now)
+    # The lease sits on a lookup task: if the submitter dies, what falls due is a lookup, never a second send.
+    job.drop("submit")
+    job.lease(replace(task, kind="lookup"), lease_id)
+
+
+def claim_deadline(job: Draft) -> None:
+    job.drop("deadline")
+    if is_unsent(job.create):
+        may_send(job, "deadline")
+
+
+def in_flight(job: Draft) -> bool:
+    """Whether a submitter is waiting for the provider's reply to this job's create."""
+    return job.create.state == "sent" and job.create.uncertain_since is None
+
+
+def become_uncertain(job: Draft, source: Source, why: str) -> None:
+    create = job.create
+    sent_at = create.sent_at or job.now
+    job.mark(create, "sent", source, f"outcome unknown: {why}", sent_at=sent_at, uncertain_since=job.now)
+    job.drop("submit")
+    job.settle_reviews(("superseded_unsent",), source, "the job may have been sent")
+    wait = 0 if create.leads else min(FIRST_LOOKUP_SECONDS, job.policy.timing.proof_grace_seconds)
+    job.schedule("lookup", job.after(wait), error=why)
+
+
+def hand_back_lookup(job: Draft) -> None:
+    """End the lookup task, unless some attempt still has a lead to follow or an uncertain create."""
+    if any(op.leads or (op.uncertain_since and op.state == "sent") for op in job.operations.values()):
+        job.schedule("lookup", job.now)
+    else:
+        job.drop("lookup")
+
+
+def create_failed(job: Draft, fact: CreateRefused | CreateNotSent | CreateUncertain) -> None:
+    task = job.held_by(fact.lease_id)
+    if task is None:
+        return  # Too late: a lookup has taken over, and only proof or a review settles it now.
+    if isinstance(fact, CreateUncertain) or job.create.leads:
+        become_uncertain(job, "submit", fact.reason)
+        return
+    if isinstance(fact, CreateRefused):
+        job.mark(job.create, "failed", "submit", "the provider refused the request")
+        job.fail("submit", JobError("provider_rejected", fact.reason))
+    else:
+        job.mark(job.create, "pending", "submit", f"nothing was created: {fact.reason}", sent_at=None)
+        if may_send(job, "submit"):
+            due_at = job.row.created_at if fact.account_held else job.retry_at(task.tries)
+            job.schedule("submit", due_at, task.tries + 1, fact.reason)
+    hand_back_lookup(job)
+
+
+def supersede(job: Draft, fact: Superseded) -> None:
+    if job.row.superseded:
+        return
+    job.row.superseded = True
+    job.note("api", f"superseded by version {fact.by_version}")
+    if not job.ended and is_unsent(job.create):
+        may_send(job, "api")
+
+
+def key_reused(job: Draft, fact: KeyReused) -> None:
+    if any(review.reason == "key_conflict" and review.resolution is None for review in job.reviews):
+        return
+    detail = "This job's key came again with another request. That request was refused, and nothing was paid."
+    job.open_review("key_conflict", "api", detail, "dismiss", subject=fact.request_hash)

@@ -1,0 +1,118 @@
+"""Following a provider job to its first confirmed end, or to the deadline."""
+
+from jobrelay.schemas.backoff import backoff_seconds
+from jobrelay.schemas.facts import CancelAnswered, Polled
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import JobError, Latch
+from jobrelay.schemas.rules import canceling
+from jobrelay.schemas.rules.draft import Draft
+from jobrelay.schemas.states import RANK, EndState, Source, is_end
+
+POLL_GROWTH = 1.5
+WEBHOOK_SLOWDOWN = 2
+# What these sources report is the provider's whole record: a further read would add nothing.
+STATUS_READS: tuple[Source, ...] = ("poll", "lookup", "review")
+
+
+def track(job: Draft, attempt: int, seen: Observation, source: Source) -> None:
+    """Apply what the provider said about the job that this attempt made."""
+    row = job.row
+    current = attempt == row.attempt
+    if current and row.latch:
+        _after_latch(job, row.latch, seen, source)
+    elif not current or job.ended:
+        if is_end(seen.state):
+            _confirm(job, attempt, seen, source, "which comes too late to move the job")
+    elif seen.partial and source not in STATUS_READS:
+        job.hasten("poll")
+    elif is_end(seen.state):
+        _latch(job, seen.state, seen, source)
+    else:
+        _progress(job, seen, source)
+
+
+def _progress(job: Draft, seen: Observation, source: Source) -> None:
+    row = job.row
+    if seen.state is None:
+        if seen.status != row.provider_status:
+            job.note(source, f"unknown provider status {seen.status!r}; polling goes on")
+    elif RANK[seen.state] > RANK[row.state]:
+        job.enter(seen.state, source, f"the provider reports {seen.status}")
+    else:
+        if source == "webhook":
+            row.duplicates += 1
+        if seen.state != row.state:
+            return
+    row.provider_status = seen.status
+
+
+def _confirm(job: Draft, attempt: int, seen: Observation, source: Source, effect: str) -> None:
+    create = job.operations["create", attempt]
+    if create.state != "confirmed":
+        job.mark(create, "confirmed", source, f"the provider reports {seen.status}, {effect}")
+        canceling.provider_job_ended(job, attempt, seen, source)
+
+
+def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> None:
+    job.row.provider_status = seen.status
+    _confirm(job, job.row.attempt, seen, source, "and that end stands")
+    error = None
+    if state == "failed":
+        error = JobError("provider_failed", seen.error or f"The provider reports {seen.status}.")
+    job.row.latch = Latch(state, source, job.now, error, seen.output, seen.payload_key)
+    if state == "completed" and seen.output_removed:
+        job.fail(source, JobError("output_expired", "The provider removed the output before it was copied."))
+    elif seen.output is None and seen.payload_key is None:
+        job.end(state, source, f"the provider reports {seen.status}, with no output", error)
+    else:
+        job.drop("poll")
+        job.settle_reviews(("provider_unreachable",), source, "the provider reported an end")
+        job.schedule("copy", job.now)
+
+
+def _after_latch(job: Draft, latch: Latch, seen: Observation, source: Source) -> None:
+    if is_end(seen.state) and seen.state != latch.state:
+        detail = f"The provider first reported {job.row.provider_status}, then {seen.status}. The first end stands."
+        job.open_review("conflicting_ends", source, detail, "dismiss", subject=seen.state)
+    else:
+        job.row.duplicates += 1
+
+
+def schedule_poll(job: Draft, tries: int, error: str | None = None) -> None:
+    timing = job.policy.timing
+    first, longest = timing.poll_first_seconds, timing.poll_interval_seconds_max
+    if job.policy.has_webhooks:
+        first, longest = timing.poll_first_with_webhooks_seconds, longest * WEBHOOK_SLOWDOWN
+    due_at = job.after(backoff_seconds(tries, first, longest, growth=POLL_GROWTH, seed=job.row.job_id))
+    if job.row.deadline_at and (tries == 0 or not job.overdue):
+        due_at = min(due_at, job.row.deadline_at)
+    job.schedule("poll", due_at, tries, error)
+
+
+def polled(job: Draft, fact: Polled) -> None:
+    task, seen = job.held_by(fact.lease_id), fact.observation
+    if task is None:
+        return
+    if seen is None and job.overdue:
+        detail = f"The deadline has passed and the job's status cannot be read. Polling goes on: {fact.error}"
+        job.open_review("provider_unreachable", "deadline", detail, None)
+        job.retry_later(task, fact.error)
+    elif seen and job.overdue and not is_end(seen.state):
+        _progress(job, seen, "poll")
+        canceling.cancel_at_provider(job, job.row.attempt, "deadline", "the deadline passed")
+        message = f"The deadline passed while the provider reported {seen.status}."
+        job.fail("deadline", JobError("deadline_exceeded", message))
+    else:
+        schedule_poll(job, task.tries + 1, fact.error)
+
+
+def poll_now(job: Draft) -> None:
+    if "poll" in job.tasks:
+        job.hasten("poll")
+
+
+def cancel_answered(job: Draft, fact: CancelAnswered) -> None:
+    if fact.observation:
+        track(job, fact.attempt, fact.observation, "cancel")
+    canceling.answered(job, fact)
+    poll_now(job)

@@ -1,0 +1,57 @@
+"""The words that jobs are described in."""
+
+from typing import Literal, TypeGuard
+
+EndState = Literal["completed", "failed", "canceled"]
+State = Literal["creating", "queued", "running", "completed", "failed", "canceled"]
+
+# A job only ever moves to a higher rank.
+RANK: dict[State, int] = {"creating": 0, "queued": 1, "running": 2, "completed": 3, "failed": 3, "canceled": 3}
+
+# Who told us, or who decided.
+Source = Literal["api", "submit", "webhook", "poll", "lookup", "cancel", "deadline", "review", "copy"]
+
+OperationState = Literal["pending", "sent", "accepted", "confirmed", "failed", "needs_review"]
+
+TaskKind = Literal["submit", "lookup", "poll", "cancel", "deadline", "copy", "sweep"]
+
+ErrorCode = Literal[
+    "provider_failed",
+    "provider_rejected",
+    "deadline_exceeded",
+    "output_expired",
+    "output_rejected",
+    "failed_by_review",
+]
+
+ReviewReason = Literal[
+    "no_proof",
+    "several_candidates",
+    "key_conflict",
+    "result_mismatch",
+    "superseded_unsent",
+    "duplicate",
+    "conflicting_ends",
+    "stalled_copy",
+    "host_not_allowed",
+    "provider_unreachable",
+]
+
+ReviewAction = Literal["bind", "resend", "fail", "dismiss"]
+
+REVIEW_ACTIONS: dict[ReviewReason, tuple[ReviewAction, ...]] = {
+    "no_proof": ("bind", "resend", "fail"),
+    "several_candidates": ("bind", "resend", "fail"),
+    "result_mismatch": ("bind", "resend", "fail", "dismiss"),
+    "superseded_unsent": ("resend", "fail", "dismiss"),
+    "key_conflict": ("dismiss",),
+    "duplicate": ("dismiss",),
+    "conflicting_ends": ("dismiss",),
+    "stalled_copy": ("fail", "dismiss"),
+    "host_not_allowed": ("fail", "dismiss"),
+    "provider_unreachable": ("fail", "dismiss"),
+}
+
+
+def is_end(state: State | None) -> TypeGuard[EndState]:
+    return state is not None and RANK[state] == RANK["completed"]

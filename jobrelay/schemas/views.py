@@ -1,0 +1,133 @@
+"""What callers and subscribers see."""
+
+from datetime import datetime
+from typing import Generic, Literal, TypeVar
+
+from msgspec import Raw, Struct
+
+from jobrelay.schemas.records import Candidate, JobError, Resolution
+from jobrelay.schemas.requests import SourceVersion
+from jobrelay.schemas.states import OperationState, ReviewAction, ReviewReason, Source, State
+
+Item = TypeVar("Item")
+
+WaitingOn = Literal["submit", "provider_account", "create_reply", "lookup", "review", "provider", "cancel", "files"]
+
+
+class Page(Struct, Generic[Item]):
+    items: list[Item]
+    next_cursor: str | None = None
+
+
+class Asset(Struct, gc=False):
+    asset_id: str
+    url: str
+    key: str
+    content_type: str
+    size: int
+    sha256: str
+
+
+class Waiting(Struct, gc=False):
+    on: WaitingOn
+    next_try_at: datetime | None
+    last_error: str | None
+
+
+class Job(Struct, kw_only=True, gc=False):
+    job_id: str
+    tenant: str
+    state: State
+    attempt: int
+    provider: str
+    model: str
+    provider_job_id: str | None
+    provider_status: str | None
+    request_key: str
+    source: SourceVersion | None
+    action: str
+    superseded: bool
+    metadata: Raw
+    output: Raw
+    output_url: str | None
+    output_assets: list[Asset]
+    error: JobError | None
+    waiting: Waiting | None
+    retry_of: str | None
+    cancel_requested: bool
+    deadline_at: datetime | None
+    created_at: datetime
+    finished_at: datetime | None
+
+
+class JobOperation(Struct):
+    kind: Literal["create", "cancel"]
+    attempt: int
+    state: OperationState
+    uncertain: bool
+    resource_id: str | None
+    sent_at: datetime | None
+
+
+class JobEvent(Struct):
+    id: int
+    at: datetime
+    kind: Literal["state", "operation", "review", "note"]
+    state: State | None
+    source: Source
+    detail: str
+
+
+class Timeline(Struct):
+    events: list[JobEvent]
+    operations: list[JobOperation]
+    duplicates_dropped: int
+
+
+class Review(Struct, kw_only=True):
+    review_id: str
+    job_id: str
+    tenant: str
+    provider: str
+    reason: ReviewReason
+    detail: str
+    operation: JobOperation
+    candidates: list[Candidate] | None  # None unless the reader is an operator.
+    actions: list[ReviewAction]
+    recommended: ReviewAction | None
+    opened_at: datetime
+    resolution: Resolution | None
+
+
+class ProviderAccount(Struct, kw_only=True):
+    provider: str
+    status: Literal["active", "paused", "held"]
+    reason: str | None
+    next_try_at: datetime | None
+    jobs_unsent: int
+    jobs_in_flight: int
+
+
+class UnmatchedEvent(Struct):
+    provider: str
+    provider_job_id: str
+    provider_status: str
+    received_at: datetime
+
+
+class ApiKey(Struct):
+    key_id: str
+    tenant: str
+    operator: bool
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class Problem(Struct):
+    """RFC 9457. `code` is stable; `detail` is for people."""
+
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
