@@ -46,3 +46,11 @@ class Store(Protocol):
         """Remove what a killed `put` of this key left behind."""
 
     async def close(self) -> None: ...
+
+
+async def one_chunk(content: bytes) -> AsyncIterator[bytes]:
+    yield content
+
+
+async def read_whole(store: Store, key: str) -> bytes:
+    return b"".join([chunk async for chunk in store.read(key)])

@@ -45,11 +45,13 @@ class S3Store(ThreadedStore):
         self._connections.clear()
 
     def _prepare(self) -> None:
+        if self._client.bucket_exists(self._bucket):
+            return
         try:
+            self._client.make_bucket(self._bucket)
+        except S3Error:
+            # Servers differ in how they answer the loser of a race to make it.
             if not self._client.bucket_exists(self._bucket):
-                self._client.make_bucket(self._bucket)
-        except S3Error as error:
-            if error.code != "BucketAlreadyOwnedByYou":
                 raise
 
     def _check(self) -> None:

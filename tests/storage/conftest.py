@@ -12,7 +12,7 @@ def s3_server(tmp_path_factory):
     server = LocalS3(tmp_path_factory.mktemp("s3"))
     server.start()
     yield server
-    server.stop()
+    server.kill()
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
+import asyncio
 import os
 
 import pytest
 
 from jobrelay.schemas.errors import Unavailable
-from tests.storage.helpers import KEY, put, read
+from jobrelay.storage.base import ObjectMissing
+from tests.storage.helpers import KEY, keys, put, read
 
 
 @pytest.fixture
@@ -49,3 +51,26 @@ async def test_a_failed_write_is_unavailable_and_leaves_nothing(store, tmp_path)
     with pytest.raises(Unavailable, match="Not a directory"):
         await put(store, KEY)
     assert os.listdir(tmp_path / ".unfinished") == []
+
+
+async def test_deletes_do_not_disturb_puts_in_the_same_folder(store):
+    async def churn(key):
+        for _ in range(25):
+            await put(store, key, key.encode())
+            assert await read(store, key) == key.encode()
+            await store.delete([key])
+
+    await asyncio.gather(*(churn(f"{KEY}{number}") for number in range(4)))
+    assert await keys(store) == []
+
+
+async def test_a_folder_is_no_object(store):
+    await put(store, KEY)
+    with pytest.raises(ObjectMissing):
+        await read(store, "assets/default")
+
+
+async def test_a_put_does_not_make_a_missing_store(store_at, tmp_path):
+    with pytest.raises(Unavailable, match="jobrelay migrate"):
+        await put(store_at(url=(tmp_path / "unmounted").as_uri()), KEY)
+    assert os.listdir(tmp_path) == []

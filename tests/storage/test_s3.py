@@ -4,7 +4,6 @@ import traceback
 
 import pytest
 import urllib3
-from minio import Minio
 
 from jobrelay.schemas.errors import SettingsError, Unavailable
 from jobrelay.storage import s3_client
@@ -26,7 +25,7 @@ async def test_objects_lie_under_the_prefix_with_their_type(s3_server, bucket, s
     await put(store, "inbox/small")
     await put(store, "inbox/large", bytes(store.block_bytes + 1))
     await store.put("inbox/odd", source(b"x"), "image/☃\r\n")
-    client = Minio(f"127.0.0.1:{s3_server.port}", s3_server.access_key, s3_server.secret_key, secure=False)
+    client = s3_server.client()
     types = [
         client.stat_object(bucket, f"team/inbox/{name}").content_type for name in ("small", "large", "odd")
     ]

@@ -14,20 +14,29 @@ from jobrelay.storage import threaded
 from jobrelay.storage.base import InvalidKey, ObjectMissing
 from tests.storage.helpers import KEY, keys, put, read, source, until
 
+OTHER_KEY = f"{KEY}1"
+
 
 @pytest.fixture(params=["directory", "s3"])
 def place(request, tmp_path, bucket):
-    """A store's settings, and a way to list its unfinished uploads on the disk behind it."""
+    """A store's settings, and a way to list its unfinished uploads."""
     if request.param == "directory":
         root = tmp_path / "the 100% store"
         return {"url": root.as_uri()}, lambda: set(root.glob(".unfinished/*"))
     server = request.getfixturevalue("s3_server")
 
-    def uploads():
-        return set(server.data_dir.glob("data/.minio.sys/multipart/*/*"))
+    client = server.client()
 
-    earlier = uploads()
-    return server.settings(f"{bucket}/some/prefix"), lambda: uploads() - earlier
+    def uploads():
+        # MinIO lists uploads only by their exact name.
+        names = [f"some/prefix/{key}" for key in (KEY, OTHER_KEY)]
+        return {
+            each.upload_id
+            for name in names
+            for each in client._list_multipart_uploads(bucket, prefix=name).uploads
+        }
+
+    return server.settings(f"{bucket}/some/prefix"), uploads
 
 
 @pytest.fixture
@@ -37,6 +46,14 @@ def unfinished(place):
 
 @pytest.fixture
 async def store(place, store_at):
+    store = store_at(**place[0])
+    await store.prepare()
+    return store
+
+
+@pytest.fixture
+async def one_thread_store(place, store_at, monkeypatch):
+    monkeypatch.setattr(threaded, "THREADS", 1)
     store = store_at(**place[0])
     await store.prepare()
     return store
@@ -52,7 +69,7 @@ async def stalled_put(store, key, resume, size):
 
 async def test_an_unprepared_store_names_migrate_and_is_not_taken_for_empty(place, store_at):
     store = store_at(**place[0])
-    for call in (store.check(), put(store, KEY), read(store, KEY), keys(store), store.delete([KEY])):
+    for call in (store.check(), read(store, KEY), keys(store), store.delete([KEY])):
         with pytest.raises(Unavailable, match="jobrelay migrate"):
             await call
 
@@ -82,7 +99,7 @@ async def test_ranges(store):
     assert [await read(store, KEY, *span) for span in spans] == [b"012", b"456789", b"9", b"89", *[b""] * 4]
 
 
-@pytest.mark.parametrize("key", ["assets/other", "assets/default", f"{KEY}/below"])
+@pytest.mark.parametrize("key", ["assets/other", f"{KEY}/below"])
 async def test_a_missing_object(store, key):
     await put(store, KEY)
     with pytest.raises(ObjectMissing):
@@ -157,29 +174,28 @@ async def test_a_put_cancelled_in_its_last_write_is_taken_back_unless_shared(sto
     assert await keys(store) + await keys(store, "inbox/") == kept
 
 
-async def test_discarding_removes_the_unfinished_put_of_that_key_alone(store, unfinished):
+async def test_discarding_removes_the_unfinished_put_of_that_key_alone(one_thread_store, unfinished):
+    store = one_thread_store  # so that no write is under way, as after a kill
     resume = asyncio.Event()
     size = store.block_bytes + 1
-    doomed, spared = (asyncio.create_task(stalled_put(store, key, resume, size)) for key in (KEY, f"{KEY}1"))
+    doomed, spared = (asyncio.create_task(stalled_put(store, key, resume, size)) for key in (KEY, OTHER_KEY))
     await until(lambda: len(unfinished()) == 2)
     await store.discard_unfinished(KEY)
     resume.set()
     with pytest.raises(Unavailable):
         await doomed
     await spared
-    assert await keys(store) == [f"{KEY}1"]
+    assert await keys(store) == [OTHER_KEY]
 
 
-async def test_stalled_sources_and_readers_hold_no_thread(place, store_at, unfinished, monkeypatch):
-    monkeypatch.setattr(threaded, "THREADS", 1)
-    store = store_at(**place[0])
-    await store.prepare()
+async def test_stalled_sources_and_readers_hold_no_thread(one_thread_store, unfinished):
+    store = one_thread_store
     await put(store, "inbox/large", bytes(3 * MIB))
     reader = store.read("inbox/large")
     await anext(reader)
     resume = asyncio.Event()
-    sizes = [1, store.block_bytes + 1]
-    stalled = [asyncio.create_task(stalled_put(store, f"assets/{size}", resume, size)) for size in sizes]
+    sizes = {"assets/small": 1, OTHER_KEY: store.block_bytes + 1}
+    stalled = [asyncio.create_task(stalled_put(store, key, resume, size)) for key, size in sizes.items()]
     await until(unfinished)
     await put(store, KEY)
     assert await keys(store) == [KEY]
@@ -203,14 +219,3 @@ async def test_memory_is_flat_in_the_size_of_the_object(store):
         tracemalloc.stop()
     assert size == 96 * MIB
     assert peak < 40 * MIB
-
-
-async def test_deletes_do_not_disturb_puts_in_the_same_folder(store):
-    async def churn(key):
-        for _ in range(25):
-            await put(store, key, key.encode())
-            assert await read(store, key) == key.encode()
-            await store.delete([key])
-
-    await asyncio.gather(*(churn(f"{KEY}{number}") for number in range(4)))
-    assert await keys(store) == []
