@@ -20,9 +20,7 @@ def compose_config(pytestconfig):
 
     def run(**variables):
         command = [compose, "--env-file", os.devnull, "config", "--format", "json"]
-        return subprocess.run(
-            command, cwd=pytestconfig.rootpath, env=variables, capture_output=True, text=True
-        )
+        return subprocess.run(command, cwd=pytestconfig.rootpath, env=variables, capture_output=True, text=True)
 
     return run
 
@@ -55,9 +53,7 @@ def test_jobrelay_starts_after_a_migration_on_healthy_servers(services):
 
 def test_every_server_keeps_its_data_in_a_volume(services):
     for name in ("kafka", "postgres", "s3"):
-        assert [(volume["type"], volume["source"]) for volume in services[name]["volumes"]] == [
-            ("volume", name)
-        ]
+        assert [(volume["type"], volume["source"]) for volume in services[name]["volumes"]] == [("volume", name)]
     assert services["kafka"]["environment"]["KAFKA_LOG_DIRS"] == services["kafka"]["volumes"][0]["target"]
 
 

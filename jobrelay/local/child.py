@@ -106,9 +106,7 @@ class Child:
 def is_alive(process: psutil.Process) -> bool:
     try:
         # A process shows as a zombie while its other threads still hold its ports and locks.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
 

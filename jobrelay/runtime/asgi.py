@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from http import HTTPStatus
 
-import msgspec
+import orjson
+from msgspec.structs import asdict
 from starlette.types import Receive, Scope, Send
 
 from jobrelay.schemas.errors import Refusal, Unavailable
@@ -40,7 +41,11 @@ async def read_body(scope: Scope, receive: Receive, bytes_max: int) -> bytes:
 
 def check_depth(body: bytes, limits: LimitSettings) -> None:
     if nests_deeper_than(body, limits.json_depth_max):
-        raise Refusal(400, "json_too_deep", f"The JSON nests deeper than limits.json_depth_max ({limits.json_depth_max}).")
+        raise Refusal(
+            400,
+            "json_too_deep",
+            f"The JSON nests deeper than limits.json_depth_max ({limits.json_depth_max}).",
+        )
 
 
 async def respond(
@@ -61,9 +66,14 @@ def problem(error: Refusal | Unavailable) -> tuple[int, bytes, list[tuple[bytes,
         status, code, detail = error.status, error.code, str(error)
     else:
         # The full message names our servers' addresses, which are for the log.
-        status, code, detail = 503, "unavailable", f"{str(error).partition(':')[0]}. Send the same request again."
-    body = Problem("about:blank", HTTPStatus(status).phrase, status, code, clean_message(detail))
-    return status, msgspec.json.encode(body), _PROBLEM_HEADERS.get(status, [])
+        status, code, detail = (
+            503,
+            "unavailable",
+            f"{str(error).partition(':')[0]}. Send the same request again.",
+        )
+    body = asdict(Problem("about:blank", HTTPStatus(status).phrase, status, code, clean_message(detail)))
+    extra = error.extra if isinstance(error, Refusal) else {}
+    return status, orjson.dumps(body | extra), _PROBLEM_HEADERS.get(status, [])
 
 
 async def refuse(send: Send, error: Refusal | Unavailable) -> None:

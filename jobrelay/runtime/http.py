@@ -63,7 +63,13 @@ class GuardedClient:
         return parsed
 
     async def call(
-        self, method: str, url: str, headers: Mapping[str, str], content: bytes | None = None, *, bytes_max: int
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        content: bytes | None = None,
+        *,
+        bytes_max: int,
     ) -> Reply:
         """One whole exchange within the time limit. A redirect is returned, not followed."""
         target = self.check(url)

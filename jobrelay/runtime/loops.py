@@ -60,6 +60,19 @@ async def pause(stop: asyncio.Event, seconds: float) -> None:
         await asyncio.wait_for(stop.wait(), seconds)
 
 
+async def until_stopped(work: Awaitable[object], stop: asyncio.Event) -> bool:
+    """Wait for `work`, unless `stop` comes first. Returns whether it finished."""
+    working, stopping = asyncio.ensure_future(work), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+        return working.done()
+    finally:
+        working.cancel()
+        stopping.cancel()
+
+
 async def repeat(name: str, step: Callable[[], Awaitable[float]], alarm: Alarm, stop: asyncio.Event) -> None:
     """Call `step`, which returns how long it may sleep, until `stop`. An outage is waited out; a bug is raised."""
     stopping = asyncio.create_task(stop.wait())

@@ -69,7 +69,9 @@ class PooledTransport(httpx.AsyncBaseTransport):
 
     def __init__(self, *, public_only: bool, silence_seconds: float) -> None:
         connector = aiohttp.TCPConnector(
-            limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, socket_factory=_public_socket if public_only else None
+            limit=0,
+            keepalive_timeout=KEEP_ALIVE_SECONDS,
+            socket_factory=_public_socket if public_only else None,
         )
         self._session = aiohttp.ClientSession(
             connector=connector,

@@ -1,6 +1,6 @@
 """The one rule. Nothing else moves or ends a job.
 
-    creating ──► queued ──► running ──► completed | failed | canceled     (any step may be skipped)
+creating ──► queued ──► running ──► completed | failed | canceled     (any step may be skipped)
 """
 
 from collections.abc import Callable
@@ -71,7 +71,10 @@ def _postpone(job: Draft, fact: facts.Postponed) -> None:
     elif task.kind == "lookup" and sending.in_flight(job):
         sending.become_uncertain(job, "submit", fact.error)
     elif task.kind == "lookup":
-        binding.looked_up(job, facts.LookedUp(fact.job_id, fact.lease_id, (facts.Finding(job.row.attempt, error=fact.error),)))
+        binding.looked_up(
+            job,
+            facts.LookedUp(fact.job_id, fact.lease_id, (facts.Finding(job.row.attempt, error=fact.error),)),
+        )
     elif task.kind == "poll":
         tracking.polled(job, facts.Polled(fact.job_id, fact.lease_id, None, fact.error))
     else:

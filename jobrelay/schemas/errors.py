@@ -16,7 +16,8 @@ class Unavailable(JobrelayError):
 class Refusal(JobrelayError):
     """A request that will never work as it is. `code` is stable; the message is for people."""
 
-    def __init__(self, status: int, code: str, detail: str) -> None:
+    def __init__(self, status: int, code: str, detail: str, **extra: str) -> None:
         super().__init__(detail)
         self.status = status
         self.code = code
+        self.extra = extra

@@ -96,6 +96,7 @@ class CancelAnswered(Report, frozen=True):
 class FilesCopied(Report, frozen=True):
     output: JsonText | None
     assets: tuple[AssetRow, ...]
+    has_strays: bool = False  # It began objects that `assets` does not name.
 
 
 class OutputLost(Report, frozen=True):

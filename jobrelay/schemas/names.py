@@ -18,3 +18,7 @@ def new_id(prefix: str) -> str:
     """A ULID with 80 fresh random bits: ids sort by time, and one never gives away the next."""
     number = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
     return f"{prefix}_{''.join([_PAIRS[number >> shift & 1023] for shift in _SHIFTS])}"
+
+
+def job_prefix(tenant: str, job_id: str) -> str:
+    return f"assets/{tenant}/{job_id}/"

@@ -7,8 +7,7 @@ from msgspec import Raw
 from jobrelay.schemas.names import ULID_PATTERN
 from jobrelay.schemas.records import JobRecord, Operation, ReviewRow
 from jobrelay.schemas.requests import SourceVersion
-from jobrelay.schemas.rules.draft import BLOCKING
-from jobrelay.schemas.states import REVIEW_ACTIONS, TaskKind
+from jobrelay.schemas.states import BLOCKING, REVIEW_ACTIONS, TaskKind
 from jobrelay.schemas.views import Asset, Job, JobOperation, Review, Waiting, WaitingOn
 
 _STORED_LINK = re.compile(f'"(/v1/assets/(ast_{ULID_PATTERN}))"')
@@ -84,7 +83,12 @@ def _waiting(job: JobRecord) -> Waiting:
 def render_operation(operation: Operation) -> JobOperation:
     uncertain = operation.uncertain_since is not None
     return JobOperation(
-        operation.kind, operation.attempt, operation.state, uncertain, operation.resource_id, operation.sent_at
+        operation.kind,
+        operation.attempt,
+        operation.state,
+        uncertain,
+        operation.resource_id,
+        operation.sent_at,
     )
 
 

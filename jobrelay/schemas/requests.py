@@ -4,14 +4,20 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct, field
 
+from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import PROVIDER_JOB_ID_PATTERN
 from jobrelay.schemas.states import ReviewAction
+from jobrelay.schemas.text import JsonText, json_text
 
 METADATA_BYTES_MAX = 16 * 1024
 YEAR_SECONDS = 365 * 86_400
 
 Label = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
 ProviderJobId = Annotated[str, Meta(pattern=f"^{PROVIDER_JOB_ID_PATTERN}$(?!\\n)")]
+
+
+def _null() -> Raw:
+    return Raw(b"null")
 
 
 class SourceVersion(Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,12 +32,35 @@ class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
 
     provider: Label
     model: Label | None = None
-    input: Annotated[Raw, Meta(extra_json_schema={"type": "object"})] = field(default_factory=Raw)
+    input: Annotated[Raw, Meta(extra_json_schema={"type": "object"})] = field(default_factory=_null)
     provider_job_id: ProviderJobId | None = None
     source: SourceVersion | None = None
     action: Label | None = None
-    metadata: Annotated[Raw, Meta(extra_json_schema={"type": ["object", "null"]})] = field(default_factory=Raw)
+    metadata: Annotated[Raw, Meta(extra_json_schema={"type": ["object", "null"]})] = field(default_factory=_null)
     deadline_seconds: Annotated[float, Meta(gt=0, le=YEAR_SECONDS)] | None = None
+
+
+def complete_request(request: JobRequest) -> tuple[JsonText | None, JsonText]:
+    """Check what the types cannot, and return the input and the metadata."""
+    job_input, metadata = _object(request.input, "input"), _object(request.metadata, "metadata") or "{}"
+    if len(metadata.encode()) > METADATA_BYTES_MAX:
+        raise _invalid(f"`metadata` is over {METADATA_BYTES_MAX} bytes.")
+    if request.provider_job_id and job_input is not None:
+        raise _invalid("Send `input` to create a provider job, or `provider_job_id` to adopt one, not both.")
+    if not request.provider_job_id and (request.model is None or job_input is None):
+        raise _invalid(f"`{'model' if request.model is None else 'input'}` is missing.")
+    return job_input, metadata
+
+
+def _object(raw: Raw, name: str) -> JsonText | None:
+    text = json_text(raw)
+    if text != "null" and not text.startswith("{"):
+        raise _invalid(f"`{name}` must be a JSON object.")
+    return None if text == "null" else text
+
+
+def _invalid(detail: str) -> Refusal:
+    return Refusal(400, "invalid_request", detail)
 
 
 class ReviewDecision(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

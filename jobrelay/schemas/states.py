@@ -6,7 +6,14 @@ EndState = Literal["completed", "failed", "canceled"]
 State = Literal["creating", "queued", "running", "completed", "failed", "canceled"]
 
 # A job only ever moves to a higher rank.
-RANK: dict[State, int] = {"creating": 0, "queued": 1, "running": 2, "completed": 3, "failed": 3, "canceled": 3}
+RANK: dict[State, int] = {
+    "creating": 0,
+    "queued": 1,
+    "running": 2,
+    "completed": 3,
+    "failed": 3,
+    "canceled": 3,
+}
 
 # Who told us, or who decided.
 Source = Literal["api", "submit", "webhook", "poll", "lookup", "cancel", "deadline", "review", "copy"]
@@ -36,6 +43,16 @@ ReviewReason = Literal[
     "host_not_allowed",
     "provider_unreachable",
 ]
+
+# Reviews that the job waits on. Its end settles them; the others inform, and stay until someone reads them.
+BLOCKING: tuple[ReviewReason, ...] = (
+    "no_proof",
+    "several_candidates",
+    "superseded_unsent",
+    "stalled_copy",
+    "host_not_allowed",
+    "provider_unreachable",
+)
 
 ReviewAction = Literal["bind", "resend", "fail", "dismiss"]
 

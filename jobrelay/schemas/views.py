@@ -1,9 +1,9 @@
 """What callers and subscribers see."""
 
 from datetime import datetime
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from jobrelay.schemas.records import Candidate, JobError, Resolution
 from jobrelay.schemas.requests import SourceVersion
@@ -47,8 +47,8 @@ class Job(Struct, kw_only=True, gc=False):
     source: SourceVersion | None
     action: str
     superseded: bool
-    metadata: Raw
-    output: Raw
+    metadata: Any
+    output: Any
     output_url: str | None
     output_assets: list[Asset]
     error: JobError | None

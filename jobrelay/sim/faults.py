@@ -46,9 +46,7 @@ class Faults(msgspec.Struct, kw_only=True):
     account_status: Literal[401, 402, 403] | None = None
     creates_per_second: Annotated[float, msgspec.Meta(gt=0)] | None = None
     create_burst: Annotated[int, msgspec.Meta(ge=1)] = 1
-    fail_next: dict[CallKind, list[Annotated[int, msgspec.Meta(ge=0, le=599)]]] = msgspec.field(
-        default_factory=dict
-    )
+    fail_next: dict[CallKind, list[Annotated[int, msgspec.Meta(ge=0, le=599)]]] = msgspec.field(default_factory=dict)
 
     # The provider's documents leave these open, so a client has to work either way.
     echo_webhook: bool = True

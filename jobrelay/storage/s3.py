@@ -123,9 +123,7 @@ class _ObjectUpload:
 
     def append(self, block: bytes) -> None:
         if self._upload_id is None:
-            self._upload_id = self._client._create_multipart_upload(
-                *self._object, {"Content-Type": self._content_type}
-            )
+            self._upload_id = self._client._create_multipart_upload(*self._object, {"Content-Type": self._content_type})
         number = len(self._parts) + 1
         etag = self._client._upload_part(*self._object, block, None, self._upload_id, number)
         self._parts.append(Part(number, etag))

@@ -58,9 +58,7 @@ async def test_cancel(sim, sdk):
 
 
 async def test_a_real_delivery_validates(sdk, receiver, until):
-    await sdk.predictions.async_create(
-        VERSION, input={}, webhook=receiver.url, webhook_events_filter=["completed"]
-    )
+    await sdk.predictions.async_create(VERSION, input={}, webhook=receiver.url, webhook_events_filter=["completed"])
     await until(lambda: receiver.received)
     [(headers, body)] = receiver.received
     secret = await sdk.webhooks.default.async_secret()

@@ -26,9 +26,7 @@ async def test_objects_lie_under_the_prefix_with_their_type(s3_server, bucket, s
     await put(store, "inbox/large", bytes(store.block_bytes + 1))
     await store.put("inbox/odd", source(b"x"), "image/☃\r\n")
     client = s3_server.client()
-    types = [
-        client.stat_object(bucket, f"team/inbox/{name}").content_type for name in ("small", "large", "odd")
-    ]
+    types = [client.stat_object(bucket, f"team/inbox/{name}").content_type for name in ("small", "large", "odd")]
     assert types == ["image/png", "image/png", "application/octet-stream"]
 
 

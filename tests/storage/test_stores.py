@@ -31,9 +31,7 @@ def place(request, tmp_path, bucket):
         # MinIO lists uploads only by their exact name.
         names = [f"some/prefix/{key}" for key in (KEY, OTHER_KEY)]
         return {
-            each.upload_id
-            for name in names
-            for each in client._list_multipart_uploads(bucket, prefix=name).uploads
+            each.upload_id for name in names for each in client._list_multipart_uploads(bucket, prefix=name).uploads
         }
 
     return server.settings(f"{bucket}/some/prefix"), uploads

@@ -56,9 +56,7 @@ class LocalS3(LocalServer):
     def client(self):
         """For looking into the server from outside."""
         pool = urllib3.PoolManager(timeout=10, retries=False)
-        return Minio(
-            f"{LOOPBACK}:{self.port}", self.access_key, self.secret_key, secure=False, http_client=pool
-        )
+        return Minio(f"{LOOPBACK}:{self.port}", self.access_key, self.secret_key, secure=False, http_client=pool)
 
     def _spawn(self):
         (self.data_dir / "data").mkdir(exist_ok=True)

@@ -32,7 +32,11 @@ def cancel_at_provider(job: Draft, attempt: int, source: Source, why: str) -> No
     if create.state == "confirmed" or (earlier and earlier.state != "failed"):
         return
     cancel = Operation(
-        job_id=create.job_id, kind="cancel", attempt=attempt, provider=create.provider, resource_id=create.resource_id
+        job_id=create.job_id,
+        kind="cancel",
+        attempt=attempt,
+        provider=create.provider,
+        resource_id=create.resource_id,
     )
     job.mark(cancel, "pending", source, why)
     job.hasten("cancel")

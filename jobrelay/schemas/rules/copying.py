@@ -34,14 +34,15 @@ def copied(job: Draft, fact: FilesCopied) -> None:
     job.assets = fact.assets
     detail = f"the provider reports {job.row.provider_status}; files stored: {len(fact.assets)}"
     job.end(latch.state, latch.source, detail, latch.error)
-    if task.tries:
+    if task.tries or fact.has_strays:
         sweep_if_ended(job)
 
 
 def lost(job: Draft, fact: OutputLost) -> None:
     if job.held_by(fact.lease_id):
         give_up(job, "copy", fact.error)
-    sweep_if_ended(job)
+    else:
+        sweep_if_ended(job)
 
 
 def give_up(job: Draft, source: Source, error: JobError) -> None:

@@ -20,6 +20,7 @@ from jobrelay.schemas.records import (
     TimelineEntry,
 )
 from jobrelay.schemas.states import (
+    BLOCKING,
     EndState,
     OperationState,
     ReviewAction,
@@ -32,16 +33,6 @@ from jobrelay.schemas.states import (
 RETRY_FIRST_SECONDS = 0.5
 RETRY_LONGEST_SECONDS = 60
 REVIEWS_MAX = 100
-
-# Reviews that the job waits on. Its end settles them; the others inform, and stay until someone reads them.
-BLOCKING: tuple[ReviewReason, ...] = (
-    "no_proof",
-    "several_candidates",
-    "superseded_unsent",
-    "stalled_copy",
-    "host_not_allowed",
-    "provider_unreachable",
-)
 
 
 class Changes(Struct, frozen=True, gc=False):

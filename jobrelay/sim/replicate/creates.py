@@ -19,9 +19,7 @@ from jobrelay.sim.server import NoReply, json_response
 
 
 class Creates:
-    def __init__(
-        self, predictions: dict[str, Prediction], dice: Dice, lifecycle: Lifecycle, views: Views
-    ) -> None:
+    def __init__(self, predictions: dict[str, Prediction], dice: Dice, lifecycle: Lifecycle, views: Views) -> None:
         self.bills: list[tuple[str, dict[str, object]]] = []
         self._predictions = predictions
         self._dice = dice

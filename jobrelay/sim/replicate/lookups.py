@@ -14,9 +14,7 @@ from jobrelay.sim.server import NoReply, json_response
 
 
 class Lookups:
-    def __init__(
-        self, predictions: dict[str, Prediction], dice: Dice, lifecycle: Lifecycle, views: Views
-    ) -> None:
+    def __init__(self, predictions: dict[str, Prediction], dice: Dice, lifecycle: Lifecycle, views: Views) -> None:
         self._predictions = predictions
         self._dice = dice
         self._faults = dice.faults

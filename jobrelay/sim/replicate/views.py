@@ -74,9 +74,7 @@ class Views:
     def output(self, prediction: Prediction, status: str) -> object:
         if prediction.has_output(status):
             folder = f"{self.origin}/files/{prediction.id}"
-            return build_output(
-                prediction.script, prediction.files(status), lambda n: f"{folder}/out-{n}.png"
-            )
+            return build_output(prediction.script, prediction.files(status), lambda n: f"{folder}/out-{n}.png")
         if status == "processing" and prediction.script.shape == "tokens":
             return TOKENS[:2]
         return None

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test test-long lint bench
+
+demo: .venv/product
+	$(BIN)/jobrelay demo
+
+test: lint
+	$(BIN)/pytest
+
+test-long: .venv/tools
+	$(BIN)/pytest -m long
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/tools
+	$(BIN)/python -m bench $(ROWS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jobrelay needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/product: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing jobrelay into .venv"
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/tools: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing jobrelay and its test tools into .venv"
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/product

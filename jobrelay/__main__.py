@@ -1,0 +1,5 @@
+"""`python -m jobrelay`."""
+
+from jobrelay.cli.main import main
+
+main()

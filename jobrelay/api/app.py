@@ -1,0 +1,62 @@
+"""The API as an ASGI application. Every error is an RFC 9457 problem."""
+
+import logging
+from functools import partial
+from http import HTTPStatus
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from jobrelay.api import assets, jobs, openapi, operations
+from jobrelay.ledger.database import BadData
+from jobrelay.runtime import asgi
+from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.service.services import Services
+
+log = logging.getLogger(__name__)
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPI(
+        title="jobrelay",
+        summary="Pay for a job once, keep its files, and announce its end once.",
+        version=version("jobrelay"),
+        docs_url=None,  # FastAPI's pages load scripts from a CDN.
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.services = services
+    app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
+    for routes in (jobs, assets, operations):
+        app.include_router(routes.router)
+    for kind in (Refusal, Unavailable, BadData, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _as_problem)
+    return app
+
+
+async def _as_problem(request: Request, error: Exception) -> Response:
+    status, body, headers = asgi.problem(_sorted(request, error))
+    response = Response(body, status, getattr(error, "headers", None), asgi.PROBLEM_TYPE.decode())
+    response.raw_headers += headers
+    return response
+
+
+def _sorted(request: Request, error: Exception) -> Refusal | Unavailable:
+    match error:
+        case Refusal():
+            return error
+        case Unavailable():
+            log.warning("Refused a request: %s", error)
+            return error
+        case BadData():
+            return Refusal(400, "invalid_request", str(error))
+        case RequestValidationError():
+            problems = (f"`{problem['loc'][-1]}`: {problem['msg']}." for problem in error.errors())
+            return Refusal(400, "invalid_request", " ".join(problems))
+        case HTTPException():
+            detail = f"{error.detail}: {request.method} {request.url.path[:200]}. The routes are in /openapi.json."
+            return Refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), detail)
+    return Refusal(500, "internal_error", "Something failed on our side. The log has the details.")

@@ -1,0 +1,57 @@
+"""What every route needs: the caller, a checked body, and a JSON answer."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import Query, Request, Response
+
+from jobrelay.runtime import asgi
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.names import NAME_PATTERN
+from jobrelay.schemas.views import ApiKey
+from jobrelay.service.services import Services
+
+Body = TypeVar("Body")
+
+WAIT_SECONDS_DEFAULT = 60
+WAIT_SECONDS_MAX = 300
+
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Text = Annotated[str | None, Query(max_length=1024, pattern=r"^[^\x00]*$")]
+Tenant = Annotated[str | None, Query(pattern=f"^{NAME_PATTERN}$", description="For operators.")]
+
+_PREFER_WAIT = re.compile(r'(?:^|,)\s*wait\s*(?:=\s*"?(\d{1,9})"?\s*)?(?:[,;]|$)', re.IGNORECASE)
+_encode = msgspec.json.Encoder().encode
+
+
+def services_of(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+async def caller_of(request: Request) -> tuple[Services, ApiKey]:
+    services = services_of(request)
+    return services, await services.authenticator.caller(request.headers.get("authorization"))
+
+
+async def body_of(request: Request, shape: type[Body]) -> Body:
+    limits = services_of(request).settings.limits
+    body = await asgi.read_body(request.scope, request.receive, limits.body_bytes_max)
+    asgi.check_depth(body, limits)
+    try:
+        return msgspec.json.decode(body.decode("utf-8-sig"), type=shape)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "invalid_request", f"{error}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Refusal(400, "body_malformed", f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def wait_seconds_of(request: Request) -> int:
+    """RFC 7240's `Prefer: wait=N`."""
+    asked = _PREFER_WAIT.search(request.headers.get("prefer", ""))
+    return min(int(asked[1] or WAIT_SECONDS_DEFAULT), WAIT_SECONDS_MAX) if asked else 0
+
+
+def answer(view: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_encode(view), status, headers, "application/json")

@@ -1,0 +1,115 @@
+"""Routes for jobs and sources."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+
+from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, wait_seconds_of
+from jobrelay.api.openapi import PREFER, described, header
+from jobrelay.ledger.creation import Created
+from jobrelay.ledger.reads import JobFilter
+from jobrelay.schemas.identity import DEFAULT_ACTION
+from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.requests import JobRequest
+from jobrelay.schemas.states import State
+from jobrelay.schemas.views import Job, Page, Timeline
+from jobrelay.service.services import Services
+
+router = APIRouter(prefix="/v1", tags=["jobs"])
+
+_KEY = header("Idempotency-Key", "The same key and request return the same job. Required without `source`.")
+
+
+async def _job(services: Services, request: Request, job: JobRecord) -> Response:
+    job = await services.jobs.settled(job, wait_seconds_of(request))
+    return answer((await services.jobs.explain([job]))[0])
+
+
+async def _created(services: Services, request: Request, created: Created) -> Response:
+    wait_seconds = wait_seconds_of(request)
+    job = await services.jobs.settled(created.job, wait_seconds)
+    # A job made this instant has nothing to explain, which spares every create a query.
+    view = services.jobs.render(job) if created.is_new and not wait_seconds else (await services.jobs.explain([job]))[0]
+    return answer(view, 201 if created.is_new else 200, {"location": f"/v1/jobs/{view.job_id}"})
+
+
+@router.post("/jobs", **described(Job, body=JobRequest, statuses=(201, 200), headers=(_KEY, PREFER)))
+async def create_job(request: Request) -> Response:
+    """Record a job. 201 for a new one, 200 for a repeat, 409 if the key came with another request."""
+    services, caller = await caller_of(request)
+    body = await body_of(request, JobRequest)
+    created = await services.submission.create(caller, body, request.headers.get("idempotency-key"))
+    return await _created(services, request, created)
+
+
+@router.get("/jobs", **described(Page[Job]))
+async def list_jobs(
+    request: Request,
+    state: State | None = None,
+    provider: Text = None,
+    provider_job_id: Text = None,
+    source_id: Text = None,
+    request_key: Text = None,
+    tenant: Tenant = None,
+    cursor: Text = None,
+    limit: Limit = 50,
+) -> Response:
+    """Newest first."""
+    services, caller = await caller_of(request)
+    wanted = JobFilter(
+        tenant=tenant,
+        state=state,
+        provider=provider,
+        provider_job_id=provider_job_id,
+        source_id=source_id,
+        request_key=request_key,
+    )
+    return answer(await services.jobs.list_jobs(caller, wanted, cursor, limit))
+
+
+@router.get("/jobs/{job_id}", **described(Job, headers=(PREFER,)))
+async def get_job(request: Request, job_id: str) -> Response:
+    services, caller = await caller_of(request)
+    return await _job(services, request, await services.jobs.get(caller, job_id))
+
+
+@router.get("/jobs/{job_id}/events", **described(Timeline))
+async def get_job_events(request: Request, job_id: str) -> Response:
+    """Each state and decision, with who made it and why."""
+    services, caller = await caller_of(request)
+    return answer(await services.jobs.timeline(await services.jobs.get(caller, job_id)))
+
+
+@router.post("/jobs/{job_id}/cancel", **described(Job, headers=(PREFER,)))
+async def cancel_job(request: Request, job_id: str) -> Response:
+    """Ask for a cancel. If the provider finished first, the job completes."""
+    services, caller = await caller_of(request)
+    return await _job(services, request, await services.jobs.cancel(await services.jobs.get(caller, job_id)))
+
+
+@router.post("/jobs/{job_id}/poll", **described(Job, headers=(PREFER,)))
+async def poll_job(request: Request, job_id: str) -> Response:
+    """Make the next status read due now."""
+    services, caller = await caller_of(request)
+    return await _job(services, request, await services.jobs.poll(await services.jobs.get(caller, job_id)))
+
+
+@router.post("/jobs/{job_id}/retry", **described(Job, statuses=(201, 200), headers=(PREFER,)))
+async def retry_job(request: Request, job_id: str) -> Response:
+    """Run a failed or canceled job again, as a new, linked job. Asking twice returns the same one."""
+    services, caller = await caller_of(request)
+    return await _created(services, request, await services.submission.retry(await services.jobs.get(caller, job_id)))
+
+
+@router.get("/sources/{source_id:path}/current", **described(Job))
+async def get_current_result(
+    request: Request,
+    source_id: Annotated[str, Path(pattern=r"^[^\x00]*$")],
+    action: Annotated[str, Query(pattern=r"^[^\x00]*$")] = DEFAULT_ACTION,
+    tenant: Tenant = None,
+) -> Response:
+    """The completed job of the source's highest version, or 404 with that job's id and state."""
+    services, caller = await caller_of(request)
+    return answer(
+        services.jobs.render(await services.jobs.current(caller, source_id, action or DEFAULT_ACTION, tenant))
+    )

@@ -1,0 +1,62 @@
+"""Routes for reviews, provider accounts and unmatched events."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of
+from jobrelay.api.openapi import described
+from jobrelay.schemas.requests import ReviewDecision
+from jobrelay.schemas.views import Page, ProviderAccount, Review, UnmatchedEvent
+
+router = APIRouter(prefix="/v1", tags=["operations"])
+
+RowCursor = Annotated[int | None, Query(ge=1, lt=2**63)]
+
+
+@router.get("/reviews", **described(Page[Review]))
+async def list_reviews(
+    request: Request, resolved: bool = False, tenant: Tenant = None, cursor: Text = None, limit: Limit = 50
+) -> Response:
+    """Open reviews, oldest job first."""
+    services, caller = await caller_of(request)
+    return answer(await services.reviews.list_reviews(caller, tenant, resolved, cursor, limit))
+
+
+@router.get("/reviews/{review_id}", **described(Review))
+async def get_review(request: Request, review_id: str) -> Response:
+    services, caller = await caller_of(request)
+    return answer(await services.reviews.get(caller, review_id))
+
+
+@router.post("/reviews/{review_id}/resolve", **described(Review, body=ReviewDecision))
+async def resolve_review(request: Request, review_id: str) -> Response:
+    """Records the key that decided, and its reason. The same decision may be sent twice."""
+    services, caller = await caller_of(request)
+    return answer(await services.reviews.resolve(caller, review_id, await body_of(request, ReviewDecision)))
+
+
+@router.get("/providers", **described(Page[ProviderAccount]))
+async def list_providers(request: Request) -> Response:
+    services, caller = await caller_of(request)
+    return answer(await services.providers.list_accounts(caller))
+
+
+@router.post("/providers/{provider}/pause", **described(ProviderAccount))
+async def pause_provider(request: Request, provider: str) -> Response:
+    """Stop this account's creates. Its jobs are kept, and those in flight go on."""
+    services, caller = await caller_of(request)
+    return answer(await services.providers.set_paused(caller, provider, paused=True))
+
+
+@router.post("/providers/{provider}/resume", **described(ProviderAccount))
+async def resume_provider(request: Request, provider: str) -> Response:
+    services, caller = await caller_of(request)
+    return answer(await services.providers.set_paused(caller, provider, paused=False))
+
+
+@router.get("/unmatched-events", **described(Page[UnmatchedEvent]))
+async def list_unmatched_events(request: Request, cursor: RowCursor = None, limit: Limit = 50) -> Response:
+    """Verified webhooks that belong to no job, newest first."""
+    services, caller = await caller_of(request)
+    return answer(await services.providers.unmatched(caller, cursor, limit))

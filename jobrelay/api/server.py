@@ -1,0 +1,80 @@
+"""A process's HTTP port: health, the webhook receiver and the API, each only where its role runs."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+
+import orjson
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from jobrelay.runtime import asgi
+from jobrelay.schemas.errors import JobrelayError, Refusal
+from jobrelay.streams import receiver
+
+# Longer than load balancers keep an idle connection, so that we are never the one to close it mid-request.
+KEEP_ALIVE_SECONDS = 75
+CLOSE_SECONDS = 10
+
+Readiness = Callable[[], Awaitable[dict[str, str]]]
+
+
+class Front:
+    def __init__(self, api: ASGIApp | None, webhooks: ASGIApp | None, readiness: Readiness) -> None:
+        self._api = api
+        self._webhooks = webhooks
+        self._readiness = readiness
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path == "/healthz":
+            # A loop that dies ends the process, so an answer is proof enough.
+            return await asgi.respond(send, 200, b'{"status":"alive"}')
+        if path == "/readyz":
+            checks = await self._readiness()
+            return await asgi.respond(send, 200 if set(checks.values()) <= {"ok"} else 503, orjson.dumps(checks))
+        role, app = ("receiver", self._webhooks) if path.startswith(receiver.PATH) else ("api", self._api)
+        if app is None:
+            return await asgi.refuse(send, Refusal(404, "role_not_here", f"This process does not run the {role} role."))
+        return await app(scope, receive, send)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        raise JobrelayError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another with --port."
+        ) from None
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process stops all its loops together.
+
+
+async def serve_http(app: ASGIApp, listener: socket.socket, stop: asyncio.Event) -> None:
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        access_log=False,  # Webhook URLs and links hold tokens.
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=CLOSE_SECONDS,
+    )
+    server = _Server(config)
+    stopping = asyncio.create_task(stop.wait())
+    stopping.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    try:
+        await server.serve([listener])
+    finally:
+        stopping.cancel()

@@ -1,0 +1,63 @@
+"""`jobrelay migrate` and `jobrelay keys`, which reach the servers directly."""
+
+from typing import Annotated
+
+import typer
+
+from jobrelay.cli.options import Config, Json
+
+keys = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
+
+
+def migrate(config: Config = None) -> None:
+    """Create or update the tables, topics and bucket. Safe to repeat."""
+    import asyncio
+
+    from jobrelay.cli.output import tell
+    from jobrelay.cli.setup import prepare_servers, settings_for_command
+
+    for line in asyncio.run(prepare_servers(settings_for_command(config))) or ["Everything is up to date."]:
+        tell(line)
+
+
+@keys.command("create")
+def create_key(
+    tenant: Annotated[str, typer.Option(help="Whose jobs the key makes and sees.")],
+    operator: Annotated[bool, typer.Option("--operator", help="Let it see and steer all tenants' jobs.")] = False,
+    config: Config = None,
+) -> None:
+    """Print a new key, alone on standard output. It cannot be shown again."""
+    from jobrelay.cli.output import tell
+    from jobrelay.cli.setup import with_database
+    from jobrelay.ledger import keys as stored
+
+    key_id, key = with_database(config, lambda database: stored.create_key(database, tenant, operator=operator))
+    tell(f"Made {key_id} for the tenant {tenant}.")
+    print(key)
+
+
+@keys.command("list")
+def list_keys(config: Config = None, as_json: Json = False) -> None:
+    """List keys by their ids."""
+    from jobrelay.cli.output import print_json, print_table
+    from jobrelay.cli.setup import with_database
+    from jobrelay.ledger import keys as stored
+
+    found = with_database(config, stored.list_keys)
+    if as_json:
+        return print_json(found)
+    rows = [(key.key_id, key.tenant, "yes" if key.operator else "", key.created_at, key.revoked_at) for key in found]
+    return print_table(("key", "tenant", "operator", "created", "revoked"), rows, empty="No keys yet.")
+
+
+@keys.command("revoke")
+def revoke_key(key_id: Annotated[str, typer.Argument(help="From `keys list`.")], config: Config = None) -> None:
+    """Revoke a key. It stops working within a second."""
+    from jobrelay.cli.output import tell
+    from jobrelay.cli.setup import with_database
+    from jobrelay.ledger import keys as stored
+    from jobrelay.schemas.errors import JobrelayError
+
+    if not with_database(config, lambda database: stored.revoke_key(database, key_id)):
+        raise JobrelayError("No key has this id. `jobrelay keys list` shows the ids, which start with key_.")
+    tell(f"Revoked {key_id}.")

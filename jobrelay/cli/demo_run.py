@@ -1,0 +1,140 @@
+"""The demo: local servers, a faulty provider, a careless application, and an audit from outside."""
+
+import asyncio
+import os
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from jobrelay.cli.dev import Installation, local_installation
+from jobrelay.cli.explain import print_job
+from jobrelay.cli.output import print_table, progress_bar, tell
+from jobrelay.cli.process import Process, stop_on_signals
+from jobrelay.client import AsyncClient, Job, calls
+from jobrelay.local.ports import free_port
+from jobrelay.runtime.loops import until_stopped
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.sim import audit
+from jobrelay.sim.faults import Faults
+from jobrelay.sim.operator import resolve_from_records
+from jobrelay.sim.replicate import ReplicateSim
+
+MODEL = "black-forest-labs/flux-schnell"
+JOBS_AT_ONCE = 200
+JOB_SECONDS_MAX = 90
+
+FAULTS: dict[str, Any] = {
+    "lost_create_reply": 0.08,
+    "slow_create": 0.05,
+    "create_5xx": 0.01,
+    "create_5xx_after": 0.03,
+    "create_429": 0.02,
+    "retry_after_seconds": 0.2,
+    "read_5xx": 0.1,
+    "duplicate_webhook": 0.3,
+    "missing_webhook": 0.2,
+    "late_webhook": 0.1,
+    "reordered_webhook": 0.2,
+    "invalid_webhook": 0.02,
+    "truncated_file": 0.1,
+    "file_5xx": 0.05,
+    "file_lifetime_seconds": 60,
+}
+# Waits are cut from minutes to seconds. Nothing else differs from a real installation.
+SETTINGS = """\
+public_url = "http://127.0.0.1:{port}"
+log_level = "error"
+
+[timing]
+poll_first_with_webhooks_seconds = 1
+proof_grace_seconds = 3
+
+[providers.replicate]
+kind = "replicate"
+api_key = "{sim.api_key}"
+base_url = "http://127.0.0.1:{sim_port}/v1"
+asset_hosts = ["127.0.0.1"]
+creates_per_second = 200
+reads_per_second = 200
+"""
+
+
+def run_demo(count: int, seed: int, keep: bool) -> bool:
+    port, sim_port = free_port(), free_port()
+    sim = ReplicateSim(Faults(**FAULTS), seed, sim_port, run_seconds=0.5)
+    with tempfile.TemporaryDirectory(prefix="jobrelay-demo-") as folder:
+        config = Path(folder, "jobrelay.toml")
+        config.write_text(SETTINGS.format(port=port, sim_port=sim_port, sim=sim))
+        with local_installation(config, Path(folder), port, environ={}) as installation:
+            return uvloop.run(_run(installation, sim, count, keep))
+
+
+async def _run(installation: Installation, sim: ReplicateSim, count: int, keep: bool) -> bool:
+    stop, settings = stop_on_signals(), installation.settings
+    async with (
+        sim,
+        Process(settings) as process,
+        AsyncClient(settings.api_url, installation.api_key) as client,
+    ):
+        serving = asyncio.create_task(process.run(installation.listener, stop, installation.write_env_file))
+        serving.add_done_callback(lambda _: stop.set())
+        showing = asyncio.create_task(_show(process, client, sim, count))
+        try:
+            if not await until_stopped(showing, stop):
+                raise JobrelayError("The demo was stopped before its audit.")
+            if keep:
+                tell(f"\nStill running on {settings.api_url}; Ctrl-C stops it. In another shell:")
+                tell(f"  . {shlex.quote(os.fspath(installation.env_file))}\n  jobrelay jobs list")
+                await stop.wait()
+        finally:
+            stop.set()
+            await serving
+    return showing.result()
+
+
+def _input(number: int) -> dict[str, Any]:
+    scripts: dict[int, dict[str, Any]] = {
+        7: {"status": "failed"},
+        13: {"files": 3, "shape": "nested"},
+        23: {"shape": "text"},
+    }
+    return {"prompt": f"lighthouse {number}", "sim": scripts.get(number % 25, {})}
+
+
+async def _show(process: Process, client: AsyncClient, sim: ReplicateSim, count: int) -> bool:
+    tell(f"Submitting {count} jobs, each twice at once, to a provider that fails on purpose")
+    jobs: list[Job] = []
+    numbers = iter(range(count))
+
+    async def run_some() -> None:
+        for number in numbers:
+            twice = (client.submit("replicate", MODEL, _input(number), key=f"demo-{number}") for _ in range(2))
+            job, _ = await asyncio.gather(*twice)
+            jobs.append(await client.wait(job.job_id, JOB_SECONDS_MAX))
+            progress.advance(ended)
+
+    resolved: list[str] = []
+    reviewing = asyncio.create_task(resolve_from_records(client, sim, resolved))
+    with progress_bar() as progress:
+        ended = progress.add_task("Jobs ended", total=count)
+        try:
+            await asyncio.gather(*(run_some() for _ in range(JOBS_AT_ONCE)))
+        finally:
+            reviewing.cancel()
+
+    timelines = [(job, await client.send(calls.timeline(job.job_id))) for job in jobs[:100]]
+    print("\nOne job, as `jobrelay jobs show` explains it\n")
+    print_job(*max(timelines, key=lambda it: (bool(it[0].output_assets), len(it[1].events), it[1].duplicates_dropped)))
+    print("\nFaults injected")
+    print_table((), sorted(sim.injected.items()), indent="  ")
+    print(f"\nReviews resolved from the provider's records, as an operator would: {len(resolved)}")
+
+    findings = await audit.from_outside(sim, process.settings.kafka, process.store, jobs)
+    print("\nAudit, from the provider's bills, the completions topic and the store")
+    print_table((), [("BROKEN" if it.breaches else "ok", it.promise, it.summary) for it in findings], indent="  ")
+    for breach in [breach for finding in findings for breach in finding.breaches][:20]:
+        print(f"  {breach}")
+    return not any(finding.breaches for finding in findings)

@@ -1,0 +1,121 @@
+"""A whole installation in one directory, for `jobrelay dev` and `jobrelay demo`."""
+
+import asyncio
+import os
+import shlex
+import signal
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+
+from jobrelay.adapters.registry import open_adapters
+from jobrelay.cli.output import tell
+from jobrelay.cli.process import bind, run_roles
+from jobrelay.cli.roles import ROLES
+from jobrelay.cli.setup import open_database, prepare_servers
+from jobrelay.ledger import keys
+from jobrelay.local.files import remembered_secret, write_private
+from jobrelay.local.servers import LocalServers
+from jobrelay.runtime.config import PREFIX, find_file, load_settings, read_tables
+from jobrelay.runtime.logs import start_logging
+from jobrelay.schemas.settings import Settings
+
+TENANT = "default"
+_NOT_YET_RUNNING = {
+    "JOBRELAY_DATABASE__URL": "postgresql://",
+    "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS": "127.0.0.1",
+}
+
+
+@dataclass(frozen=True)
+class Installation:
+    settings: Settings
+    listener: socket.socket
+    api_key: str
+    env_file: Path
+    variables: dict[str, str]
+
+    def write_env_file(self) -> None:
+        lines = [f"export {name}={shlex.quote(value)}\n" for name, value in sorted(self.variables.items())]
+        write_private(self.env_file, "".join(lines))
+
+
+@contextmanager
+def local_installation(
+    config: Path | None, directory: Path, port: int | None, environ: Mapping[str, str]
+) -> Iterator[Installation]:
+    directory = directory.absolute()
+    variables = {
+        name: value
+        for name, value in environ.items()
+        if (name.startswith(PREFIX) or name == "REPLICATE_API_TOKEN") and name.isidentifier() and value
+    }
+    given = read_tables(config, variables)
+    own = {} if "storage" in given else {"JOBRELAY_STORAGE__URL": (directory / "store").as_uri()}
+    # Checked and bound first, so that a typo or a taken port is refused before any server starts.
+    stand_ins = _NOT_YET_RUNNING | ({} if "secret_key" in given else {"JOBRELAY_SECRET_KEY": "x" * 32})
+    draft = load_settings(config, variables | own | stand_ins)
+    open_adapters(draft)
+    bound, listener = bind(draft, port)
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with listener, LocalServers(directory, tell) as servers:
+        env_file = directory / "env"
+        env_file.unlink(missing_ok=True)
+        if "secret_key" not in given:
+            own["JOBRELAY_SECRET_KEY"] = remembered_secret(directory / "secret_key")
+        variables |= own | {
+            "JOBRELAY_DATABASE__URL": servers.postgres.url,
+            "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS": servers.kafka.bootstrap_servers,
+            "JOBRELAY_URL": bound.local_url,
+        }
+        if bound.api_url == bound.local_url:
+            variables["JOBRELAY_SERVER__URL"] = bound.local_url
+        if config:
+            variables["JOBRELAY_CONFIG"] = str(config.absolute())
+        settings = load_settings(config, variables | {"JOBRELAY_SERVER__PORT": str(bound.server.port)})
+        start_logging(settings)
+        variables["JOBRELAY_API_KEY"] = asyncio.run(_prepare(settings, directory / "api_key"))
+        try:
+            yield Installation(settings, listener, variables["JOBRELAY_API_KEY"], env_file, variables)
+        finally:
+            env_file.unlink(missing_ok=True)
+            tell("Stopping Kafka and PostgreSQL")
+
+
+async def _prepare(settings: Settings, key_file: Path) -> str:
+    """Set the servers up, and return an operator's key that stays the same from one start to the next."""
+    await prepare_servers(settings)
+    async with open_database(settings) as database:
+        if not key_file.exists() or not await keys.find_key(database, key_file.read_text()):
+            write_private(key_file, (await keys.create_key(database, TENANT, operator=True))[1])
+    return key_file.read_text()
+
+
+def run_dev(config: Path | None, directory: Path, port: int | None) -> None:
+    environ = dict(os.environ)
+    # A shell that sourced an earlier `env` file names that run's port, which may have changed.
+    if environ.get("JOBRELAY_SERVER__URL") == environ.get("JOBRELAY_URL"):
+        environ.pop("JOBRELAY_SERVER__URL", None)
+    with local_installation(find_file(config), directory, port, environ) as installation:
+        uvloop.run(run_roles(installation.settings, ROLES, installation.listener, lambda: _announce(installation)))
+
+
+def _announce(installation: Installation) -> None:
+    installation.write_env_file()
+    settings = installation.settings
+    how = (
+        f"webhooks to {settings.public_url}, and polling"
+        if settings.public_url
+        else "polling, as public_url is not set"
+    )
+    if settings.providers:
+        tell(f"Providers: {', '.join(settings.providers)} ({how}).")
+    else:
+        tell("No provider is set up. Set REPLICATE_API_TOKEN, or add one to jobrelay.toml, and start again.")
+    tell(f"jobrelay is ready on {settings.local_url}. In another shell: . {shlex.quote(str(installation.env_file))}")

@@ -1,0 +1,76 @@
+"""Reads a JSON Lines file of requests."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from jobrelay.client.protocol import checked_key
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.identity import request_hash, request_key
+from jobrelay.schemas.requests import JobRequest, complete_request
+
+PROBLEMS_SHOWN_MAX = 20
+
+
+class Line(NamedTuple):
+    number: int
+    request: JobRequest
+    key: str | None
+
+
+def check_file(path: Path, defaults: Mapping[str, Any]) -> int:
+    """Count the requests. Any bad line refuses the whole file, before anything is paid."""
+    problems, count = [], 0
+    first_with_key: dict[tuple[str, str], tuple[int, str]] = {}
+    for number, text in _texts(path):
+        count += 1
+        try:
+            line = _parse(number, text, defaults)
+            digest = request_hash(line.request)
+            first, first_digest = first_with_key.setdefault(request_key(line.request, line.key), (number, digest))
+            if first_digest != digest:
+                raise JobrelayError(f"It has the key of line {first}, with another request.")
+        except JobrelayError as error:
+            problems.append(f"  line {number}: {error}")
+    if problems:
+        more = len(problems) - PROBLEMS_SHOWN_MAX
+        shown = problems[:PROBLEMS_SHOWN_MAX] + ([f"  and {more} more"] if more > 0 else [])
+        raise JobrelayError(f"Nothing was submitted, because of these lines in {path}:\n" + "\n".join(shown))
+    if not count:
+        raise JobrelayError(f"{path} holds no requests.")
+    return count
+
+
+def read_file(path: Path, defaults: Mapping[str, Any]) -> Iterator[Line]:
+    return (_parse(number, text, defaults) for number, text in _texts(path))
+
+
+def _texts(path: Path) -> Iterator[tuple[int, str]]:
+    if path.exists() and not path.is_file():
+        raise JobrelayError(f"{path} is not a regular file. It is read twice: once to check it, once to submit it.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from ((number, text) for number, text in enumerate(file, 1) if text.strip())
+    except OSError as error:
+        raise JobrelayError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise JobrelayError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _parse(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        key = msgspec.json.decode(fields.pop("key", b"null"))
+        request = msgspec.json.decode(msgspec.json.encode({**defaults, **fields}), type=JobRequest)
+    except msgspec.ValidationError as error:
+        raise JobrelayError(f"{error}.") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise JobrelayError(f"{error}. Each line must be one whole JSON object.") from None
+    if key is None and not (request.source or request.provider_job_id):
+        raise JobrelayError("It needs a `key` or a `source`, so that a rerun cannot pay twice.")
+    if type(key) not in (str, int, type(None)):
+        raise JobrelayError("Its `key` must be text or a whole number.")
+    complete_request(request)
+    return Line(number, request, None if key is None else checked_key(str(key)))

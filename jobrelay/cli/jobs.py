@@ -1,0 +1,147 @@
+"""`jobrelay jobs`. These commands call the API at JOBRELAY_URL with JOBRELAY_API_KEY."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jobrelay.cli.options import Json, Limit, Tenant
+from jobrelay.schemas.states import State
+
+app = typer.Typer(help="Submit, find and steer jobs.", no_args_is_help=True)
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="Our id, or the provider's.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for the end. Exits with 1 unless it is `completed`.")]
+
+
+@app.command()
+def submit(
+    provider: Annotated[str | None, typer.Option(help="An account's name in the settings.")] = None,
+    model: Annotated[str | None, typer.Option(help="Such as black-forest-labs/flux-schnell.")] = None,
+    job_input: Annotated[str | None, typer.Option("--input", metavar="JSON", help="The model's input.")] = None,
+    key: Annotated[str | None, typer.Option(help="The same key and request return the same job.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="ID@VERSION", help="In place of --key.")] = None,
+    action: Annotated[str | None, typer.Option(help="What is made from the source.")] = None,
+    metadata: Annotated[str | None, typer.Option(metavar="JSON", help="Comes back with the job.")] = None,
+    deadline_seconds: Annotated[float | None, typer.Option(help="Counted from now.")] = None,
+    provider_job_id: Annotated[str | None, typer.Option(help="Adopt this provider job.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(help="JSON Lines of requests, each with a `key` or a `source`. Safe to rerun."),
+    ] = None,
+    wait: Wait = False,
+    as_json: Json = False,
+) -> None:
+    """Submit a job, or a file of them. With --file, the other options fill in what a line leaves out."""
+    from jobrelay.cli import submitting
+
+    fields = submitting.request_fields(
+        provider=provider,
+        model=model,
+        input=job_input,
+        source=source,
+        action=action,
+        metadata=metadata,
+        deadline_seconds=deadline_seconds,
+        provider_job_id=provider_job_id,
+    )
+    if file and (key or source):
+        raise typer.BadParameter("With --file, each line has its own `key` or `source`.")
+    if file:
+        succeeded = submitting.submit_file(file, fields, wait=wait, as_json=as_json)
+    else:
+        succeeded = submitting.submit_one(fields, key, wait=wait, as_json=as_json)
+    if not succeeded:
+        raise typer.Exit(1)
+
+
+@app.command("list")
+def list_jobs(
+    state: Annotated[State | None, typer.Option()] = None,
+    provider: str | None = None,
+    source_id: str | None = None,
+    tenant: Tenant = None,
+    limit: Limit = 50,
+    as_json: Json = False,
+) -> None:
+    """List jobs, newest first."""
+    from jobrelay.cli.output import print_json, print_table
+    from jobrelay.cli.remote import listed
+    from jobrelay.client import calls
+
+    jobs = listed(calls.jobs(state=state, provider=provider, source_id=source_id, tenant=tenant), limit)
+    if as_json:
+        return print_json(jobs)
+    rows = (
+        (job.job_id, job.tenant, job.state, job.model, job.created_at, job.error.code if job.error else waits)
+        for job in jobs
+        for waits in [job.waiting and f"waits on {job.waiting.on}"]
+    )
+    return print_table(("job", "tenant", "state", "model", "created", "note"), rows, empty="No jobs.")
+
+
+@app.command()
+def show(job_id: JobId, as_json: Json = False) -> None:
+    """Explain a job: its timeline, who won each state, and what it waits on."""
+    from msgspec.structs import asdict
+
+    from jobrelay.cli.explain import print_job
+    from jobrelay.cli.output import print_json
+    from jobrelay.cli.remote import connect, find_job
+    from jobrelay.client import calls
+
+    client = connect()
+    job = find_job(client, job_id)
+    timeline = client.send(calls.timeline(job.job_id))
+    if as_json:
+        return print_json([asdict(job) | asdict(timeline)])
+    return print_job(job, timeline)
+
+
+def _steer(job_id: str, verb: str, wait: bool, as_json: bool, wanted: State) -> None:
+    from jobrelay.cli.remote import connect, find_job
+    from jobrelay.cli.submitting import report
+    from jobrelay.client import calls
+
+    client = connect()
+    job = report(client, client.send(calls.steer(find_job(client, job_id).job_id, verb)), wait=wait, as_json=as_json)
+    if wait and job.state != wanted:
+        raise typer.Exit(1)
+
+
+@app.command()
+def cancel(
+    job_id: JobId,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait for the end. Exits with 1 unless it is `canceled`.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Ask for a cancel. If the provider finished first, the job completes."""
+    _steer(job_id, "cancel", wait, as_json, "canceled")
+
+
+@app.command()
+def retry(job_id: JobId, wait: Wait = False, as_json: Json = False) -> None:
+    """Run a failed or canceled job again, as a new job. Asking twice pays once."""
+    _steer(job_id, "retry", wait, as_json, "completed")
+
+
+@app.command()
+def poll(job_id: JobId, wait: Wait = False, as_json: Json = False) -> None:
+    """Read the job's status from its provider now."""
+    _steer(job_id, "poll", wait, as_json, "completed")
+
+
+@app.command()
+def unmatched(limit: Limit = 50, as_json: Json = False) -> None:
+    """List verified webhooks that belong to no job. `submit --provider-job-id` adopts one."""
+    from jobrelay.cli.output import print_json, print_table
+    from jobrelay.cli.remote import listed
+    from jobrelay.client import calls
+
+    events = listed(calls.unmatched_events(), limit)
+    if as_json:
+        return print_json(events)
+    rows = ((event.provider, event.provider_job_id, event.provider_status, event.received_at) for event in events)
+    return print_table(("provider", "provider job", "status", "received"), rows, empty="No unmatched events.")

@@ -1,0 +1,58 @@
+"""Printing for people and for programs. Text from callers and providers is never read as markup or escapes."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    if isinstance(value, msgspec.Raw):
+        value = bytes(value).decode()
+    return _CONTROL.sub(lambda control: ascii(control[0])[1:-1], "" if value is None else str(value))
+
+
+def tell(line: str) -> None:
+    """For people. Standard output is for data."""
+    print(line, file=sys.stderr, flush=True)
+
+
+def print_json(items: Iterable[Any]) -> None:
+    for item in items:
+        print(msgspec.json.encode(item).decode(), flush=True)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "", indent: str = "") -> None:
+    """Ids are never wrapped or cut, so they can be copied."""
+    lines = [[plain(cell) for cell in row] for row in rows]
+    if not lines:
+        if empty:
+            tell(empty)
+        return
+    if columns:
+        lines.insert(0, [column.upper() for column in columns])
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    for line in lines:
+        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    print_table((), [(name, value) for name, value in fields.items() if value is not None])
+
+
+def progress_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)

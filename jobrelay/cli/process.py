@@ -1,0 +1,214 @@
+"""Wires roles into one process, and runs them until it is told to stop."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Self
+
+from jobrelay.adapters.registry import open_adapters
+from jobrelay.api.app import create_app
+from jobrelay.api.server import Front, listen, serve_http
+from jobrelay.cli.roles import ROLES
+from jobrelay.finalizer.finalizer import Finalizer
+from jobrelay.kafka.topics import check_topics
+from jobrelay.ledger import outbox
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.migrate import check_migrated
+from jobrelay.runtime.loops import Alarm, Loop, despite_outages, repeat, supervise, until_stopped
+from jobrelay.schemas.errors import JobrelayError, Unavailable
+from jobrelay.schemas.settings import Settings
+from jobrelay.service.services import Services
+from jobrelay.storage.open import open_store
+from jobrelay.streams.adopter import adopt_parked
+from jobrelay.streams.intake import Intake
+from jobrelay.streams.processor import process_records
+from jobrelay.streams.publisher import Publisher, check_marker
+from jobrelay.streams.receiver import Receiver
+from jobrelay.workers.account import Account
+from jobrelay.workers.lease_loop import LeaseLoop
+from jobrelay.workers.lookup import Lookup
+from jobrelay.workers.poller import Poller
+from jobrelay.workers.submitter import Submitter
+from jobrelay.workers.sweeper import sweep
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 2
+COLLECTION_THRESHOLD = 50_000
+
+
+class Process:
+    """Make it inside the running loop."""
+
+    def __init__(self, settings: Settings, roles: Collection[str] = ROLES) -> None:
+        self.settings = settings
+        self._roles = frozenset(roles)
+        self._adapters = open_adapters(settings)
+        self.ledger = Ledger(settings, {name: adapter.policy for name, adapter in self._adapters.items()})
+        self.store = open_store(settings.storage)
+        self._accounts = {name: Account(adapter, self.ledger) for name, adapter in self._adapters.items()}
+        self._needs_ledger = self._roles != {"receiver"}
+        self._cleanup = AsyncExitStack()
+        self._marker_read = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        for close in (self.store.close, self.ledger.database.close, *(it.close for it in self._adapters.values())):
+            self._cleanup.push_async_callback(close)
+        if self._needs_ledger:
+            await self.ledger.database.open()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._cleanup.aclose()
+
+    async def run(self, listener: socket.socket, stop: asyncio.Event, on_ready: Callable[[], None]) -> None:
+        await self._refuse_a_wrong_setup()
+        loops = self._loops(listener)
+        # What exists now lives for good, and young objects die by their counts: collections would be waste.
+        gc.freeze()
+        gc.set_threshold(COLLECTION_THRESHOLD)
+        on_ready()
+        await supervise(loops, stop)
+
+    def _checks(self) -> dict[str, Callable[[], Awaitable[None]]]:
+        kafka = partial(asyncio.to_thread, check_topics, self.settings.kafka, CHECK_SECONDS)
+        checks: dict[str, Callable[[], Awaitable[None]]] = {"kafka": kafka, "storage": self.store.check}
+        return checks | {"database": partial(check_migrated, self.ledger.database)} if self._needs_ledger else checks
+
+    async def _refuse_a_wrong_setup(self) -> None:
+        """A server that is down is waited for: the receiver must take webhooks while the database is away."""
+        for ending in await asyncio.gather(*(check() for check in self._checks().values()), return_exceptions=True):
+            if isinstance(ending, Unavailable):
+                log.warning("Starting all the same. %s", ending)
+            elif ending:
+                raise ending
+
+    async def _readiness(self) -> dict[str, str]:
+        async def verdict(check: Callable[[], Awaitable[None]]) -> str:
+            try:
+                await check()
+            except JobrelayError as error:
+                log.warning("Not ready: %s", error)
+                return "failing"
+            return "ok"
+
+        checks = self._checks()
+        verdicts = dict(zip(checks, await asyncio.gather(*map(verdict, checks.values())), strict=True))
+        if verdicts.get("database") == "ok" and self._roles & {"submitter", "publisher"}:
+            with suppress(Unavailable):
+                verdicts["publisher"] = "halted" if await outbox.halted(self.ledger.database) else "ok"
+        return verdicts
+
+    def _loops(self, listener: socket.socket) -> dict[str, Loop]:
+        settings, roles = self.settings, self._roles
+        loops: dict[str, Loop] = {"signals": self.ledger.signals.run} if self._needs_ledger else {}
+        api = webhooks = intake = None
+        if roles & {"receiver", "poller"}:
+            intake = Intake(settings.kafka, self.store)
+            self._cleanup.push_async_callback(intake.close)
+        if intake and "receiver" in roles:
+            webhooks = Receiver(settings, self._adapters, intake)
+            loops["signing secrets"] = self._fetch_signing_secrets
+        if "api" in roles:
+            services = Services(settings, self.ledger, self.store, self._accounts)
+            api, loops["waiter"] = create_app(services), services.waiter.run
+        loops["http"] = partial(serve_http, Front(api, webhooks, self._readiness), listener)
+        if "processor" in roles:
+            loops["processor"] = self._processor()
+        if "publisher" in roles:
+            loops["publisher"] = Publisher(settings, self.ledger).run
+        if roles & {"submitter", "sweeper"}:
+            loops["marker check"] = self._watch_marker
+        for account in self._accounts.values():
+            loops |= self._account_loops(account, intake)
+        return loops
+
+    def _account_loops(self, account: Account, intake: Intake | None) -> dict[str, Loop]:
+        settings, roles, ledger = self.settings, self._roles, self.ledger
+        lease_loop = partial(LeaseLoop, ledger, account.name, lease_seconds=settings.timing.lease_seconds)
+        loops: dict[str, Loop] = {}
+        if "submitter" in roles:
+            submitter, lookup = Submitter(settings, account), Lookup(settings, account, ledger.database)
+            loops["submit"] = self._after_marker(lease_loop("submit", submitter.create, rate=account.creates).run)
+            loops["cancel"] = lease_loop("cancel", submitter.cancel, rate=account.reads).run
+            loops["lookup"] = lease_loop("lookup", lookup.look_up).run
+            loops["deadline"] = lease_loop("deadline", None).run
+        if intake and "poller" in roles:
+            loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
+        if "finalizer" in roles:
+            loops["copy"] = lease_loop(
+                "copy", Finalizer(settings, account.adapter, self.store, account.read).finalize
+            ).run
+        if "sweeper" in roles:
+            loops["sweep"] = self._after_marker(lease_loop("sweep", partial(sweep, self.store), concurrency=8).run)
+        if "processor" in roles:
+            loops["adopt"] = partial(adopt_parked, ledger, account.name, account.adapter.account.adopt_into)
+        return {f"{name} ({account.name})": loop for name, loop in loops.items()}
+
+    def _processor(self) -> Loop:
+        # Faust takes a third of a second to import, which other roles need not pay.
+        from jobrelay.streams.faust_agent import consume
+
+        async def run(stop: asyncio.Event) -> None:
+            async def step() -> float:
+                await consume(self.settings.kafka, partial(process_records, self.ledger), stop)
+                return 0
+
+            await repeat("The processor", step, Alarm(), stop)
+
+        return run
+
+    async def _watch_marker(self, stop: asyncio.Event) -> None:
+        """A restored ledger lists creates as unsent that were paid for, so nothing is sent before this check."""
+        check = partial(check_marker, self.ledger.database, self.settings.kafka)
+        if await until_stopped(despite_outages("The marker check", check), stop):
+            self._marker_read.set()
+        await stop.wait()
+
+    def _after_marker(self, loop: Loop) -> Loop:
+        async def run(stop: asyncio.Event) -> None:
+            if await until_stopped(self._marker_read.wait(), stop):
+                await loop(stop)
+
+        return run
+
+    async def _fetch_signing_secrets(self, stop: asyncio.Event) -> None:
+        if self.settings.public_url:
+            fetches = [despite_outages("The receiver", it.prepare_to_verify) for it in self._adapters.values()]
+            await until_stopped(asyncio.gather(*fetches), stop)
+        await stop.wait()
+
+
+def bind(settings: Settings, port: int | None) -> tuple[Settings, socket.socket]:
+    """Take the port first, so that links name the real one even where 0 was asked for."""
+    listener = listen(settings.server.host, settings.server.port if port is None else port)
+    server = settings.server.model_copy(update={"port": listener.getsockname()[1]})
+    return settings.model_copy(update={"server": server}), listener
+
+
+def stop_on_signals() -> asyncio.Event:
+    """The first signal asks for a clean stop. A second one cancels the wait for it."""
+    stop, main = asyncio.Event(), asyncio.current_task()
+
+    def on_signal() -> None:
+        if stop.is_set() and main:
+            main.cancel()
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    return stop
+
+
+async def run_roles(
+    settings: Settings, roles: Collection[str], listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    stop = stop_on_signals()
+    with suppress(asyncio.CancelledError):
+        async with Process(settings, roles) as process:
+            await process.run(listener, stop, on_ready)

@@ -1,0 +1,34 @@
+"""`jobrelay tail`."""
+
+from typing import Annotated
+
+import typer
+
+from jobrelay.cli.options import Config, Json
+
+
+def tail(
+    config: Config = None,
+    from_start: Annotated[bool, typer.Option("--from-start", help="Begin with the oldest event kept.")] = False,
+    follow: Annotated[bool, typer.Option(help="Keep waiting for new events.")] = True,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print completion events, as a read_committed subscriber sees them."""
+    import msgspec
+
+    from jobrelay.cli.output import plain
+    from jobrelay.cli.setup import settings_for_command
+    from jobrelay.kafka.reader import read_topic
+    from jobrelay.kafka.topics import COMPLETIONS, topic
+    from jobrelay.schemas.events import Completion
+
+    kafka = settings_for_command(config).kafka
+    for message in read_topic(kafka, topic(kafka, COMPLETIONS), from_start=from_start or not follow, follow=follow):
+        value = message.value() or b""
+        event = msgspec.json.decode(value, type=Completion)
+        job = event.data
+        if tenant in (None, job.tenant):
+            result = job.error.code if job.error else f"files: {len(job.output_assets)}"
+            cells = (event.time, job.job_id, job.tenant, job.state, job.model, result)
+            print(value.decode() if as_json else "  ".join(map(plain, cells)), flush=True)

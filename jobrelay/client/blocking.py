@@ -1,0 +1,92 @@
+"""The blocking client."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import httpx
+
+from jobrelay.client import calls
+from jobrelay.client.protocol import Answer, Call, Patience, Retries, connection_options, raise_for_problem
+from jobrelay.client.saving import Saving
+from jobrelay.schemas.views import Asset, Job, Page
+
+
+class Client:
+    """`url` and `api_key` default to JOBRELAY_URL and JOBRELAY_API_KEY. Calls are retried for `retry_seconds`."""
+
+    def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 60) -> None:
+        self._http = httpx.Client(**connection_options(url, api_key))
+        self._retry_seconds = retry_seconds
+
+    def submit(self, provider: str, model: str, input: Mapping[str, Any], **options: Unpack[calls.JobOptions]) -> Job:
+        """Record a job. The same key or source returns the same job, however often it is sent."""
+        return self.send(calls.submit(provider, model, input, **options))
+
+    def get(self, job_id: str) -> Job:
+        return self.send(calls.get(job_id))
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        """The job at its end, whichever end that is. Raises `WaitTimeout` if the time runs out first."""
+        patience = Patience(timeout)
+        while not patience.is_over(job := self.send(calls.get(job_id, patience.step_seconds()))):
+            pass
+        return job
+
+    def cancel(self, job_id: str) -> Job:
+        """Ask for a cancel. `wait` tells how the job ended."""
+        return self.send(calls.steer(job_id, "cancel"))
+
+    def download(self, asset: Asset, path: str | os.PathLike[str]) -> Path:
+        """Save a file, resuming after a break, and check its SHA-256."""
+
+        def fetch() -> httpx.Response:
+            with self._http.stream("GET", saving.url, headers=saving.headers) as response:
+                if not response.is_success:
+                    response.read()
+                    return response
+                for chunk in response.iter_bytes():
+                    saving.write(chunk)
+            return response
+
+        with Saving(asset, path) as saving:
+            raise_for_problem(self._with_retries(fetch))
+        return saving.path
+
+    def send(self, call: Call[Answer]) -> Answer:
+        """Make any request in `jobrelay.client.calls`."""
+        request = call.request(self._http)
+        return call.read(self._with_retries(lambda: self._http.send(request)))
+
+    def each(self, call: Call[Page[Answer]]) -> Iterator[Answer]:
+        """Every item of a list, page by page."""
+        while True:
+            page = self.send(call)
+            yield from page.items
+            if page.next_cursor is None:
+                return
+            call = replace(call, query={**call.query, "cursor": page.next_cursor})
+
+    def _with_retries(self, exchange: Callable[[], httpx.Response]) -> httpx.Response:
+        retries = Retries(self._retry_seconds)
+        while True:
+            try:
+                response = exchange()
+            except httpx.TransportError as error:
+                time.sleep(retries.after_error(error))
+                continue
+            if (wait := retries.after_response(response)) is None:
+                return response
+            time.sleep(wait)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

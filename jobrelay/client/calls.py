@@ -1,0 +1,84 @@
+"""Each request of the API, for `Client.send` and `AsyncClient.send`."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict, Unpack
+from urllib.parse import quote
+
+from jobrelay.client.protocol import Call
+from jobrelay.schemas.views import Job, Page, ProviderAccount, Review, Timeline, UnmatchedEvent
+
+
+class SourceVersion(TypedDict):
+    id: str
+    version: int
+
+
+class JobOptions(TypedDict, total=False):
+    """A job needs a `key` or a `source`. The client never makes one up, since a made-up key dies with the caller."""
+
+    key: str | None
+    source: SourceVersion | None
+    action: str | None
+    metadata: Mapping[str, Any] | None
+    deadline_seconds: float | None
+
+
+def segment(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E")
+
+
+def create(body: Any, key: str | None, wait_seconds: int = 0) -> Call[Job]:
+    return Call("POST", "/v1/jobs", Job, body=body, key=key, wait_seconds=wait_seconds)
+
+
+def submit(provider: str, model: str, input: Mapping[str, Any], **options: Unpack[JobOptions]) -> Call[Job]:
+    key = options.pop("key", None)
+    given = {name: value for name, value in options.items() if value is not None}
+    return create({"provider": provider, "model": model, "input": input, **given}, key)
+
+
+def get(job_id: str, wait_seconds: int = 0) -> Call[Job]:
+    return Call("GET", f"/v1/jobs/{segment(job_id)}", Job, wait_seconds=wait_seconds)
+
+
+def steer(job_id: str, verb: str) -> Call[Job]:
+    """`verb` is cancel, retry or poll."""
+    return Call("POST", f"/v1/jobs/{segment(job_id)}/{verb}", Job)
+
+
+def timeline(job_id: str) -> Call[Timeline]:
+    return Call("GET", f"/v1/jobs/{segment(job_id)}/events", Timeline)
+
+
+def current(source_id: str, action: str | None = None) -> Call[Job]:
+    return Call("GET", f"/v1/sources/{segment(source_id)}/current", Job, {"action": action})
+
+
+def jobs(**filters: Any) -> Call[Page[Job]]:
+    return Call("GET", "/v1/jobs", Page[Job], filters)
+
+
+def reviews(**filters: Any) -> Call[Page[Review]]:
+    return Call("GET", "/v1/reviews", Page[Review], filters)
+
+
+def review(review_id: str) -> Call[Review]:
+    return Call("GET", f"/v1/reviews/{segment(review_id)}", Review)
+
+
+def resolve(review_id: str, action: str, reason: str, provider_job_id: str | None = None) -> Call[Review]:
+    body = {"action": action, "reason": reason, "provider_job_id": provider_job_id}
+    return Call("POST", f"/v1/reviews/{segment(review_id)}/resolve", Review, body=body)
+
+
+def providers() -> Call[Page[ProviderAccount]]:
+    return Call("GET", "/v1/providers", Page[ProviderAccount])
+
+
+def steer_provider(name: str, verb: str) -> Call[ProviderAccount]:
+    """`verb` is pause or resume."""
+    return Call("POST", f"/v1/providers/{segment(name)}/{verb}", ProviderAccount)
+
+
+def unmatched_events(**filters: Any) -> Call[Page[UnmatchedEvent]]:
+    return Call("GET", "/v1/unmatched-events", Page[UnmatchedEvent], filters)

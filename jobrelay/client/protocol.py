@@ -1,0 +1,151 @@
+"""The API's rules for a client, with no I/O: what to send, when to retry, how to read an answer."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import httpx
+import msgspec
+
+from jobrelay.schemas.backoff import backoff_seconds
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.views import Job, Problem
+
+Answer = TypeVar("Answer")
+
+DEFAULT_URL = "http://127.0.0.1:8700"
+ANSWER_SECONDS = 30
+# Under the idle limit of most proxies.
+WAIT_STEP_SECONDS = 25
+_RETRIED_STATUSES = (429, 502, 503, 504)
+
+
+class ApiError(JobrelayError):
+    """jobrelay refused the request. `code` is stable."""
+
+    def __init__(self, status: int, code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.code = code
+
+
+class Unreachable(JobrelayError):
+    """No answer came. The request may have been recorded, and sending it again under its key is safe."""
+
+
+class WaitTimeout(JobrelayError, TimeoutError):
+    """The job is still open, and goes on."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(f"{job.job_id} is still {job.state}.")
+        self.job = job
+
+
+@dataclass(frozen=True)
+class Call(Generic[Answer]):
+    """One request. Every call of the API is idempotent, so any of them may be sent again."""
+
+    method: str
+    path: str
+    answer: type[Answer]
+    query: Mapping[str, Any] = field(default_factory=dict)
+    body: Any = None
+    key: str | None = None
+    wait_seconds: int = 0
+
+    def request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
+        headers = {"Content-Type": "application/json"}
+        if self.key is not None:
+            headers["Idempotency-Key"] = checked_key(self.key)
+        if self.wait_seconds:
+            headers["Prefer"] = f"wait={self.wait_seconds}"
+        return http.build_request(
+            self.method,
+            self.path,
+            params={name: value for name, value in self.query.items() if value is not None},
+            content=None if self.body is None else msgspec.json.encode(self.body),
+            headers=headers,
+            timeout=ANSWER_SECONDS + self.wait_seconds,
+        )
+
+    def read(self, response: httpx.Response) -> Answer:
+        raise_for_problem(response)
+        try:
+            return msgspec.json.decode(response.content, type=self.answer)
+        except msgspec.DecodeError as error:
+            raise JobrelayError(f"The answer from {response.url.host} is not jobrelay's: {error}.") from None
+
+
+def checked_key(key: str) -> str:
+    if not (key.isascii() and key.isprintable() and 0 < len(key) <= 255 and key == key.strip()):
+        raise JobrelayError("A key is 1 to 255 printable ASCII characters, with no space at either end.")
+    return key
+
+
+def raise_for_problem(response: httpx.Response) -> None:
+    if response.is_success:
+        return
+    try:
+        problem = msgspec.json.decode(response.content, type=Problem)
+    except msgspec.DecodeError:
+        raise ApiError(
+            response.status_code, "unknown", f"{response.url.host} answered {response.status_code}."
+        ) from None
+    raise ApiError(response.status_code, problem.code, problem.detail)
+
+
+def connection_options(url: str | None, api_key: str | None) -> dict[str, Any]:
+    api_key = (api_key or os.environ.get("JOBRELAY_API_KEY") or "").strip()
+    if not (api_key and api_key.isascii() and api_key.isprintable()):
+        raise JobrelayError("No API key. Set JOBRELAY_API_KEY; `jobrelay dev` writes one into its `env` file.")
+    url = url or os.environ.get("JOBRELAY_URL") or DEFAULT_URL
+    if not url.startswith(("http://", "https://")):
+        raise JobrelayError(f"JOBRELAY_URL must start with http:// or https://, and is {url!r}.")
+    return {"base_url": url, "headers": {"Authorization": f"Bearer {api_key}"}, "timeout": ANSWER_SECONDS}
+
+
+class Retries:
+    """The retries of one call, for up to `seconds` after its first failure."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._give_up_at: float | None = None
+        self._tries = 0
+
+    def after_error(self, error: httpx.TransportError) -> float:
+        """How long to wait before the next try. Raises if there is to be none."""
+        if (wait := self._next_wait(0)) is None:
+            url = error.request.url
+            raise Unreachable(f"Cannot reach jobrelay at {url.scheme}://{url.netloc.decode()}: {error!r}.") from None
+        return wait
+
+    def after_response(self, response: httpx.Response) -> float | None:
+        """How long to wait before the next try. None if this response is the answer."""
+        if response.status_code not in _RETRIED_STATUSES:
+            return None
+        asked = response.headers.get("retry-after", "")
+        return self._next_wait(int(asked) if asked.isdecimal() else 0)
+
+    def _next_wait(self, at_least: float) -> float | None:
+        now = time.monotonic()
+        self._give_up_at = self._give_up_at or now + self._seconds
+        wait = max(at_least, backoff_seconds(self._tries, 0.1, 5, seed=str(now)))
+        self._tries += 1
+        return wait if now + wait <= self._give_up_at else None
+
+
+class Patience:
+    """Splits a long wait for a job into requests."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._ends_at = float("inf") if timeout is None else time.monotonic() + timeout
+
+    def step_seconds(self) -> int:
+        return round(min(WAIT_STEP_SECONDS, max(0, self._ends_at - time.monotonic()) + 0.49))
+
+    def is_over(self, job: Job) -> bool:
+        if job.finished_at is None and time.monotonic() >= self._ends_at:
+            raise WaitTimeout(job)
+        return job.finished_at is not None

@@ -1,0 +1,43 @@
+"""Writes a download to disk: whole and with the right hash, or not at all."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Self
+
+from jobrelay.client.calls import segment
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.views import Asset
+
+
+class Saving:
+    def __init__(self, asset: Asset, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        # By id, never by the event's URL, so that the API key goes to the client's own server only.
+        self.url = f"/v1/assets/{segment(asset.asset_id)}"
+        self._asset = asset
+        self._draft = self.path.with_name(f".{self.path.name}.{os.urandom(4).hex()}.part")
+        self._digest = hashlib.sha256()
+
+    def __enter__(self) -> Self:
+        self._file = self._draft.open("wb")
+        return self
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """After a break, they ask for the rest."""
+        return {"Range": f"bytes={self._file.tell()}-"} if self._file.tell() else {}
+
+    def write(self, chunk: bytes) -> None:
+        self._digest.update(chunk)
+        self._file.write(chunk)
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            self._file.close()
+            if failure is None:
+                if self._digest.hexdigest() != self._asset.sha256:
+                    raise JobrelayError(f"The bytes of {self._asset.asset_id} do not match its SHA-256.")
+                self._draft.replace(self.path)
+        finally:
+            self._draft.unlink(missing_ok=True)

@@ -1,0 +1,96 @@
+"""One file's bytes from a provider: whole, bounded, and resumed by Range after a break."""
+
+import re
+import zlib
+from collections.abc import AsyncGenerator, AsyncIterator
+
+import httpx
+
+from jobrelay.finalizer.media import label
+from jobrelay.finalizer.problems import FileRefused, LinkDead, too_large
+from jobrelay.runtime.http import CallFailed, GuardedClient
+
+RESUMES_MAX = 20
+INFLATED_BLOCK_BYTES = 1024 * 1024
+INFLATION_MAX = 200
+INFLATION_FREE_BYTES = 16 * 1024 * 1024
+
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
+
+
+class Download:
+    def __init__(self, client: GuardedClient, url: httpx.URL, bytes_max: int) -> None:
+        self.declared_type: str | None = None  # Known once the first chunk has come.
+        self._client = client
+        self._url = url
+        self._bytes_max = bytes_max
+        self._received = 0
+        self._length: int | None = None
+        self._version: str | None = None
+        self._inflater: zlib._Decompress | None = None
+        self._inflated = 0
+
+    async def chunks(self) -> AsyncGenerator[bytes]:
+        resumes = 0
+        while True:
+            start = self._received
+            resume = {"Range": f"bytes={start}-", "If-Range": self._version or ""} if start else {}
+            try:
+                async with self._client.download(self._url, resume) as response:
+                    self._accept(response, start)
+                    async for chunk in self._client.chunks(response):
+                        self._received += len(chunk)
+                        if self._inflater is None:
+                            yield chunk
+                        else:
+                            async for block in self._inflate(self._inflater, chunk):
+                                yield block
+                self._check_whole()
+                return
+            except CallFailed:
+                # Without a version to compare, the rest might belong to another file.
+                resumes += 1
+                if self._received == start or self._version is None or resumes > RESUMES_MAX:
+                    raise
+
+    def _accept(self, response: httpx.Response, start: int) -> None:
+        status, headers, host = response.status_code, response.headers, self._url.host
+        if status in (400, 401, 403, 404, 410):
+            raise LinkDead(f"{host} answered {status} for a file", is_gone=status in (404, 410))
+        if start:
+            span = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
+            if status != 206 or not span or int(span[1]) != start or self._length not in (None, int(span[2])):
+                raise CallFailed(f"{host}: a download broke off at byte {start}, and cannot be resumed")
+            self._length = int(span[2])
+            return
+        if status != 200:
+            raise CallFailed(f"{host} answered {status} for a file")
+        self.declared_type = label(headers.get("content-type"))
+        self._length = int(headers["content-length"]) if "content-length" in headers else None
+        if (self._length or 0) > self._bytes_max:
+            raise too_large(self._bytes_max)
+        etag = headers.get("etag")
+        self._version = etag if etag and not etag.startswith("W/") else headers.get("last-modified")
+        # We ask for no encoding, but object stores send whatever the object was uploaded with.
+        encoding = headers.get("content-encoding", "").lower()
+        if encoding in ("gzip", "x-gzip", "deflate"):
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        elif encoding in ("br", "zstd", "compress"):
+            raise FileRefused(f"A file came with Content-Encoding: {encoding}, which was not asked for.")
+
+    async def _inflate(self, inflater: "zlib._Decompress", chunk: bytes) -> AsyncIterator[bytes]:
+        try:
+            while block := inflater.decompress(chunk, INFLATED_BLOCK_BYTES):
+                self._inflated += len(block)
+                if self._inflated > max(INFLATION_FREE_BYTES, self._received * INFLATION_MAX):
+                    raise FileRefused(f"A compressed file expands to over {INFLATION_MAX} times its size.")
+                yield block
+                chunk = inflater.unconsumed_tail
+        except zlib.error as error:
+            raise FileRefused(f"A file's compression is broken: {error}.") from None
+        if inflater.unused_data:
+            raise FileRefused("A compressed file has bytes after its end.")
+
+    def _check_whole(self) -> None:
+        if self._length not in (None, self._received) or (self._inflater and not self._inflater.eof):
+            raise CallFailed(f"{self._url.host}: a download ended early, after {self._received} bytes")

@@ -1,0 +1,68 @@
+"""Copies a latched output's files, with no transaction open, and reports what to commit."""
+
+from collections.abc import Awaitable, Callable
+
+from jobrelay.adapters.base import Adapter, Record
+from jobrelay.finalizer.output_copy import OutputCopy
+from jobrelay.finalizer.problems import FileRefused, LinkDead
+from jobrelay.ledger.leases import Claim
+from jobrelay.runtime.http import CallFailed, HostRefused
+from jobrelay.schemas.facts import HostNotAllowed, OutputLost, Report
+from jobrelay.schemas.records import JobError, Latch
+from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.text import JsonText
+from jobrelay.storage.base import ObjectMissing, Store, read_whole
+
+# A link that its provider still lists may just not be served yet. These tries span about half a minute.
+LISTED_BUT_GONE_TRIES = 6
+
+
+class Finalizer:
+    def __init__(
+        self,
+        settings: Settings,
+        adapter: Adapter,
+        store: Store,
+        read_status: Callable[[str], Awaitable[Record]],
+    ) -> None:
+        self._settings = settings
+        self._adapter = adapter
+        self._store = store
+        self._read_status = read_status
+
+    async def finalize(self, claim: Claim) -> Report:
+        """Raises where the fault may be ours or may pass, so that the copy is tried again."""
+        row, task = claim.job.row, claim.job.task("copy")
+        if row.latch is None or row.provider_job_id is None or task is None:
+            raise RuntimeError(f"{row.job_id} has a copy task and no latched end")
+        copy = OutputCopy(self._settings, self._adapter, self._store, claim, row.latch)
+        try:
+            output = await self._latched_output(row.latch)
+            try:
+                return await copy.run(output)
+            except LinkDead as dead:
+                renewed = (await self._read_status(row.provider_job_id)).observation.output
+                if renewed is None:
+                    raise LinkDead(str(dead), is_gone=True) from None
+                try:
+                    return await copy.run(renewed)
+                except LinkDead as still_dead:
+                    if still_dead.is_gone and task.tries >= LISTED_BUT_GONE_TRIES:
+                        raise
+                    raise CallFailed(f"{still_dead}, although the provider still lists it") from None
+        except LinkDead as dead:
+            error = JobError("output_expired", f"The provider no longer has the output: {dead}.")
+            return OutputLost(row.job_id, claim.lease_id, error)
+        except FileRefused as refusal:
+            return OutputLost(row.job_id, claim.lease_id, JobError("output_rejected", str(refusal)))
+        except HostRefused as refusal:
+            detail = f"An output file cannot be copied: {refusal}. Add it to providers.{row.provider}.asset_hosts."
+            return HostNotAllowed(row.job_id, claim.lease_id, detail)
+
+    async def _latched_output(self, latch: Latch) -> JsonText | None:
+        if latch.payload_key is None:
+            return latch.output
+        try:
+            return self._adapter.parse(await read_whole(self._store, latch.payload_key)).observation.output
+        except ObjectMissing:
+            return None

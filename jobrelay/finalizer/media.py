@@ -1,0 +1,58 @@
+"""A file's type, read from its bytes. Providers mislabel files, so their label only names what bytes cannot."""
+
+import codecs
+import re
+
+import puremagic
+
+HEAD_BYTES = 2048
+UNKNOWN = "application/octet-stream"
+
+_MEDIA_TYPE = re.compile(r"[a-z0-9][\w.+-]{0,62}/[a-z0-9][\w.+-]{0,126}", re.ASCII)
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+_PROLOGUE = rb"(?:\xef\xbb\xbf)?\s*+(?:<\?xml[^>]*>\s*+)?(?:<!--.*?-->\s*+)*+"
+_TEXT_FORMATS = (
+    (re.compile(_PROLOGUE + rb"<(?:!doctype\s+svg|svg)\b", re.IGNORECASE | re.DOTALL), "image/svg+xml"),
+    (
+        re.compile(_PROLOGUE + rb"<(?:!doctype\s+html|html|head|body)\b", re.IGNORECASE | re.DOTALL),
+        "text/html",
+    ),
+    (re.compile(rb"%PDF-"), "application/pdf"),
+)
+_BINARY_MEDIA = ("image/", "audio/", "video/")
+# puremagic's older names for types that browsers and other APIs know by these.
+_USUAL_NAMES = {"audio/wave": "audio/wav", "audio/x-wav": "audio/wav", "image/x-ms-bmp": "image/bmp"}
+
+
+def label(content_type: str | None) -> str | None:
+    """A bare media type that is safe in a header, or None."""
+    bare = (content_type or "").partition(";")[0].strip().lower()
+    return bare if _MEDIA_TYPE.fullmatch(bare) and bare != UNKNOWN else None
+
+
+def claims_media(declared: str | None) -> bool:
+    return declared is not None and declared.startswith(_BINARY_MEDIA)
+
+
+def sniff(head: bytes, declared: str | None) -> str:
+    fallback = None if claims_media(declared) else declared
+    if _is_text(head):
+        # Not puremagic here: some of its signatures are two letters, which any prose may start with.
+        known = (media_type for pattern, media_type in _TEXT_FORMATS if pattern.match(head))
+        return next(known, fallback or "text/plain") if head else fallback or UNKNOWN
+    try:
+        found = next((match.mime_type for match in puremagic.magic_string(head) if match.mime_type), None)
+    except puremagic.PureError:
+        found = None
+    found = label(found)
+    return _USUAL_NAMES.get(found, found) if found else fallback or UNKNOWN
+
+
+def _is_text(head: bytes) -> bool:
+    if _CONTROL.search(head):
+        return False
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return True

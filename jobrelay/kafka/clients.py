@@ -1,0 +1,44 @@
+"""The options that our guarantees rest on, spelled out once for every librdkafka client."""
+
+import logging
+from typing import Any
+
+from confluent_kafka import Consumer
+
+from jobrelay.schemas.settings import KafkaSettings
+
+log = logging.getLogger("jobrelay.kafka")
+
+
+def client_options(kafka: KafkaSettings) -> dict[str, Any]:
+    return {
+        "bootstrap.servers": kafka.bootstrap_servers,
+        "client.id": "jobrelay",
+        "logger": log,
+        "log_level": 4,
+        "enable.metrics.push": False,
+        "socket.nagle.disable": True,
+        "reconnect.backoff.max.ms": 1000,
+    }
+
+
+def producer_options(kafka: KafkaSettings) -> dict[str, Any]:
+    return client_options(kafka) | {
+        "acks": "all",
+        "enable.idempotence": True,
+        "partitioner": "murmur2_random",  # As Java and aiokafka choose partitions.
+        "compression.type": "none",
+    }
+
+
+def open_reader(kafka: KafkaSettings, *, committed: bool = True) -> Consumer:
+    """A consumer for assigned partitions. It joins no group and stores no offset."""
+    options = {
+        "group.id": f"{kafka.topic_prefix}.reader",
+        "enable.auto.commit": False,
+        "enable.partition.eof": True,
+        "auto.offset.reset": "earliest",
+        "isolation.level": "read_committed" if committed else "read_uncommitted",
+        "fetch.wait.max.ms": 100,
+    }
+    return Consumer(client_options(kafka) | options)

@@ -1,0 +1,80 @@
+"""Sends records from the event loop, and tells each sender when the broker has it."""
+
+import asyncio
+import threading
+from functools import partial
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from jobrelay.kafka.clients import producer_options
+from jobrelay.kafka.topics import unavailable
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.settings import KafkaSettings
+
+# Providers wait only a few seconds for a webhook's answer.
+DELIVERY_SECONDS = 3
+QUEUE_KIB_MAX = 128 * 1024
+
+Report = tuple[asyncio.Future[None], KafkaError | None]
+
+
+class AsyncProducer:
+    """Idempotent but not transactional: Faust's offset handling needs a log without gaps."""
+
+    def __init__(self, kafka: KafkaSettings) -> None:
+        self._options = producer_options(kafka) | {
+            "linger.ms": 2,
+            "message.timeout.ms": DELIVERY_SECONDS * 1000,
+            "queue.buffering.max.kbytes": QUEUE_KIB_MAX,
+        }
+        self._loop = asyncio.get_running_loop()
+        self._producer = Producer(self._options)
+        self._reports: list[Report] = []
+        self._closing = False
+        self._thread = threading.Thread(target=self._collect_reports, name="kafka-reports", daemon=True)
+        self._thread.start()
+
+    def send(self, topic: str, key: bytes, value: bytes) -> asyncio.Future[None]:
+        """The future raises `Unavailable` if no ack came. The record may have been written even so."""
+        acked: asyncio.Future[None] = self._loop.create_future()
+        try:
+            self._producer.produce(topic, value, key, on_delivery=partial(self._on_report, acked))
+        except BufferError:
+            raise Unavailable("Kafka is unavailable: too many events are waiting for it") from None
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError._FATAL:
+                self._producer = Producer(self._options)
+            raise unavailable(error) from None
+        return acked
+
+    def _on_report(self, acked: asyncio.Future[None], error: KafkaError | None, _: Message) -> None:
+        self._reports.append((acked, error))
+
+    def _collect_reports(self) -> None:
+        while not self._closing:
+            producer = self._producer
+            try:
+                producer.poll(0.2)
+                if producer is not self._producer:
+                    producer.flush(DELIVERY_SECONDS)
+            except KafkaException:
+                pass  # A fatal error. The next send meets it too, and replaces the producer.
+            if self._reports:
+                # One wake-up of the loop for all that this poll brought.
+                reports, self._reports = self._reports, []
+                self._loop.call_soon_threadsafe(_answer, reports)
+
+    async def close(self) -> None:
+        self._closing = True
+        await asyncio.to_thread(self._thread.join)
+        self._producer.purge()
+
+
+def _answer(reports: list[Report]) -> None:
+    for acked, error in reports:
+        if acked.cancelled():
+            continue
+        if error is None:
+            acked.set_result(None)
+        else:
+            acked.set_exception(unavailable(error))

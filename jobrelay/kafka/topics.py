@@ -1,0 +1,80 @@
+"""Our topics: their names, and making them."""
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
+from confluent_kafka.cimpl import NewTopic
+
+from jobrelay.kafka.clients import client_options
+from jobrelay.schemas.errors import JobrelayError, Unavailable
+from jobrelay.schemas.settings import KafkaSettings
+
+ADMIN_SECONDS = 10
+REPLICAS_WANTED = 3
+
+EVENTS = "provider-events"
+TRANSITIONS = "transitions"
+COMPLETIONS = "completions"
+MARKERS = "publisher-markers"
+
+
+def topic(kafka: KafkaSettings, stream: str) -> str:
+    return f"{kafka.topic_prefix}.{stream}"
+
+
+def unavailable(error: KafkaException | KafkaError) -> Unavailable:
+    cause = error.args[0] if isinstance(error, KafkaException) else error
+    return Unavailable(f"Kafka is unavailable: {cause.str()}")
+
+
+def _configs(kafka: KafkaSettings) -> dict[str, dict[str, str]]:
+    kept = {"cleanup.policy": "delete", "retention.ms": str(int(kafka.retention_days * 86_400_000))}
+    # Compacted, so that the last marker outlives any idle spell.
+    compacted = {"cleanup.policy": "compact", "segment.bytes": str(64 * 1024 * 1024)}
+    logs = {topic(kafka, stream): kept for stream in (EVENTS, TRANSITIONS, COMPLETIONS)}
+    return logs | {topic(kafka, MARKERS): compacted}
+
+
+def create_topics(kafka: KafkaSettings) -> list[str]:
+    """Create what is missing, and set each topic's retention. Returns the names of the new ones. Blocks."""
+    admin, configs = AdminClient(client_options(kafka)), _configs(kafka)
+    try:
+        cluster = admin.list_topics(timeout=ADMIN_SECONDS)
+        replicas = kafka.replicas or min(REPLICAS_WANTED, len(cluster.brokers))
+        in_sync = {"min.insync.replicas": str(min(2, max(1, replicas - 1)))}
+        new = [
+            NewTopic(
+                name,
+                1 if name == topic(kafka, MARKERS) else kafka.partitions,
+                replicas,
+                config=config | in_sync,
+            )
+            for name, config in configs.items()
+            if name not in cluster.topics
+        ]
+        old = [_retention_change(name, config) for name, config in configs.items() if name in cluster.topics]
+        answers = [
+            *(admin.create_topics(new, operation_timeout=ADMIN_SECONDS).values() if new else ()),
+            *(admin.incremental_alter_configs(old, request_timeout=ADMIN_SECONDS).values() if old else ()),
+        ]
+        for answer in answers:
+            error = answer.exception()
+            if error and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise error
+    except KafkaException as error:
+        raise Unavailable(f"{unavailable(error)} (kafka.bootstrap_servers is {kafka.bootstrap_servers})") from None
+    return [created.topic for created in new]
+
+
+def _retention_change(name: str, config: dict[str, str]) -> ConfigResource:
+    entries = [ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET) for key, value in config.items()]
+    return ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries)
+
+
+def check_topics(kafka: KafkaSettings, timeout_seconds: float) -> None:
+    """Blocks."""
+    try:
+        present = AdminClient(client_options(kafka)).list_topics(timeout=timeout_seconds).topics
+    except KafkaException as error:
+        raise unavailable(error) from None
+    if missing := [name for name in _configs(kafka) if name not in present]:
+        raise JobrelayError(f"Kafka lacks the topics {', '.join(missing)}. Run `jobrelay migrate`.")

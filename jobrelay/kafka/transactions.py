@@ -1,0 +1,99 @@
+"""Kafka's half of the exactly-once protocol. Every call here blocks."""
+
+import time
+from collections.abc import Sequence
+
+import msgspec
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+
+from jobrelay.kafka.clients import open_reader, producer_options
+from jobrelay.kafka.topics import MARKERS, topic, unavailable
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.events import Outgoing
+from jobrelay.schemas.marker import Marker
+from jobrelay.schemas.settings import KafkaSettings
+
+CALL_SECONDS = 10
+# A dead publisher's open transaction holds readers back this long, unless a successor fences it first.
+TRANSACTION_SECONDS = 20
+FIRST_WINDOW = 64
+
+_CONTENT_TYPES = {"completions": "application/cloudevents+json", "transitions": "application/json"}
+
+
+class TransactionalWriter:
+    """Making one fences every earlier one. After any error it is closed, and must not be used again."""
+
+    def __init__(self, kafka: KafkaSettings, ledger_id: str) -> None:
+        self._kafka = kafka
+        options = {
+            "transactional.id": f"{kafka.topic_prefix}.publisher.{ledger_id}",
+            "transaction.timeout.ms": TRANSACTION_SECONDS * 1000,
+            "queue.buffering.max.messages": 0,
+            "linger.ms": 5,  # The commit flushes at once; this only gathers a batch's records into few requests.
+            "retry.backoff.ms": 10,
+        }
+        self._producer = Producer(producer_options(kafka) | options)
+        try:
+            self._producer.init_transactions(CALL_SECONDS)
+        except KafkaException as error:
+            raise unavailable(error) from None
+
+    def commit(self, events: Sequence[Outgoing], marker: Marker) -> None:
+        """Write events and their marker together. An error leaves the outcome unknown."""
+        producer, kafka = self._producer, self._kafka
+        try:
+            producer.begin_transaction()
+            for event in events:
+                headers = {
+                    "tenant": event.tenant,
+                    "type": event.type,
+                    "content-type": _CONTENT_TYPES[event.stream],
+                }
+                producer.produce(topic(kafka, event.stream), event.value, event.job_id, headers=headers)  # type: ignore[arg-type]
+            producer.produce(topic(kafka, MARKERS), msgspec.json.encode(marker), b"marker", partition=0)
+            producer.commit_transaction(CALL_SECONDS)
+        except KafkaException as error:
+            producer.purge(blocking=False)
+            raise unavailable(error) from None
+
+
+def read_marker(kafka: KafkaSettings) -> Marker | None:
+    """The last committed marker, once every transaction that had begun to write one has ended."""
+    name = topic(kafka, MARKERS)
+    everything, committed = open_reader(kafka, committed=False), open_reader(kafka)
+    try:
+        offsets = everything.get_watermark_offsets(TopicPartition(name, 0), timeout=CALL_SECONDS)
+        if offsets is None:
+            raise Unavailable("Kafka is unavailable: it did not say where the marker topic ends")
+        first, end = offsets
+        start, window = end, FIRST_WINDOW
+        # The tail may hold only aborted markers, so look ever further back.
+        while start > first:
+            start, window = max(first, end - window), window * 16
+            if value := _last_value(committed, TopicPartition(name, 0, start), end):
+                return msgspec.json.decode(value, type=Marker)
+        return None
+    except KafkaException as error:
+        raise unavailable(error) from None
+    finally:
+        everything.close()
+        committed.close()
+
+
+def _last_value(reader: Consumer, start: TopicPartition, end: int) -> bytes | None:
+    reader.assign([start])
+    last = None
+    give_up_at = time.monotonic() + CALL_SECONDS
+    while time.monotonic() < give_up_at:
+        message = reader.poll(0.2)
+        if message is None:
+            continue
+        error, offset = message.error(), message.offset() or 0
+        if error is None:
+            last, offset = message.value(), offset + 1
+        elif error.code() != KafkaError._PARTITION_EOF:
+            raise KafkaException(error)
+        if offset >= end:
+            return last
+    raise Unavailable("Kafka is unavailable: a transaction on the marker topic is still open")

@@ -1,0 +1,122 @@
+"""Jobs under their locks: load, apply `decide`, and write what changed. The only writer of job rows."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from jobrelay.ledger import signals
+from jobrelay.ledger.database import Transaction
+from jobrelay.runtime.loops import IDLE_SECONDS
+from jobrelay.schemas.decide import decide
+from jobrelay.schemas.events import Outgoing, completion_event, transition_event
+from jobrelay.schemas.facts import Fact
+from jobrelay.schemas.policy import Policy
+from jobrelay.schemas.records import JobRecord, TimelineEntry
+from jobrelay.schemas.rules.draft import Changes
+from jobrelay.schemas.states import is_end
+from jobrelay.schemas.text import JsonText
+
+OUTBOX_ROW_BYTES = 1024 * 1024
+
+decode_jobs = msgspec.json.Decoder(list[JobRecord]).decode
+_encode_json = msgspec.json.Encoder().encode
+_encode_events = msgspec.msgpack.Encoder().encode
+
+
+def as_json(rows: Iterable[Any]) -> str:
+    """Rows as one parameter, which costs far less than a parameter for each value."""
+    return _encode_json(rows).decode()
+
+
+class JobBatch:
+    def __init__(self, transaction: Transaction, policy_of: Callable[[str], Policy], api_url: str) -> None:
+        self.transaction = transaction
+        self.policy_of = policy_of
+        self.jobs: dict[str, JobRecord] = {}
+        self._api_url = api_url
+        self._stored: dict[str, JobRecord] = {}
+        self._inputs: dict[str, JsonText] = {}
+        self._timeline: list[TimelineEntry] = []
+        self._events: list[Outgoing] = []
+
+    async def lock(self, job_ids: Collection[str]) -> None:
+        if job_ids:
+            await self.transaction.run("lock_jobs", job_ids=list(job_ids))
+            await self.load_locked(job_ids)
+
+    async def load_locked(self, job_ids: Collection[str]) -> None:
+        ((records,),) = await self.transaction.rows("load_jobs", job_ids=list(job_ids))
+        for job in decode_jobs(records):
+            self._stored[job.row.job_id] = self.jobs[job.row.job_id] = job
+
+    def add_inserted(self, changes: Changes, job_input: JsonText | None) -> None:
+        """Take in a new job whose row, and nothing else yet, this transaction has inserted."""
+        row = changes.job.row
+        self._stored[row.job_id] = JobRecord(row)
+        if job_input is not None:
+            self._inputs[row.job_id] = job_input
+        self._take(changes)
+
+    def apply(self, fact: Fact) -> JobRecord:
+        """Raises what `decide` raises, and then changes nothing."""
+        job = self.jobs[fact.job_id]
+        self._take(decide(job, fact, self.transaction.now, self.policy_of(job.row.provider)))
+        return self.jobs[fact.job_id]
+
+    def _take(self, changes: Changes) -> None:
+        job = changes.job
+        events = []
+        for entry in changes.timeline:
+            if entry.state:
+                job_input = self._inputs.get(entry.job_id) if entry.state == "creating" else None
+                events.append(transition_event(job, entry, entry.state, job_input))
+                if is_end(entry.state):
+                    events.append(completion_event(job, entry.at, self._api_url))
+        self.jobs[job.row.job_id] = job
+        self._timeline += changes.timeline
+        self._events += events
+
+    async def write(self) -> None:
+        changed: dict[str, list[Any]] = {
+            name: [] for name in ("jobs", "operations", "tasks", "finished_tasks", "reviews", "assets")
+        }
+        for job_id, job in self.jobs.items():
+            stored = self._stored[job_id]
+            if job is stored:
+                continue
+            if job.row != stored.row:
+                changed["jobs"].append(job.row)
+            changed["operations"] += [new for new in job.operations if new not in stored.operations]
+            changed["tasks"] += [new for new in job.tasks if new not in stored.tasks]
+            changed["finished_tasks"] += [old for old in stored.tasks if job.task(old.kind) is None]
+            changed["reviews"] += [new for new in job.reviews if new not in stored.reviews]
+            changed["assets"] += job.assets[len(stored.assets) :]
+        changed["inputs"] = [{"job_id": job_id, "input": text} for job_id, text in self._inputs.items()]
+        changed["timeline"] = self._timeline
+        if any(changed.values()):
+            values = {name: as_json(rows) for name, rows in changed.items()}
+            await self.transaction.run("write_changes", outbox=list(self._outbox_rows()), **values)
+
+    def _outbox_rows(self) -> Iterator[bytes]:
+        start = size = 0
+        for end, event in enumerate(self._events, 1):
+            size += len(event.value)
+            if size >= OUTBOX_ROW_BYTES or end == len(self._events):
+                yield _encode_events(self._events[start:end])
+                start, size = end, 0
+
+    def signal(self, bus: signals.Signals) -> None:
+        """Call after the commit. Unchanged tasks count too: a claim may have skipped them under our lock."""
+        now = self.transaction.now
+        soonest: dict[tuple[str, str], float] = {}
+        for job in self.jobs.values():
+            for task in job.tasks:
+                seconds = (task.due_at - now).total_seconds()
+                if task.lease_id is None and seconds < soonest.get((task.kind, task.provider), IDLE_SECONDS):
+                    soonest[task.kind, task.provider] = seconds
+        for (kind, provider), seconds in soonest.items():
+            bus.emit(signals.task_topic(kind, provider), seconds)
+        if self._events:
+            bus.emit(signals.OUTBOX)
+            bus.emit(signals.JOB_MOVED, to_all=True)

@@ -1,0 +1,75 @@
+"""Recording new jobs: one per key, with lower versions of their source marked superseded."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jobrelay.ledger.batch import JobBatch, as_json
+from jobrelay.schemas.decide import adopt, begin
+from jobrelay.schemas.facts import KeyReused, Superseded
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import JobRecord, JobRow
+from jobrelay.schemas.rules.draft import Changes
+from jobrelay.schemas.states import Source
+from jobrelay.schemas.text import JsonText
+
+Key = tuple[str, str, str]
+
+
+class NewJob(Struct, frozen=True, gc=False):
+    """A job to send has an input. One to adopt has what the provider said of it."""
+
+    row: JobRow
+    input: JsonText | None = None
+    adopted: Observation | None = None
+    source: Source = "api"
+
+
+class Created(Struct, frozen=True, gc=False):
+    """`job` is the one that holds the key. Its request hash tells whether it is the same request."""
+
+    job: JobRecord
+    is_new: bool
+
+
+def key_of(row: JobRow) -> Key:
+    return row.tenant, row.key_kind, row.request_key
+
+
+async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[str] = frozenset()) -> list[Created]:
+    """Takes its locks in a fixed order: sources, keys, then existing jobs, `also_lock` among them."""
+    transaction = batch.transaction
+    first_by_key: dict[Key, NewJob] = {}
+    for job in jobs:
+        first_by_key.setdefault(key_of(job.row), job)
+    begun = {key: _begin(batch, job) for key, job in first_by_key.items()}
+    rows = [changes.job.row for changes in begun.values()]
+    versioned = as_json([row for row in rows if row.source_id is not None])
+    has_versions = versioned != "[]"
+    if has_versions:
+        await transaction.run("lock_sources", jobs=versioned)
+
+    inserted = {job_id for (job_id,) in await transaction.rows("insert_jobs", jobs=as_json(rows))}
+    holders = {key_of(row): row.job_id for row in rows if row.job_id in inserted}
+    for key in holders:
+        batch.add_inserted(begun[key], first_by_key[key].input)
+    if repeats := [row for row in rows if row.job_id not in inserted]:
+        for tenant, kind, key_text, job_id in await transaction.rows("jobs_by_key", jobs=as_json(repeats)):
+            holders[tenant, kind, key_text] = job_id
+    superseded = await transaction.rows("newly_superseded", jobs=versioned) if has_versions else []
+
+    await batch.lock({*holders.values(), *(job_id for job_id, _ in superseded), *also_lock} - inserted)
+    for job_id, highest in superseded:
+        batch.apply(Superseded(job_id, highest))
+    created = []
+    for job in jobs:
+        holder = batch.jobs[holders[key_of(job.row)]]
+        if holder.row.request_hash != job.row.request_hash:
+            holder = batch.apply(KeyReused(holder.row.job_id, job.row.request_hash))
+        created.append(Created(holder, is_new=holder.row.job_id == job.row.job_id))
+    return created
+
+
+def _begin(batch: JobBatch, job: NewJob) -> Changes:
+    row = replace(job.row, created_at=batch.transaction.now)
+    policy = batch.policy_of(row.provider)
+    return adopt(row, job.adopted, job.source, policy) if job.adopted else begin(row, policy)

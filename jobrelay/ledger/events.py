@@ -1,0 +1,106 @@
+"""Applying provider events to jobs. An event that fits no job is parked, and one that never can is a dead letter."""
+
+import logging
+from collections.abc import Iterable
+from datetime import datetime
+from functools import partial
+
+import msgspec
+
+from jobrelay.ledger.batch import as_json
+from jobrelay.ledger.creation import NewJob, create_jobs
+from jobrelay.ledger.database import Database, Transaction, isolating_bad_data
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import task_topic
+from jobrelay.schemas.facts import Observed
+from jobrelay.schemas.identity import adopted_row
+from jobrelay.schemas.observation import Observation, ProviderEvent
+from jobrelay.schemas.text import clean_message
+
+log = logging.getLogger(__name__)
+
+ADOPT = "adopt"
+ProviderId = tuple[str, str]
+Seen = tuple[ProviderEvent, Observation]
+
+
+async def jobs_by_provider_id(database: Database | Transaction, ids: Iterable[ProviderId]) -> dict[ProviderId, str]:
+    pairs = set(ids)
+    if not pairs:
+        return {}
+    providers, provider_job_ids = map(list, zip(*pairs, strict=True))
+    rows = await database.rows("jobs_by_provider_id", providers=providers, provider_job_ids=provider_job_ids)
+    return {(provider, provider_job_id): job_id for provider, provider_job_id, job_id in rows}
+
+
+async def apply_events(ledger: Ledger, events: list[Seen]) -> list[Exception | None]:
+    """Apply events in order. Returns, for each, the error that will always stop it. Safe to repeat."""
+    return await isolating_bad_data(partial(_apply, ledger), events) if events else []
+
+
+async def _apply(ledger: Ledger, events: list[Seen]) -> list[Exception | None]:
+    errors: list[Exception | None] = [None] * len(events)
+    unmatched: list[Seen] = []
+    async with ledger.batch() as batch:
+        unnamed = ((event.provider, seen.provider_job_id) for event, seen in events if event.job_id is None)
+        bound = await jobs_by_provider_id(batch.transaction, unnamed)
+        job_ids = [event.job_id or bound.get((event.provider, seen.provider_job_id)) for event, seen in events]
+        await batch.lock({job_id for job_id in job_ids if job_id})
+        for index, (job_id, (event, seen)) in enumerate(zip(job_ids, events, strict=True)):
+            job = batch.jobs.get(job_id) if job_id else None
+            if job is None or job.row.provider != event.provider:
+                unmatched.append((event, seen))
+                continue
+            try:
+                batch.apply(Observed(job.row.job_id, seen, event.source, event.attempt, event.echoed))
+            except Exception as error:
+                log.exception("Cannot apply an event to %s", job_id)
+                errors[index] = error
+        if unmatched:
+            await batch.transaction.run("park_events", events=as_json([_parked(*pair) for pair in unmatched]))
+    for provider in {event.provider for event, _ in unmatched}:
+        ledger.signals.emit(task_topic(ADOPT, provider))
+    return errors
+
+
+def _parked(event: ProviderEvent, seen: Observation) -> dict[str, object]:
+    return {
+        "provider": event.provider,
+        "provider_job_id": seen.provider_job_id,
+        "provider_status": seen.status,
+        "partial": seen.partial,
+        "observation": seen,
+        "origin": "orphan" if event.job_id else "foreign" if event.foreign else "unknown",
+        "received_at": event.received_at,
+    }
+
+
+async def settle_parked(ledger: Ledger, provider: str, adopt_into: str | None, limit: int) -> int:
+    """Apply parked events whose job is now known, and adopt those that can be. Returns how many it took."""
+    async with ledger.batch() as batch:
+        rows = await batch.transaction.rows(
+            "take_parked_events", provider=provider, adopting=adopt_into is not None, limit=limit
+        )
+        parked = [(job_id, msgspec.json.decode(text, type=Observation)) for job_id, text in rows]
+        known = [(job_id, seen) for job_id, seen in parked if job_id]
+        to_lock = frozenset(job_id for job_id, _ in known)
+        strangers = [seen for job_id, seen in parked if not job_id]
+        if strangers and adopt_into:
+            now = batch.transaction.now
+            new = [NewJob(adopted_row(adopt_into, provider, seen, now), None, seen, "webhook") for seen in strangers]
+            created = await create_jobs(batch, new, also_lock=to_lock)
+            known += [(it.job.row.job_id, seen) for it, seen in zip(created, strangers, strict=True) if not it.is_new]
+        else:
+            await batch.lock(to_lock)
+        for job_id, seen in known:
+            batch.apply(Observed(job_id, seen, "webhook"))
+    return len(rows)
+
+
+async def add_dead_letters(database: Database, letters: list[tuple[bytes, str]]) -> None:
+    records, problems = [record for record, _ in letters], [clean_message(problem) for _, problem in letters]
+    await database.rows("add_dead_letters", records=records, problems=problems)
+
+
+async def list_unmatched(database: Database, before: int, limit: int) -> list[tuple[int, str, str, str, datetime]]:
+    return await database.rows("list_unmatched_events", before=before, limit=limit)

@@ -1,0 +1,39 @@
+"""API keys. Only their hashes are kept; a key has 256 random bits, so a fast hash is enough."""
+
+import hashlib
+import re
+import secrets
+
+from jobrelay.ledger.database import Database
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.names import NAME_PATTERN, new_id
+from jobrelay.schemas.views import ApiKey
+
+
+def _sha256(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
+
+
+async def create_key(database: Database, tenant: str, *, operator: bool) -> tuple[str, str]:
+    """The new key's id, and the key, which cannot be read back."""
+    if not re.fullmatch(NAME_PATTERN, tenant):
+        raise JobrelayError(
+            "A tenant's name is up to 63 letters, digits, `-` and `_`, and starts with a letter or digit."
+        )
+    key_id, key = new_id("key"), f"jr_{secrets.token_hex(32)}"
+    async with database.transaction() as transaction:
+        await transaction.run("add_key", key_id=key_id, sha256=_sha256(key), tenant=tenant, operator=operator)
+    return key_id, key
+
+
+async def find_key(database: Database, key: str) -> ApiKey | None:
+    rows = await database.rows("live_key", sha256=_sha256(key))
+    return ApiKey(*rows[0]) if rows else None
+
+
+async def list_keys(database: Database) -> list[ApiKey]:
+    return [ApiKey(*row) for row in await database.rows("list_keys")]
+
+
+async def revoke_key(database: Database, key_id: str) -> bool:
+    return bool(await database.rows("revoke_key", key_id=key_id))

@@ -1,0 +1,69 @@
+"""The ledger's front door for changes to jobs."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+
+from jobrelay.ledger.batch import JobBatch
+from jobrelay.ledger.creation import Created, NewJob, create_jobs
+from jobrelay.ledger.database import Database, isolating_bad_data
+from jobrelay.ledger.signals import Signals
+from jobrelay.runtime.batching import Batcher
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.facts import Fact
+from jobrelay.schemas.policy import Policy
+from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def no_such_job(job_id: str) -> Refusal:
+    return Refusal(404, "job_not_found", f"There is no job {job_id[:80]}.")
+
+
+class Ledger:
+    def __init__(self, settings: Settings, policies: Mapping[str, Policy]) -> None:
+        self.database = Database(settings)
+        self.signals = Signals(self.database)
+        self._api_url = settings.api_url
+        self._policies = policies
+        # A job outlives its account's settings, and can still be canceled or get a late event.
+        self._orphan_policy = Policy(settings.timing, deadline_seconds=86_400, has_webhooks=False)
+        self._facts = Batcher[Fact, JobRecord](partial(isolating_bad_data, self._apply))
+        self._creates = Batcher[NewJob, Created](partial(isolating_bad_data, self._create))
+
+    def create(self, job: NewJob) -> Awaitable[Created]:
+        """Record a job, or find the one that has its key. Concurrent calls share a commit."""
+        return self._creates.submit(job)
+
+    def apply(self, fact: Fact) -> Awaitable[JobRecord]:
+        """Commit a fact, and return the job after it. Concurrent calls share a commit."""
+        return self._facts.submit(fact)
+
+    @asynccontextmanager
+    async def batch(self) -> AsyncIterator[JobBatch]:
+        async with self.database.transaction() as transaction:
+            batch = JobBatch(transaction, self._policy_of, self._api_url)
+            yield batch
+            await batch.write()
+        batch.signal(self.signals)
+
+    def _policy_of(self, provider: str) -> Policy:
+        return self._policies.get(provider, self._orphan_policy)
+
+    async def _create(self, jobs: list[NewJob]) -> list[Created]:
+        async with self.batch() as batch:
+            return await create_jobs(batch, jobs)
+
+    async def _apply(self, facts: list[Fact]) -> list[JobRecord | Exception]:
+        results: list[JobRecord | Exception] = []
+        async with self.batch() as batch:
+            await batch.lock({fact.job_id for fact in facts})
+            for fact in facts:
+                try:
+                    results.append(batch.apply(fact) if fact.job_id in batch.jobs else no_such_job(fact.job_id))
+                except Exception as error:
+                    results.append(error)
+        return results

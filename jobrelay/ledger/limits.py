@@ -1,0 +1,92 @@
+"""Each provider account's rate and concurrency limits, shared by all processes."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from jobrelay.ledger.database import Database, Transaction
+from jobrelay.runtime.loops import IDLE_SECONDS
+
+# The bucket holds this much time's worth of calls, so that any second stays within a tenth of the rate.
+BURST_SECONDS = 0.1
+PROBE_SECONDS = 2
+FULL_RECHECK_SECONDS = 0.25
+HOLD_SECONDS_MAX = 3600
+
+
+class Rate(Struct, frozen=True):
+    provider: str
+    calls: Literal["create", "read"]
+    per_second: float
+    in_flight_max: int | None = None
+
+    @property
+    def burst(self) -> float:
+        return max(1, self.per_second * BURST_SECONDS)
+
+
+class Grant(Struct, frozen=True):
+    count: int
+    wait_seconds: float  # Until it is worth asking again.
+    is_probe: bool = False
+
+
+class Stop(Struct, frozen=True):
+    """Why an account's creates are not going out."""
+
+    status: Literal["paused", "held"]
+    reason: str
+    next_try_at: datetime | None
+
+
+async def take_tokens(transaction: Transaction, rate: Rate, wanted: int) -> Grant:
+    bucket = {"provider": rate.provider, "calls": rate.calls}
+    found = await transaction.rows("lock_rate_limit", **bucket)
+    if not found:
+        await transaction.run("add_rate_limits", providers=[rate.provider])
+        return Grant(0, 0)
+    ((tokens, elapsed, held_seconds, paused, now),) = found
+    if paused:
+        return Grant(0, IDLE_SECONDS)
+    is_probe = held_seconds is not None
+    if is_probe and held_seconds > 0:
+        return Grant(0, held_seconds)
+    if rate.in_flight_max:
+        ((in_flight,),) = await transaction.rows("count_in_flight", provider=rate.provider, limit=rate.in_flight_max)
+        wanted = min(wanted, rate.in_flight_max - in_flight)
+        if wanted == 0:
+            return Grant(0, FULL_RECHECK_SECONDS)
+    tokens = min(rate.burst, tokens + max(elapsed, 0) * rate.per_second)
+    count = min(wanted, int(tokens), 1 if is_probe else wanted)
+    if count:
+        tokens -= count
+        await transaction.run("spend_tokens", tokens=tokens, counted_at=now, probe_seconds=PROBE_SECONDS, **bucket)
+    return Grant(count, max(0, 1 - tokens) / rate.per_second, is_probe)
+
+
+async def hold(database: Database, rate: Rate, reason: str, seconds: float | None) -> None:
+    """Stop these calls for as long as the provider asked."""
+    seconds = None if seconds is None else float(min(max(seconds, 0), HOLD_SECONDS_MAX))
+    await database.rows("hold_account", provider=rate.provider, calls=rate.calls, reason=reason, seconds=seconds)
+
+
+async def release(database: Database, rate: Rate) -> None:
+    await database.rows("release_account", provider=rate.provider, calls=rate.calls)
+
+
+async def set_paused(database: Database, provider: str, by: str | None) -> None:
+    await database.rows("add_rate_limits", providers=[provider])
+    await database.rows("pause_account", provider=provider, by=by)
+
+
+async def stopped_accounts(database: Database) -> dict[str, Stop]:
+    return {
+        provider: Stop("paused", paused, None) if paused else Stop("held", hold_reason, held_until)
+        for provider, paused, hold_reason, held_until in await database.rows("stopped_accounts")
+    }
+
+
+async def open_work(database: Database) -> dict[str, tuple[int, int]]:
+    """Each account's jobs that are unsent, and in flight."""
+    return {provider: (unsent, sent) for provider, unsent, sent in await database.rows("count_open_work")}

@@ -1,0 +1,84 @@
+"""The ledger's half of the exactly-once protocol: numbered batches, each sealed once."""
+
+import hashlib
+
+import msgspec
+from msgspec import Struct
+
+from jobrelay.ledger.database import Database, Row
+from jobrelay.schemas.events import Outgoing
+from jobrelay.schemas.marker import Marker, Position, misfit
+
+BATCH_ROWS_MAX = 500
+BATCH_BYTES = 4 * 1024 * 1024
+
+_decode_events = msgspec.msgpack.Decoder(list[Outgoing]).decode
+
+
+class OutOfStep(Exception):
+    """The lease is lost, or the marker is stale. Start again from a new producer and a fresh marker."""
+
+
+class SealedBatch(Struct, frozen=True):
+    marker: Marker
+    events: list[Outgoing]
+    is_full: bool
+
+
+def _position(row: Row) -> Position:
+    ledger_id, sealed, sealed_hash, retired, retired_hash, _ = row
+    return Position(Marker(ledger_id, sealed, sealed_hash), Marker(ledger_id, retired, retired_hash))
+
+
+async def position(database: Database) -> Position:
+    return _position((await database.rows("publisher_position"))[0])
+
+
+async def hold_lease(database: Database, holder: str, seconds: float) -> bool:
+    return bool(await database.rows("hold_publisher_lease", holder=holder, seconds=float(seconds)))
+
+
+async def set_halted(database: Database, reason: str | None) -> None:
+    await database.rows("set_halted", reason=reason)
+
+
+async def halted(database: Database) -> str | None:
+    reason: str | None = (await database.rows("halted"))[0][0]
+    return reason
+
+
+async def next_batch(database: Database, holder: str, committed: Marker) -> SealedBatch | None:
+    """Retire up to Kafka's marker, and return the batch after it. The marker chooses, never a flag of ours."""
+    async with database.transaction() as transaction:
+        (row,) = await transaction.rows("lock_publisher_position")
+        before = _position(row)
+        if row[-1] != holder or misfit(committed, before, before):
+            raise OutOfStep
+        sealed = before.sealed
+        if sealed.batch > committed.batch:
+            rows = sorted(await transaction.rows("sealed_rows", batch=sealed.batch))
+        else:
+            rows = await transaction.rows(
+                "retire_and_seal", retired=committed.batch, rows_max=BATCH_ROWS_MAX, bytes_max=BATCH_BYTES
+            )
+            rows.sort()
+            sealed = _chain(committed, rows) if rows else committed
+        if Position(sealed, committed) != before:
+            await transaction.run(
+                "move_publisher_position",
+                sealed=sealed.batch,
+                sealed_hash=sealed.hash,
+                retired=committed.batch,
+                retired_hash=committed.hash,
+            )
+    if sealed == committed:
+        return None
+    is_full = len(rows) == BATCH_ROWS_MAX or sum(len(events) for _, events in rows) >= BATCH_BYTES
+    return SealedBatch(sealed, [event for _, events in rows for event in _decode_events(events)], is_full)
+
+
+def _chain(previous: Marker, rows: list[Row]) -> Marker:
+    digest = hashlib.sha256(previous.hash.encode())
+    for _, events in rows:
+        digest.update(events)
+    return Marker(previous.ledger_id, previous.batch + 1, digest.hexdigest())

@@ -1,0 +1,62 @@
+"""Questions about jobs. They take no locks."""
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from jobrelay.ledger.batch import decode_jobs
+from jobrelay.ledger.database import Database
+from jobrelay.schemas.records import AssetRow, JobRecord
+from jobrelay.schemas.states import State
+from jobrelay.schemas.text import JsonText
+from jobrelay.schemas.views import JobEvent
+
+
+class JobFilter(Struct, frozen=True, kw_only=True):
+    tenant: str | None = None
+    state: State | None = None
+    provider: str | None = None
+    provider_job_id: str | None = None
+    source_id: str | None = None
+    request_key: str | None = None
+
+
+async def load_jobs(database: Database, job_ids: list[str]) -> dict[str, JobRecord]:
+    async with database.transaction() as transaction:
+        ((records,),) = await transaction.rows("load_jobs", job_ids=job_ids)
+    return {job.row.job_id: job for job in decode_jobs(records)}
+
+
+async def list_job_ids(database: Database, wanted: JobFilter, before: str | None, limit: int) -> list[str]:
+    """Newest first."""
+    return [job_id for (job_id,) in await database.rows("list_jobs", before=before, limit=limit, **asdict(wanted))]
+
+
+async def ended_among(database: Database, job_ids: list[str]) -> list[str]:
+    return [job_id for (job_id,) in await database.rows("ended_jobs", job_ids=job_ids)]
+
+
+async def current_job_id(database: Database, tenant: str, source_id: str, action: str) -> str | None:
+    rows = await database.rows("current_job", tenant=tenant, source_id=source_id, action=action)
+    return rows[0][0] if rows else None
+
+
+async def job_input(database: Database, job_id: str) -> JsonText | None:
+    rows = await database.rows("load_inputs", job_ids=[job_id])
+    return rows[0][1] if rows else None
+
+
+async def timeline(database: Database, job_id: str, after: int = 0) -> list[JobEvent]:
+    return [JobEvent(*row) for row in await database.rows("timeline", job_id=job_id, after=after)]
+
+
+async def asset(database: Database, asset_id: str) -> AssetRow | None:
+    rows = await database.rows("asset", asset_id=asset_id)
+    return msgspec.json.decode(rows[0][0], type=AssetRow) if rows else None
+
+
+async def list_review_ids(
+    database: Database, tenant: str | None, resolved: bool, after: str | None, limit: int
+) -> list[tuple[str, str]]:
+    """Each review's id and its job's, oldest job first."""
+    return await database.rows("list_reviews", tenant=tenant, resolved=resolved, after=after, limit=limit)

@@ -1,0 +1,89 @@
+-- name: lock_jobs
+-- In one order, so that two batches never deadlock. Loading is a second statement, because a
+-- statement that waited for a lock would still see the other tables as they were before it.
+SELECT count(*) FROM (SELECT FROM jobs WHERE job_id = ANY(%(job_ids)b::text[]) ORDER BY job_id FOR NO KEY UPDATE) locked
+
+-- name: load_jobs
+SELECT convert_to(array_to_json(ARRAY(
+    SELECT record FROM (
+        SELECT j AS row,
+               ARRAY(SELECT o FROM operations o WHERE o.job_id = j.job_id ORDER BY o.kind, o.attempt) AS operations,
+               ARRAY(SELECT t FROM tasks t WHERE t.job_id = j.job_id) AS tasks,
+               ARRAY(SELECT r FROM reviews r WHERE r.job_id = j.job_id) AS reviews,
+               CASE WHEN j.finished_at IS NULL THEN '{}'
+                    ELSE ARRAY(SELECT a FROM assets a WHERE a.job_id = j.job_id ORDER BY a.position) END AS assets
+        FROM jobs j WHERE j.job_id = ANY(%(job_ids)b::text[])
+    ) record
+))::text, 'UTF8')
+
+-- name: load_inputs
+SELECT job_id, input FROM job_inputs WHERE job_id = ANY(%(job_ids)b::text[])
+
+-- name: write_changes
+-- Everything that a batch of decisions changed, and its events, in one round trip.
+WITH changed_jobs AS (
+    UPDATE jobs j
+    SET state = n.state, attempt = n.attempt, provider_job_id = n.provider_job_id,
+        provider_status = n.provider_status, superseded = n.superseded, deadline_at = n.deadline_at,
+        cancel_requested = n.cancel_requested, duplicates = n.duplicates, latch = n.latch,
+        output = n.output, error = n.error, finished_at = n.finished_at
+    FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) n WHERE j.job_id = n.job_id
+), new_inputs AS (
+    INSERT INTO job_inputs SELECT * FROM json_populate_recordset(NULL::job_inputs, %(inputs)b::json)
+), changed_operations AS (
+    INSERT INTO operations SELECT * FROM json_populate_recordset(NULL::operations, %(operations)b::json)
+    ON CONFLICT (job_id, kind, attempt) DO UPDATE
+    SET state = excluded.state, resource_id = excluded.resource_id, sent_at = excluded.sent_at,
+        uncertain_since = excluded.uncertain_since, leads = excluded.leads
+), changed_tasks AS (
+    INSERT INTO tasks SELECT * FROM json_populate_recordset(NULL::tasks, %(tasks)b::json)
+    ON CONFLICT (job_id, kind) DO UPDATE
+    SET due_at = excluded.due_at, lease_id = excluded.lease_id, tries = excluded.tries,
+        last_error = excluded.last_error
+), finished_tasks AS (
+    DELETE FROM tasks t USING json_to_recordset(%(finished_tasks)b::json) n(job_id text, kind text)
+    WHERE t.job_id = n.job_id AND t.kind = n.kind
+), changed_reviews AS (
+    INSERT INTO reviews SELECT * FROM json_populate_recordset(NULL::reviews, %(reviews)b::json)
+    ON CONFLICT (review_id) DO UPDATE
+    SET detail = excluded.detail, candidates = excluded.candidates, recommended = excluded.recommended,
+        resolution = excluded.resolution
+), new_assets AS (
+    INSERT INTO assets SELECT * FROM json_populate_recordset(NULL::assets, %(assets)b::json)
+), new_entries AS (
+    INSERT INTO timeline (job_id, at, kind, state, source, detail)
+    SELECT job_id, at, kind, state, source, detail FROM json_populate_recordset(NULL::timeline, %(timeline)b::json)
+)
+INSERT INTO outbox (events) SELECT unnest(%(outbox)b::bytea[])
+
+-- name: insert_jobs
+-- A key that another transaction is inserting makes this wait, then skip. Key order prevents deadlocks.
+INSERT INTO jobs
+SELECT * FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) ORDER BY tenant, key_kind, request_key
+ON CONFLICT ON CONSTRAINT one_job_per_key DO NOTHING
+RETURNING job_id
+
+-- name: jobs_by_key
+SELECT j.tenant, j.key_kind, j.request_key, j.job_id
+FROM json_to_recordset(%(jobs)b::json) n(tenant text, key_kind text, request_key text)
+JOIN jobs j ON j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key
+
+-- name: lock_sources
+-- Two versions submitted at once must see each other, or both would stay current.
+SELECT pg_advisory_xact_lock(lock) FROM (
+    SELECT DISTINCT hashtextextended(tenant || ' ' || source_id, 0) AS lock
+    FROM json_to_recordset(%(jobs)b::json) n(tenant text, source_id text) ORDER BY 1
+) locks
+
+-- name: newly_superseded
+SELECT job_id, highest FROM (
+    SELECT j.job_id, j.source_version,
+           max(j.source_version) OVER (PARTITION BY j.tenant, j.source_id, j.action) AS highest
+    FROM (SELECT DISTINCT * FROM json_to_recordset(%(jobs)b::json) n(tenant text, source_id text, action text)) n
+    JOIN jobs j ON j.tenant = n.tenant AND j.source_id = n.source_id AND j.action = n.action AND NOT j.superseded
+) versions WHERE source_version < highest
+
+-- name: jobs_by_provider_id
+SELECT o.provider, o.resource_id, o.job_id
+FROM unnest(%(providers)b::text[], %(provider_job_ids)b::text[]) n(provider, resource_id)
+JOIN operations o ON o.provider = n.provider AND o.resource_id = n.resource_id AND o.kind = 'create'

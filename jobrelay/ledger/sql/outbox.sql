@@ -1,0 +1,32 @@
+-- name: hold_publisher_lease
+UPDATE publisher SET holder = %(holder)s, held_until = now() + make_interval(secs => %(seconds)s)
+WHERE holder = %(holder)s OR held_until <= now() RETURNING true
+
+-- name: publisher_position
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, holder FROM publisher
+
+-- name: lock_publisher_position
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, holder FROM publisher FOR NO KEY UPDATE
+
+-- name: retire_and_seal
+-- By batch number, never by id range: a row with a lower id may commit later.
+WITH retired AS (DELETE FROM outbox WHERE batch = %(retired)s),
+next AS (
+    SELECT id, sum(octet_length(events)) OVER (ORDER BY id) - octet_length(events) AS bytes_before
+    FROM (SELECT id, events FROM outbox WHERE batch IS NULL ORDER BY id LIMIT %(rows_max)s) oldest
+)
+UPDATE outbox o SET batch = %(retired)s + 1 FROM next WHERE o.id = next.id AND next.bytes_before < %(bytes_max)s
+RETURNING o.id, o.events
+
+-- name: sealed_rows
+SELECT id, events FROM outbox WHERE batch = %(batch)s
+
+-- name: move_publisher_position
+UPDATE publisher
+SET sealed = %(sealed)s, sealed_hash = %(sealed_hash)s, retired = %(retired)s, retired_hash = %(retired_hash)s
+
+-- name: set_halted
+UPDATE publisher SET halted = %(reason)s WHERE halted IS DISTINCT FROM %(reason)s
+
+-- name: halted
+SELECT halted FROM publisher

@@ -1,0 +1,46 @@
+-- name: lock_due_tasks
+-- Also says how soon the next task falls due, so that the loop can sleep exactly that long.
+SELECT ARRAY(
+    SELECT t.job_id FROM tasks t JOIN jobs j ON j.job_id = t.job_id
+    WHERE t.provider = %(provider)s AND t.kind = %(kind)s AND t.due_at <= now()
+    ORDER BY t.due_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
+), (
+    SELECT extract(epoch FROM min(due_at) - clock_timestamp())::float8 FROM tasks
+    WHERE provider = %(provider)s AND kind = %(kind)s AND due_at > now()
+)
+
+-- name: lock_due_submits
+-- Tenants take turns, in a random order, so one tenant's backlog cannot starve another.
+-- The recursion hops from one tenant to the next in the index without reading their backlogs.
+WITH RECURSIVE tenants AS (
+    SELECT min(tenant) AS tenant FROM tasks WHERE provider = %(provider)s AND kind = 'submit'
+    UNION ALL
+    SELECT (SELECT min(tenant) FROM tasks WHERE provider = %(provider)s AND kind = 'submit' AND tenant > tenants.tenant)
+    FROM tenants WHERE tenant IS NOT NULL
+), turns AS MATERIALIZED (
+    SELECT due.job_id, due.turn, random() AS luck FROM tenants, LATERAL (
+        SELECT job_id, row_number() OVER (ORDER BY due_at) AS turn FROM tasks
+        WHERE provider = %(provider)s AND kind = 'submit' AND tenant = tenants.tenant AND due_at <= now()
+        ORDER BY due_at LIMIT %(limit)s * 2
+    ) due
+)
+SELECT ARRAY(
+    SELECT t.job_id FROM (SELECT * FROM turns ORDER BY turn, luck) turns
+    JOIN tasks t ON t.job_id = turns.job_id AND t.kind = 'submit' JOIN jobs j ON j.job_id = t.job_id
+    ORDER BY turn, luck LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
+), (
+    SELECT extract(epoch FROM min(due_at) - clock_timestamp())::float8 FROM tasks
+    WHERE provider = %(provider)s AND kind = %(kind)s AND due_at > now()
+)
+
+-- name: renew_leases
+-- Skips a locked task rather than wait for it: its holder may be waiting for another of these.
+UPDATE tasks t SET due_at = now() + make_interval(secs => %(seconds)s)
+FROM (
+    SELECT job_id, kind FROM tasks
+    WHERE job_id = ANY(%(job_ids)b::text[]) AND lease_id = ANY(%(lease_ids)b::text[]) FOR NO KEY UPDATE SKIP LOCKED
+) held WHERE t.job_id = held.job_id AND t.kind = held.kind
+
+-- name: put_off_task
+UPDATE tasks SET due_at = now() + interval '1 minute', last_error = %(error)s
+WHERE job_id = %(job_id)s AND kind = %(kind)s

@@ -1,0 +1,40 @@
+-- name: park_events
+INSERT INTO unmatched_events (provider, provider_job_id, provider_status, partial, observation, origin, received_at)
+SELECT provider, provider_job_id, provider_status, partial, observation, origin, received_at
+FROM json_populate_recordset(NULL::unmatched_events, %(events)b::json)
+ON CONFLICT ON CONSTRAINT one_row_per_status DO NOTHING
+
+-- name: take_parked_events
+-- Takes events whose provider job has been bound since, and those that may be adopted. One that may
+-- belong to a create of ours stays until every create sent before it is resolved.
+-- Without adoption only recent rows are looked at: polling covers a job that is bound later.
+WITH unresolved AS (
+    SELECT min(sent_at) AS since FROM operations WHERE %(adopting)s AND (job_id, kind, attempt) IN (
+        SELECT job_id, kind, attempt FROM operations WHERE provider = %(provider)s AND uncertain_since IS NOT NULL
+        UNION ALL
+        SELECT o.job_id, o.kind, o.attempt FROM tasks t JOIN operations o ON o.job_id = t.job_id
+        WHERE t.provider = %(provider)s AND t.kind = 'lookup' AND o.kind = 'create' AND o.state = 'sent')
+), ready AS (
+    SELECT u.id, o.job_id FROM unmatched_events u
+    LEFT JOIN operations o ON o.provider = u.provider AND o.resource_id = u.provider_job_id AND o.kind = 'create'
+    WHERE u.provider = %(provider)s
+      AND u.parked_at > CASE WHEN %(adopting)s THEN '-infinity' ELSE now() - interval '2 minutes' END
+      AND (o.job_id IS NOT NULL OR %(adopting)s AND (
+          u.origin = 'foreign'
+          OR u.origin = 'unknown' AND u.parked_at < coalesce((SELECT since FROM unresolved), 'infinity')))
+    ORDER BY u.parked_at LIMIT %(limit)s FOR UPDATE OF u SKIP LOCKED
+), taken AS (
+    DELETE FROM unmatched_events u USING ready WHERE u.id = ready.id RETURNING u.id, ready.job_id, u.observation
+)
+SELECT job_id, observation::text FROM taken ORDER BY id
+
+-- name: list_unmatched_events
+SELECT id, provider, provider_job_id, provider_status, received_at FROM unmatched_events u
+WHERE id < %(before)s AND NOT EXISTS (
+    SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id AND o.kind = 'create')
+ORDER BY id DESC LIMIT %(limit)s
+
+-- name: add_dead_letters
+INSERT INTO dead_letters (record_sha256, record, problem)
+SELECT sha256(record), record, problem FROM unnest(%(records)b::bytea[], %(problems)b::text[]) n(record, problem)
+ON CONFLICT ON CONSTRAINT one_letter_per_record DO NOTHING

@@ -1,0 +1,17 @@
+"""The named statements in `sql/`."""
+
+import re
+from importlib.resources import files
+
+
+def _load() -> dict[str, str]:
+    statements = {}
+    for path in files(__package__).joinpath("sql").iterdir():
+        _, *parts = re.split(r"^-- name: (\w+)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
+        for name, text in zip(parts[::2], parts[1::2], strict=True):
+            # Short, because psycopg parses a statement of over 4 KiB again on every call.
+            statements[name] = " ".join(re.sub(r"^--.*", "", text, flags=re.MULTILINE).split())
+    return statements
+
+
+SQL = _load()

@@ -1,0 +1,63 @@
+"""What makes two requests the same job."""
+
+import hashlib
+import re
+from datetime import datetime
+from urllib.parse import quote
+
+import msgspec
+
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.names import new_id
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import JobRow, KeyKind
+from jobrelay.schemas.requests import JobRequest
+from jobrelay.schemas.text import parse_exactly
+
+DEFAULT_ACTION = "default"
+UNKNOWN_MODEL = "unknown"
+
+_CALLER_KEY = re.compile(r"[ -~]{1,255}")
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def request_key(request: JobRequest, header: str | None) -> tuple[KeyKind, str]:
+    if request.source:
+        # Escaped, so that no source id and action can spell another pair's key.
+        parts = (request.source.id, request.action or DEFAULT_ACTION, str(request.source.version))
+        return "source", ":".join(part.replace("%", "%25").replace(":", quote(":")) for part in parts)
+    if header is not None:
+        if not _CALLER_KEY.fullmatch(header):
+            raise Refusal(400, "invalid_key", "An Idempotency-Key is 1 to 255 printable ASCII characters.")
+        return "caller", header
+    if request.provider_job_id:
+        return "adopted", f"{request.provider}:{request.provider_job_id}"
+    raise Refusal(400, "key_missing", "Send an Idempotency-Key header or a `source`, so that a retry cannot pay twice.")
+
+
+def request_hash(request: JobRequest) -> str:
+    """Of the request as the caller gave it, whatever its spacing, escapes and order of keys."""
+    return hashlib.sha256(_sorted_json(parse_exactly(msgspec.json.encode(request)))).hexdigest()
+
+
+def same_json(one: bytes | str, other: bytes | str) -> bool:
+    """Equal as values, since a provider may rewrite 1.0 as 1."""
+    try:
+        return bool(msgspec.json.decode(one) == msgspec.json.decode(other))
+    except (msgspec.DecodeError, RecursionError):
+        return False
+
+
+def adopted_row(tenant: str, provider: str, seen: Observation, now: datetime) -> JobRow:
+    request = JobRequest(provider=provider, provider_job_id=seen.provider_job_id)
+    key_kind, key = request_key(request, None)
+    return JobRow(
+        job_id=new_id("job"),
+        tenant=tenant,
+        key_kind=key_kind,
+        request_key=key,
+        request_hash=request_hash(request),
+        provider=provider,
+        model=seen.model or UNKNOWN_MODEL,
+        created_at=now,
+    )

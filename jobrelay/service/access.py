@@ -1,0 +1,47 @@
+"""Who is calling, and what they may see."""
+
+import time
+
+from jobrelay.ledger import keys
+from jobrelay.ledger.database import Database
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.views import ApiKey
+
+# A revoked key works for at most this long.
+REMEMBER_SECONDS = 1
+
+
+class Authenticator:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._recent: dict[str, ApiKey] = {}
+        self._forget_at = 0.0
+
+    async def caller(self, authorization: str | None) -> ApiKey:
+        scheme, _, key = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer" or not key:
+            raise Refusal(401, "key_required", "Send an API key as `Authorization: Bearer <key>`.")
+        if time.monotonic() >= self._forget_at:
+            self._recent, self._forget_at = {}, time.monotonic() + REMEMBER_SECONDS
+        recent = self._recent
+        caller = recent.get(key) or await keys.find_key(self._database, key.strip())
+        if caller is None:
+            raise Refusal(401, "key_invalid", "This API key is unknown or revoked.")
+        recent[key] = caller
+        return caller
+
+
+def may_see(caller: ApiKey, tenant: str) -> bool:
+    return caller.operator or caller.tenant == tenant
+
+
+def visible_tenant(caller: ApiKey, wanted: str | None) -> str | None:
+    """The tenant that a list is limited to. None is all of them."""
+    if wanted is not None and not may_see(caller, wanted):
+        raise Refusal(403, "operator_required", "Only an operator's key sees other tenants.")
+    return wanted if caller.operator else caller.tenant
+
+
+def require_operator(caller: ApiKey, what: str) -> None:
+    if not caller.operator:
+        raise Refusal(403, "operator_required", f"Only an operator's key can {what}.")

@@ -1,0 +1,93 @@
+"""Reading and steering jobs that exist. Another tenant's job does not exist."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from jobrelay.ledger import limits, reads
+from jobrelay.ledger.ledger import Ledger, no_such_job
+from jobrelay.ledger.reads import JobFilter
+from jobrelay.runtime.batching import Batcher
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.facts import CancelRequested, PollRequested
+from jobrelay.schemas.names import JOB_ID_PATTERN
+from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.render import render_job, render_operation
+from jobrelay.schemas.views import ApiKey, Job, Page, Timeline, Waiting
+from jobrelay.service.access import may_see, visible_tenant
+from jobrelay.service.waiter import Waiter
+
+_JOB_ID = re.compile(JOB_ID_PATTERN)
+
+
+class Jobs:
+    def __init__(self, ledger: Ledger, waiter: Waiter, api_url: str) -> None:
+        self._ledger = ledger
+        self._database = ledger.database
+        self._waiter = waiter
+        self._api_url = api_url
+        self._loads = Batcher[str, JobRecord](self._load_together)
+
+    async def _load_together(self, job_ids: list[str]) -> list[JobRecord | Exception]:
+        found = await reads.load_jobs(self._database, job_ids)
+        return [found.get(job_id) or no_such_job(job_id) for job_id in job_ids]
+
+    async def get(self, caller: ApiKey, job_id: str) -> JobRecord:
+        job = await self._loads.submit(job_id) if _JOB_ID.fullmatch(job_id) else None
+        if job is None or not may_see(caller, job.row.tenant):
+            raise no_such_job(job_id)
+        return job
+
+    async def settled(self, job: JobRecord, wait_seconds: float) -> JobRecord:
+        """The job at its end, or as it is when the time is up."""
+        if job.row.finished_at or not wait_seconds:
+            return job
+        await self._waiter.wait(job.row.job_id, wait_seconds)
+        return await self._loads.submit(job.row.job_id)
+
+    def render(self, job: JobRecord) -> Job:
+        return render_job(job, self._api_url)
+
+    async def explain(self, jobs: Sequence[JobRecord]) -> list[Job]:
+        """Like `render`, and names the account as the cause where it holds an unsent job back."""
+        views = [self.render(job) for job in jobs]
+        if unsent := [view for view in views if view.waiting and view.waiting.on == "submit"]:
+            stops = await limits.stopped_accounts(self._database)
+            for view in unsent:
+                if stop := stops.get(view.provider):
+                    view.waiting = Waiting("provider_account", stop.next_try_at, stop.reason)
+        return views
+
+    async def list_jobs(self, caller: ApiKey, wanted: JobFilter, cursor: str | None, limit: int) -> Page[Job]:
+        wanted = replace(wanted, tenant=visible_tenant(caller, wanted.tenant))
+        job_ids = await reads.list_job_ids(self._database, wanted, cursor, limit + 1)
+        found = await reads.load_jobs(self._database, job_ids[:limit])
+        jobs = await self.explain([found[job_id] for job_id in job_ids[:limit] if job_id in found])
+        return Page(jobs, job_ids[limit - 1] if len(job_ids) > limit else None)
+
+    async def timeline(self, job: JobRecord) -> Timeline:
+        events = await reads.timeline(self._database, job.row.job_id)
+        return Timeline(events, [render_operation(operation) for operation in job.operations], job.row.duplicates)
+
+    async def cancel(self, job: JobRecord) -> JobRecord:
+        return await self._ledger.apply(CancelRequested(job.row.job_id))
+
+    async def poll(self, job: JobRecord) -> JobRecord:
+        return await self._ledger.apply(PollRequested(job.row.job_id))
+
+    async def current(self, caller: ApiKey, source_id: str, action: str, tenant: str | None) -> JobRecord:
+        """Never an older version's result, even while the highest has none."""
+        job_id = await reads.current_job_id(
+            self._database, visible_tenant(caller, tenant) or caller.tenant, source_id, action
+        )
+        if job_id is None:
+            raise Refusal(404, "source_not_found", f"No job has this source and the action {action!r}.")
+        job = await self.get(caller, job_id)
+        row = job.row
+        if row.superseded:
+            return await self.current(caller, source_id, action, tenant)
+        if row.state != "completed":
+            detail = f"The highest version, {row.source_version}, has no result: {job_id} is {row.state}."
+            raise Refusal(404, "no_current_result", detail, job_id=job_id, state=row.state)
+        return job

@@ -1,0 +1,80 @@
+"""Provider accounts, as callers and operators meet them."""
+
+import asyncio
+from collections.abc import Mapping
+
+from jobrelay.adapters.base import NoSuchJob
+from jobrelay.ledger import limits
+from jobrelay.ledger.events import list_unmatched
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import task_topic
+from jobrelay.runtime.http import CallFailed
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent
+from jobrelay.service.access import require_operator
+from jobrelay.workers.account import Account
+
+READ_SECONDS = 20
+
+
+class Providers:
+    def __init__(self, ledger: Ledger, accounts: Mapping[str, Account]) -> None:
+        self._ledger = ledger
+        self._accounts = accounts
+
+    def account(self, name: str, tenant: str | None) -> Account:
+        """An account that is closed to a tenant does not exist for it. None stands for an operator."""
+        usable = self._usable_by(tenant)
+        if name not in usable:
+            known = f"Use one of: {', '.join(usable)}." if usable else "None is set up for this tenant."
+            raise Refusal(400, "provider_unknown", f"No provider is named {name[:80]!r}. {known}")
+        return self._accounts[name]
+
+    def _usable_by(self, tenant: str | None) -> list[str]:
+        return [name for name, it in self._accounts.items() if tenant is None or it.adapter.account.serves(tenant)]
+
+    async def read(self, name: str, provider_job_id: str) -> Observation:
+        """A status read that a person is waiting for."""
+        try:
+            async with asyncio.timeout(READ_SECONDS):
+                return (await self.account(name, None).read(provider_job_id)).observation
+        except NoSuchJob:
+            raise Refusal(404, "provider_job_not_found", f"{name} has no job {provider_job_id}.") from None
+        except (CallFailed, TimeoutError) as error:
+            why = str(error) or f"no answer in {READ_SECONDS} seconds"
+            raise Refusal(502, "provider_unavailable", f"The job's status cannot be read: {why}") from None
+
+    async def list_accounts(self, caller: ApiKey) -> Page[ProviderAccount]:
+        require_operator(caller, "list provider accounts")
+        stops, work = (
+            await limits.stopped_accounts(self._ledger.database),
+            await limits.open_work(self._ledger.database),
+        )
+        accounts = []
+        for name in self._accounts:
+            stop, (unsent, in_flight) = stops.get(name), work.get(name, (0, 0))
+            accounts.append(
+                ProviderAccount(
+                    provider=name,
+                    status=stop.status if stop else "active",
+                    reason=stop.reason if stop else None,
+                    next_try_at=stop.next_try_at if stop else None,
+                    jobs_unsent=unsent,
+                    jobs_in_flight=in_flight,
+                )
+            )
+        return Page(accounts)
+
+    async def set_paused(self, caller: ApiKey, name: str, *, paused: bool) -> ProviderAccount:
+        require_operator(caller, "pause or resume a provider account")
+        self.account(name, None)
+        await limits.set_paused(self._ledger.database, name, caller.key_id if paused else None)
+        self._ledger.signals.emit(task_topic("submit", name), to_all=True)
+        return next(account for account in (await self.list_accounts(caller)).items if account.provider == name)
+
+    async def unmatched(self, caller: ApiKey, cursor: int | None, limit: int) -> Page[UnmatchedEvent]:
+        require_operator(caller, "see unmatched events")
+        rows = await list_unmatched(self._ledger.database, cursor or 2**63 - 1, limit + 1)
+        next_cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
+        return Page([UnmatchedEvent(*row[1:]) for row in rows[:limit]], next_cursor)

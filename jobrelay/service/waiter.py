@@ -1,0 +1,57 @@
+"""Holds callers until their jobs end. However many wait, one query asks for all of them."""
+
+import asyncio
+from contextlib import suppress
+
+from jobrelay.ledger import reads
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import JOB_MOVED
+from jobrelay.runtime.batching import Pacer
+from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat
+
+RECHECK_SECONDS = 1
+
+
+class Waiter:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._waiting: dict[str, set[asyncio.Event]] = {}
+        self._alarm = Alarm()
+        self._pacer = Pacer()
+        self._stopped = False
+
+    async def wait(self, job_id: str, seconds: float) -> None:
+        """Returns when the job has ended, the time is up, or the process is stopping."""
+        if self._stopped:
+            return
+        ended = asyncio.Event()
+        waiters = self._waiting.setdefault(job_id, set())
+        waiters.add(ended)
+        self._alarm.ring()  # It may have ended since the caller looked.
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await ended.wait()
+        finally:
+            waiters.discard(ended)
+            if not waiters:
+                del self._waiting[job_id]
+
+    async def run(self, stop: asyncio.Event) -> None:
+        self._ledger.signals.subscribe(JOB_MOVED, self._alarm)
+        await repeat("The waiter", self._release_ended, self._alarm, stop)
+        self._stopped = True
+        self._release(list(self._waiting))
+
+    async def _release_ended(self) -> float:
+        if not self._waiting:
+            return IDLE_SECONDS
+        await self._pacer.wait()
+        self._pacer.count(len(self._waiting))
+        self._release(await reads.ended_among(self._ledger.database, list(self._waiting)))
+        return RECHECK_SECONDS
+
+    def _release(self, job_ids: list[str]) -> None:
+        for job_id in job_ids:
+            for ended in self._waiting.get(job_id, ()):
+                ended.set()

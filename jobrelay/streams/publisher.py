@@ -1,0 +1,110 @@
+"""Moves the outbox into Kafka exactly once. docs/guarantees.md explains the protocol."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from jobrelay.kafka.transactions import TransactionalWriter, read_marker
+from jobrelay.ledger import outbox
+from jobrelay.ledger.database import Database
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import OUTBOX
+from jobrelay.runtime.batching import Pacer
+from jobrelay.runtime.loops import Alarm, repeat
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.marker import Marker, Position, misfit
+from jobrelay.schemas.names import new_id
+from jobrelay.schemas.settings import KafkaSettings, Settings
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS_MAX = 6
+IDLE_SECONDS = 1
+ADVICE = "Nothing is sent or published. Was the database restored, or a topic recreated? See `jobrelay recover`."
+
+
+async def check_marker(database: Database, kafka: KafkaSettings) -> tuple[Marker | None, Position, str | None]:
+    """Kafka's marker, the ledger's position, and why they do not fit, if they do not. A misfit halts all creates."""
+    before = await outbox.position(database)
+    marker = await asyncio.to_thread(read_marker, kafka)
+    after = await outbox.position(database)
+    reason = misfit(marker, before, after)
+    if reason:
+        reason = f"{reason}. {ADVICE}"
+        log.error("Halted: %s", reason)
+    await outbox.set_halted(database, reason)
+    return marker, after, reason
+
+
+class Publisher:
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self._kafka = settings.kafka
+        self._ledger = ledger
+        self._database = ledger.database
+        self._lease_seconds = min(settings.timing.lease_seconds, LEASE_SECONDS_MAX)
+        self._holder = new_id("publisher")
+        self._leads = False
+        self._alarm = Alarm()
+        self._pacer = Pacer()
+        self._session: tuple[TransactionalWriter, Marker] | None = None
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """The lease only keeps two publishers from fencing each other in turn. Safety rests on the fencing."""
+        finished = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(repeat("The publisher's lease", self._keep_lease, Alarm(), finished))
+            await repeat("The publisher", self._step, self._alarm, stop)
+            finished.set()
+        self._session = None
+        if self._leads:
+            with suppress(Unavailable):
+                await outbox.hold_lease(self._database, self._holder, 0)
+
+    async def _keep_lease(self) -> float:
+        led, self._leads = (
+            self._leads,
+            await outbox.hold_lease(self._database, self._holder, self._lease_seconds),
+        )
+        if not self._leads:
+            self._ledger.signals.unsubscribe(OUTBOX, self._alarm)
+        elif not led:
+            self._ledger.signals.subscribe(OUTBOX, self._alarm)
+            self._alarm.ring()
+        return self._lease_seconds / 4
+
+    async def _step(self) -> float:
+        if not self._leads:
+            self._session = None
+            return IDLE_SECONDS
+        self._session = self._session or await self._connect()
+        if self._session is None:
+            return 5 * IDLE_SECONDS
+        writer, committed = self._session
+        await self._pacer.wait()
+        try:
+            batch = await outbox.next_batch(self._database, self._holder, committed)
+        except outbox.OutOfStep:
+            self._session = None
+            return IDLE_SECONDS
+        if batch is None:
+            return IDLE_SECONDS
+        # Unless the commit plainly succeeds, this producer is never used again:
+        # its delayed commit request could land on a later transaction.
+        self._session = None
+        await asyncio.to_thread(writer.commit, batch.events, batch.marker)
+        self._session = writer, batch.marker
+        self._pacer.count(len(batch.events), full=batch.is_full)
+        return 0 if batch.is_full else IDLE_SECONDS
+
+    async def _connect(self) -> tuple[TransactionalWriter, Marker] | None:
+        """Fence first, then read: after that, no earlier transaction can change what the marker says."""
+        ledger_id = (await outbox.position(self._database)).sealed.ledger_id
+        writer = await asyncio.to_thread(TransactionalWriter, self._kafka, ledger_id)
+        marker, position, halted = await check_marker(self._database, self._kafka)
+        if halted:
+            return None
+        if marker is None:
+            # Before any batch is sealed, so that from now on a missing marker always means a lost topic.
+            marker = position.sealed
+            await asyncio.to_thread(writer.commit, [], marker)
+        return writer, marker

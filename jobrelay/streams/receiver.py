@@ -1,0 +1,79 @@
+"""Takes providers' webhooks: verify, normalize, publish, and only then answer. It needs no database."""
+
+import logging
+from collections.abc import Mapping
+
+import orjson
+from starlette.types import Receive, Scope, Send
+
+from jobrelay.adapters.base import Adapter, NotJson, Record, Unreadable
+from jobrelay.runtime import asgi
+from jobrelay.runtime.tokens import WebhookTokens, token_in
+from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.schemas.observation import ProviderEvent
+from jobrelay.schemas.settings import Settings
+from jobrelay.streams.intake import Intake, new_event
+
+log = logging.getLogger(__name__)
+
+PATH = "/webhooks/"
+_ACCEPTED = b'{"status":"accepted"}'
+
+
+class Receiver:
+    """A bare ASGI handler: a framework's routing would cost more than all the work here."""
+
+    def __init__(self, settings: Settings, adapters: Mapping[str, Adapter], intake: Intake) -> None:
+        self._adapters = adapters
+        self._intake = intake
+        self._limits = settings.limits
+        self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            status, answer = await self._receive(scope, receive)
+        except (Refusal, Unavailable) as error:
+            log.warning("Refused a webhook: %s", error)
+            await asgi.refuse(send, error)
+        else:
+            await asgi.respond(send, status, answer)
+
+    async def _receive(self, scope: Scope, receive: Receive) -> tuple[int, bytes]:
+        provider, _, token = scope["path"].removeprefix(PATH).rstrip("/").partition("/")
+        adapter = self._adapters.get(provider)
+        if adapter is None:
+            raise Refusal(404, "provider_unknown", f"No provider is named {provider[:80]!r} in the settings.")
+        if scope["method"] != "POST":
+            raise Refusal(405, "method_not_allowed", "A webhook is a POST.")
+        event = new_event(provider, "webhook")
+        if token:
+            named = self._tokens.read(provider, token)
+            if named is None:
+                raise Refusal(401, "token_invalid", "The URL's token was not made with this secret_key.")
+            event.job_id, event.attempt = named
+
+        body = await asgi.read_body(scope, receive, self._limits.body_bytes_max)
+        await adapter.verify(dict(scope["headers"]), body)
+        asgi.check_depth(body, self._limits)
+        try:
+            record = adapter.parse(body)
+        except Unreadable as problem:
+            await self._intake.publish_unreadable(event, body, problem)
+            if isinstance(problem, NotJson):
+                raise Refusal(400, "body_malformed", f"The body is signed, but malformed. {problem}") from None
+            return 202, orjson.dumps({"status": "kept", "detail": f"The body moves no job. {problem}"})
+        self._compare_echo(event, record)
+        await self._intake.publish(event, record)
+        return 200, _ACCEPTED
+
+    def _compare_echo(self, event: ProviderEvent, record: Record) -> None:
+        """The signature does not cover the URL that a webhook came to. It does cover the URL in the body."""
+        if record.webhook_url is None:
+            return
+        token = token_in(record.webhook_url)
+        named = self._tokens.read(event.provider, token) if token else None
+        if event.job_id and named != (event.job_id, event.attempt):
+            raise Refusal(401, "url_mismatch", "The signed body was meant for another webhook URL.")
+        if named:
+            event.job_id, event.attempt = named
+        event.echoed, event.foreign = named is not None, named is None

@@ -1,0 +1,119 @@
+"""The one loop behind every task: claim, handle, report, with the lease renewed meanwhile."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from jobrelay.ledger.database import BadData
+from jobrelay.ledger.leases import Claim, claim_tasks, renew_leases
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.limits import Rate
+from jobrelay.ledger.signals import task_topic
+from jobrelay.runtime.batching import Pacer
+from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, despite_outages, repeat
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.facts import Postponed, Report
+from jobrelay.schemas.states import TaskKind
+from jobrelay.schemas.text import clean_message
+
+log = logging.getLogger(__name__)
+
+Handler = Callable[[Claim], Awaitable[Report]]
+
+
+class LeaseLoop:
+    """`handle` is None for a kind of task that `decide` settles as it is claimed."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        provider: str,
+        kind: TaskKind,
+        handle: Handler | None,
+        *,
+        lease_seconds: float,
+        rate: Rate | None = None,
+        concurrency: int = 256,
+    ) -> None:
+        self.name = f"{kind} ({provider})"
+        self._ledger = ledger
+        self._provider = provider
+        self._kind: TaskKind = kind
+        self._handle = handle
+        self._lease_seconds = lease_seconds
+        self._rate = rate
+        self._concurrency = concurrency
+        self._alarm = Alarm()
+        self._pacer = Pacer()
+        self._was_full = False
+        self._active: dict[asyncio.Task[None], tuple[Claim, float]] = {}
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """After `stop`, it claims nothing more and finishes what it holds."""
+        topic = task_topic(self._kind, self._provider)
+        self._ledger.signals.subscribe(topic, self._alarm)
+        renewing = asyncio.create_task(self._keep_leases())
+        try:
+            await repeat(f"The {self.name} loop", self.run_once, self._alarm, stop)
+            self._ledger.signals.unsubscribe(topic, self._alarm)
+            if self._active:
+                await asyncio.wait(self._active)
+        finally:
+            unfinished = [renewing, *self._active]
+            for task in unfinished:
+                task.cancel()
+            await asyncio.wait(unfinished)
+
+    async def run_once(self) -> float:
+        await self._pacer.wait()
+        room = self._concurrency - len(self._active)
+        self._was_full = room == 0
+        if self._was_full:
+            return IDLE_SECONDS
+        claims, wait_seconds = await claim_tasks(self._ledger, self._provider, self._kind, room, self._rate)
+        self._pacer.count(len(claims))
+        claimed_at = time.monotonic()
+        if self._handle:
+            for claim in claims:
+                task = asyncio.create_task(self._work(self._handle, claim))
+                self._active[task] = claim, claimed_at
+                task.add_done_callback(self._finished)
+        return wait_seconds
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        claim, _ = self._active.pop(task)
+        if not task.cancelled() and (error := task.exception()):
+            # Its lease runs out, and the task falls due again.
+            log.error("Could not record the %s of %s", self.name, claim.job_id, exc_info=error)
+        if self._was_full:
+            self._alarm.ring()
+
+    async def _work(self, handle: Handler, claim: Claim) -> None:
+        try:
+            report = await handle(claim)
+        except JobrelayError as error:
+            log.warning("The %s of %s will be tried again: %s", self.name, claim.job_id, error)
+            report = Postponed(claim.job_id, claim.lease_id, clean_message(str(error)))
+        except Exception as error:
+            log.exception("The %s of %s failed", self.name, claim.job_id)
+            report = Postponed(claim.job_id, claim.lease_id, f"internal error ({type(error).__name__}); see the log")
+        try:
+            await self._commit(report)
+        except BadData as error:
+            await self._commit(Postponed(claim.job_id, claim.lease_id, str(error)))
+
+    async def _commit(self, report: Report) -> None:
+        """A report may be the only trace of a paid call, so it is kept until the ledger is back."""
+        await despite_outages(self.name, lambda: self._ledger.apply(report))
+
+    async def _keep_leases(self) -> None:
+        interval = self._lease_seconds / 4
+        while True:
+            await asyncio.sleep(interval)
+            old = [claim for claim, since in self._active.values() if time.monotonic() - since >= interval]
+            try:
+                if old:
+                    await renew_leases(self._ledger, old, self._lease_seconds)
+            except JobrelayError as error:
+                log.warning("The %s loop could not renew its leases: %s", self.name, error)

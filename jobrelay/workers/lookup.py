@@ -1,0 +1,165 @@
+"""Asks the provider what became of an uncertain create.
+
+Only a record that names the job and attempt is proof. The same input at the same time makes a candidate.
+"""
+
+from datetime import datetime, timedelta
+from functools import partial
+
+from msgspec import Struct
+
+from jobrelay.adapters.base import NoSuchJob, Record
+from jobrelay.ledger.database import Database
+from jobrelay.ledger.events import jobs_by_provider_id
+from jobrelay.ledger.leases import Claim
+from jobrelay.runtime.batching import Batcher
+from jobrelay.runtime.http import CallFailed
+from jobrelay.runtime.tokens import WebhookTokens, token_in
+from jobrelay.schemas.facts import Finding, LookedUp, Report
+from jobrelay.schemas.identity import same_json
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import Candidate, Lead, Operation
+from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.text import JsonText
+from jobrelay.workers.account import Account
+
+CLOCK_SKEW = timedelta(seconds=30)
+PAGES_MAX = 500
+CANDIDATES_MAX = 10
+
+
+class _Search(Struct):
+    create: Operation
+    input: JsonText | None
+    after: datetime
+    before: datetime
+    hits: list[Record]
+
+
+class Lookup:
+    def __init__(self, settings: Settings, account: Account, database: Database) -> None:
+        self._account = account
+        self._database = database
+        self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
+        self._call_time = timedelta(seconds=settings.timing.call_timeout_seconds)
+        # An outage leaves many creates uncertain at once. They share one pass over the provider's list.
+        self._searches = Batcher[_Search, list[Record]](self._search_together)
+
+    async def look_up(self, claim: Claim) -> Report:
+        unsettled = [op for op in claim.job.operations if op.leads or op.uncertain_since]
+        findings = [await self._find(create, claim.input) for create in unsettled]
+        return LookedUp(claim.job_id, claim.lease_id, tuple(findings))
+
+    async def _find(self, create: Operation, job_input: JsonText | None) -> Finding:
+        proofs: list[Observation] = []
+        false_leads: list[Candidate] = []
+        candidates: list[Candidate] = []
+        error = None
+        try:
+            for lead in create.leads:
+                verdict = await self._check_lead(create, job_input, lead)
+                if isinstance(verdict, Observation):
+                    proofs.append(verdict)
+                else:
+                    false_leads.append(verdict)
+            if not proofs and create.uncertain_since and create.sent_at:
+                after, before = create.sent_at - CLOCK_SKEW, create.sent_at + self._call_time + CLOCK_SKEW
+                hits = await self._searches.submit(_Search(create, job_input, after, before, []))
+                proofs, candidates = await self._read_hits(create, job_input, hits)
+        except CallFailed as failure:
+            error = str(failure)
+        return Finding(create.attempt, tuple(proofs), tuple(candidates), tuple(false_leads), error)
+
+    def _names(self, record: Record, create: Operation) -> bool | None:
+        """Whether the record's webhook URL is this attempt's. None if it shows no URL."""
+        if record.webhook_url is None:
+            return None
+        token = token_in(record.webhook_url)
+        return token is not None and self._tokens.read(create.provider, token) == (
+            create.job_id,
+            create.attempt,
+        )
+
+    async def _check_lead(self, create: Operation, job_input: JsonText | None, lead: Lead) -> Observation | Candidate:
+        claimed = lead.observation
+        try:
+            record = await self._account.read(claimed.provider_job_id)
+        except NoSuchJob:
+            return Candidate(claimed.provider_job_id, claimed.status, "the provider does not know it")
+        names = self._names(record, create)
+        if names is False:
+            return _candidate(record, "its webhook URL names another job")
+        # With no echo at all, the secret URL that the webhook came to is the only name. The input must agree.
+        if not (names or lead.echoed or _same_input(record, job_input)):
+            return _candidate(record, "its input is not this job's")
+        if not await self._unclaimed([record], create.job_id):
+            return _candidate(record, "it belongs to another job")
+        return record.observation
+
+    async def _search_together(self, searches: list[_Search]) -> list[list[Record]]:
+        pages = 0
+        for after, before in _merged([(search.after, search.before) for search in searches]):
+            cursor = None
+            while True:
+                if (pages := pages + 1) > PAGES_MAX:
+                    raise CallFailed(f"The provider's list for that time has over {PAGES_MAX} pages.")
+                listing = await self._account.paced(partial(self._account.adapter.find, after, before, cursor))
+                self._sift(await self._unclaimed(listing.records), searches)
+                if (cursor := listing.next_cursor) is None:
+                    break
+        return [search.hits for search in searches]
+
+    def _sift(self, records: list[Record], searches: list[_Search]) -> None:
+        for record in records:
+            for search in searches:
+                names = self._names(record, search.create)
+                in_time = record.created_at is None or search.after <= record.created_at <= search.before
+                alike = names is None and in_time and (record.input is None or _same_input(record, search.input))
+                if names or alike:
+                    search.hits.append(record)
+
+    async def _read_hits(
+        self, create: Operation, job_input: JsonText | None, hits: list[Record]
+    ) -> tuple[list[Observation], list[Candidate]]:
+        """A list may leave out the webhook URL or the input, so each hit is read in full."""
+        proofs: list[Observation] = []
+        candidates: list[Candidate] = []
+        for hit in sorted(hits, key=lambda hit: _distance(hit, create)):
+            record = await self._account.read(hit.observation.provider_job_id)
+            names = self._names(record, create)
+            if names:
+                proofs.append(record.observation)
+                break
+            if names is None and len(candidates) < CANDIDATES_MAX:
+                if record.input is None:
+                    candidates.append(_candidate(record, "created at about that time; its input is not shown"))
+                elif _same_input(record, job_input):
+                    candidates.append(_candidate(record, "the same input at about that time"))
+        return proofs, candidates
+
+    async def _unclaimed(self, records: list[Record], job_id: str | None = None) -> list[Record]:
+        ids = [(self._account.name, record.observation.provider_job_id) for record in records]
+        owners = await jobs_by_provider_id(self._database, ids)
+        return [record for record, key in zip(records, ids, strict=True) if owners.get(key, job_id) == job_id]
+
+
+def _same_input(record: Record, job_input: JsonText | None) -> bool:
+    return record.input is not None and job_input is not None and same_json(bytes(record.input), job_input)
+
+
+def _candidate(record: Record, why: str) -> Candidate:
+    return Candidate(record.observation.provider_job_id, record.observation.status, why, record.created_at)
+
+
+def _distance(record: Record, create: Operation) -> timedelta:
+    return abs(record.created_at - create.sent_at) if record.created_at and create.sent_at else timedelta.max
+
+
+def _merged(spans: list[tuple[datetime, datetime]]) -> list[tuple[datetime, datetime]]:
+    merged: list[tuple[datetime, datetime]] = []
+    for after, before in sorted(spans):
+        if merged and after <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(before, merged[-1][1])
+        else:
+            merged.append((after, before))
+    return merged

@@ -1,0 +1,59 @@
+import asyncio
+
+import pytest
+import uvloop
+from hypothesis import settings
+
+from jobrelay.local.servers import LocalServers
+from tests.support.relay import Cluster, Relay
+from tests.support.s3 import LocalS3
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def event_loop_policy():
+    return uvloop.EventLoopPolicy()
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    with LocalServers(tmp_path_factory.mktemp("servers")) as servers:
+        yield Cluster(servers)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = LocalS3(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+async def idle_relay(cluster, tmp_path):
+    """An installation of its own, with no process running yet."""
+    # A test may have stopped them.
+    await asyncio.to_thread(cluster.ensure_running)
+    async with Relay(cluster, tmp_path) as relay:
+        yield relay
+
+
+@pytest.fixture
+async def relay(idle_relay):
+    await idle_relay.start()
+    return idle_relay
+
+
+@pytest.fixture(params=["directory", "s3"])
+async def idle_relay_on_each_store(request, idle_relay):
+    if request.param == "s3":
+        await idle_relay.use_s3(request.getfixturevalue("s3_server"))
+    return idle_relay
+
+
+@pytest.fixture
+async def relay_on_each_store(idle_relay_on_each_store):
+    await idle_relay_on_each_store.start()
+    return idle_relay_on_each_store

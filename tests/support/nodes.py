@@ -1,0 +1,95 @@
+"""jobrelay processes for tests: inside the test's loop, or as a real `jobrelay serve`."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from jobrelay.cli.process import Process, bind
+from jobrelay.local.ports import free_port
+from tests.support.waiting import eventually
+
+JOBRELAY = [sys.executable, "-m", "jobrelay"]
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith(("JOBRELAY_", "REPLICATE_"))}
+
+
+class InlineNode:
+    async def start(self, settings, roles, port):
+        settings, listener = bind(settings, port)
+        self.url = settings.local_url
+        self._stop, ready = asyncio.Event(), asyncio.Event()
+
+        async def run():
+            async with Process(settings, roles) as self.process:
+                await self.process.run(listener, self._stop, ready.set)
+
+        self.task = asyncio.create_task(run())
+        await eventually(lambda: ready.is_set() or self.task.done())
+        if self.task.done():
+            listener.close()
+            self.task.result()
+        return self
+
+    async def stop(self):
+        self._stop.set()
+        await self.task
+
+
+class SpawnedNode:
+    def __init__(self, variables, roles, port, log, command=JOBRELAY):
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.variables = variables
+        self.roles = roles
+        self.log = log
+        self.command = command
+        self.child = None
+
+    def launch(self):
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self.child = subprocess.Popen(
+                [*self.command, "serve", "--port", str(self.port), "--roles", ",".join(self.roles)],
+                env=clean_environment() | self.variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.log.parent,
+            )
+
+    async def start(self):
+        self.launch()
+        await eventually(lambda: b"Listening on" in self.log.read_bytes()[self._log_start :] or not self.running, 60)
+        assert self.running, self.log.read_text()
+        return self
+
+    @property
+    def running(self):
+        return self.child.poll() is None
+
+    @property
+    def usage(self):
+        return psutil.Process(self.child.pid)
+
+    def kill(self):
+        self.child.kill()
+        self.child.wait()
+
+    def pause(self):
+        self.child.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.child.send_signal(signal.SIGCONT)
+
+    async def terminate(self):
+        self.child.terminate()
+        return await asyncio.to_thread(self.child.wait)
+
+    async def stop(self):
+        self.kill()

@@ -1,0 +1,288 @@
+"""One jobrelay installation on shared servers: its own database, topics, store and simulated provider."""
+
+import asyncio
+import itertools
+import secrets
+import subprocess
+from contextlib import AsyncExitStack
+
+import httpx
+import orjson
+import psycopg
+from confluent_kafka.admin import AdminClient
+
+from jobrelay.cli.roles import ROLES
+from jobrelay.cli.setup import open_database, prepare_servers
+from jobrelay.client import AsyncClient, calls
+from jobrelay.kafka.clients import client_options
+from jobrelay.kafka.reader import read_topic
+from jobrelay.kafka.topics import topic
+from jobrelay.ledger.keys import create_key
+from jobrelay.local.ports import free_port
+from jobrelay.runtime.config import load_settings
+from jobrelay.sim import audit
+from jobrelay.sim.faults import Faults
+from jobrelay.sim.replicate import ReplicateSim
+from jobrelay.storage.open import open_store
+from tests.support.nodes import JOBRELAY, InlineNode, SpawnedNode, clean_environment
+from tests.support.waiting import each_at_once, eventually
+
+MODEL = "acme/painter"
+QUICK = {
+    "kafka.partitions": 2,
+    "kafka.session_timeout_seconds": 3,
+    "timing.lease_seconds": 3,
+    "timing.poll_first_seconds": 0.1,
+    "timing.proof_grace_seconds": 1,
+    "providers.replicate.creates_per_second": 5000,
+    "providers.replicate.reads_per_second": 5000,
+}
+
+
+def without(*roles):
+    return [role for role in ROLES if role not in roles]
+
+
+class Cluster:
+    def __init__(self, servers):
+        self.kafka, self.postgres = servers.kafka, servers.postgres
+
+    def ensure_running(self):
+        for server in (self.kafka, self.postgres):
+            if not server.running:
+                server.start()
+
+    def create_database(self, name):
+        with psycopg.connect(self.postgres.url, autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{self.postgres.url.rpartition('/')[0]}/{name}"
+
+
+class Relay:
+    def __init__(self, cluster, folder, tuning=QUICK):
+        self.cluster, self.folder = cluster, folder
+        self.name = f"t{secrets.token_hex(5)}"
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.sim = ReplicateSim(Faults(), run_seconds=0.02)
+        self.variables = {}
+        self.nodes = []
+        self._tuning = tuning
+        self._numbers = itertools.count()
+        self._cleanup = AsyncExitStack()
+
+    async def __aenter__(self):
+        await self._cleanup.enter_async_context(self.sim)
+        self.database_url = await asyncio.to_thread(self.cluster.create_database, self.name)
+        self.configure(
+            {
+                "public_url": self.url,
+                "server.url": self.url,
+                "secret_key": "a key for tests, and for nothing else",
+                "database.url": self.database_url,
+                "kafka.bootstrap_servers": self.cluster.kafka.bootstrap_servers,
+                "kafka.topic_prefix": self.name,
+                "storage.url": (self.folder / "store").as_uri(),
+                **self.account("replicate", self.sim),
+                **self._tuning,
+            }
+        )
+        await prepare_servers(self.settings)
+        self.api_key = await self.new_key("default", operator=True)
+        self.client = self.client_with(self.api_key)
+        self.http = self.http_with(self.api_key)
+        return self
+
+    async def __aexit__(self, *exception):
+        # Calls that a fault holds would make each process wait out its drain.
+        self.sim.faults.update({"stalled_file": 0, "hanging_cancel": 0})
+        try:
+            await asyncio.gather(*(node.stop() for node in self.nodes))
+        finally:
+            await self._cleanup.aclose()
+        if self.cluster.kafka.running:
+            await asyncio.to_thread(self._delete_topics)
+
+    def _delete_topics(self):
+        admin = AdminClient(client_options(self.settings.kafka))
+        if ours := [name for name in admin.list_topics(timeout=30).topics if name.startswith(self.name)]:
+            for deletion in admin.delete_topics(ours).values():
+                deletion.result()
+
+    # Settings
+
+    @staticmethod
+    def account(name, sim):
+        fields = {"kind": "replicate", "asset_hosts": "127.0.0.1"}
+        fields |= {field: getattr(sim, field) for field in ("api_key", "webhook_secret", "base_url")}
+        return {f"providers.{name}.{field}": value for field, value in fields.items()}
+
+    def configure(self, values):
+        """Takes effect in processes that start afterwards. None unsets."""
+        for name, value in values.items():
+            self.variables[f"JOBRELAY_{name.upper().replace('.', '__')}"] = "" if value is None else str(value)
+
+    @property
+    def settings(self):
+        return load_settings(None, self.variables)
+
+    async def use_s3(self, server):
+        self.configure({f"storage.{name}": value for name, value in server.settings(self.name).items()})
+        await self.store().prepare()
+
+    # Processes. The first one takes the public port.
+
+    def _port_for(self, port):
+        return port or (0 if self.nodes else self.port)
+
+    async def start(self, roles=ROLES, port=None):
+        self.nodes.append(await InlineNode().start(self.settings, roles, self._port_for(port)))
+        return self.nodes[-1]
+
+    async def spawn(self, roles=ROLES, port=None, **options):
+        log = self.folder / f"node-{next(self._numbers)}.log"
+        node = SpawnedNode(dict(self.variables), roles, self._port_for(port), log, **options)
+        self.nodes.append(node)
+        return await node.start()
+
+    async def stop_all(self):
+        nodes, self.nodes = self.nodes, []
+        await asyncio.gather(*(node.stop() for node in nodes))
+
+    async def restart(self, values=None):
+        await self.stop_all()
+        self.configure(values or {})
+        await self.start()
+
+    async def command(self, *arguments, expect=0):
+        access = {"JOBRELAY_URL": self.url, "JOBRELAY_API_KEY": self.api_key}
+        done = await asyncio.to_thread(
+            subprocess.run,
+            [*JOBRELAY, *map(str, arguments)],
+            env=clean_environment() | self.variables | access,
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == expect and "Traceback" not in done.stderr, done.stdout + done.stderr
+        return done
+
+    # Callers
+
+    async def new_key(self, tenant, operator=False, **options):
+        async with open_database(self.settings) as database:
+            return (await create_key(database, tenant, operator=operator, **options))[1]
+
+    def client_with(self, key, url=None):
+        client = AsyncClient(url or self.url, key)
+        self._cleanup.push_async_callback(client.close)
+        return client
+
+    def http_with(self, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        http = httpx.AsyncClient(base_url=self.url, headers=headers, timeout=60, verify=False)
+        self._cleanup.push_async_callback(http.aclose)
+        return http
+
+    async def submit(self, script=None, *, client=None, provider="replicate", **options):
+        """A job with an input and a key of its own. `script` steers the simulator."""
+        number = next(self._numbers)
+        options.setdefault("key", f"key-{number}")
+        job_input = {"prompt": f"picture {number}", "sim": script or {}}
+        return await (client or self.client).submit(provider, MODEL, job_input, **options)
+
+    async def ended(self, job, seconds=60):
+        return await self.client.wait(job.job_id, seconds)
+
+    async def run(self, script=None, **options):
+        return await self.ended(await self.submit(script, **options))
+
+    async def submit_many(self, count, script=None, **options):
+        return await each_at_once(lambda _: self.submit(script, **options), range(count), 50)
+
+    async def all_ended(self, jobs, seconds=120):
+        return await each_at_once(lambda job: self.ended(job, seconds), jobs, 20)
+
+    async def when(self, job, condition, seconds=30):
+        """The job, once `condition` holds for it."""
+
+        async def satisfying():
+            now = await self.client.get(job.job_id)
+            return now if condition(now) else None
+
+        return await eventually(satisfying, seconds)
+
+    async def held(self, script=None, **options):
+        """A job that runs at the provider until `sim.finish`."""
+        job = await self.submit({"hold": True, **(script or {})}, **options)
+        return await self.when(job, lambda now: now.state == "running")
+
+    async def timeline(self, job):
+        return await self.client.send(calls.timeline(job.job_id))
+
+    async def states(self, job):
+        return [(event.state, event.source) for event in (await self.timeline(job)).events if event.state]
+
+    async def reviews(self, **filters):
+        return [review async for review in self.client.each(calls.reviews(**filters))]
+
+    async def review(self, reason, seconds=30):
+        async def matching():
+            return next((review for review in await self.reviews() if review.reason == reason), None)
+
+        return await eventually(matching, seconds)
+
+    async def resolve(self, review, action, provider_job_id=None):
+        return await self.client.send(calls.resolve(review.review_id, action, "a test decided", provider_job_id))
+
+    async def foreign_prediction(self, script=None, **fields):
+        """A prediction that another application of the same account makes."""
+        body = {"input": {"prompt": f"foreign {next(self._numbers)}", "sim": script or {}}, **fields}
+        response = await self.http_with(self.sim.api_key).post(
+            f"{self.sim.base_url}/models/{MODEL}/predictions", json=body
+        )
+        return response.json()["id"]
+
+    async def post_webhook(self, body, path="/webhooks/replicate", headers=None):
+        body = body if isinstance(body, bytes) else orjson.dumps(body)
+        signed = self.sim.webhook_headers(body) if headers is None else headers
+        return await self.http.post(path, content=body, headers={**signed, "Authorization": ""})
+
+    # Evidence
+
+    async def records(self, stream):
+        kafka = self.settings.kafka
+        return await asyncio.to_thread(lambda: list(read_topic(kafka, topic(kafka, stream))))
+
+    async def events(self, stream="completions"):
+        return [orjson.loads(record.value()) for record in await self.records(stream)]
+
+    async def completions(self, at_least=1):
+        async def enough():
+            events = await self.events()
+            return events if len(events) >= at_least else None
+
+        return await eventually(enough)
+
+    async def sql(self, query, *values):
+        async with await psycopg.AsyncConnection.connect(self.database_url, autocommit=True) as connection:
+            cursor = await connection.execute(query, values or None)
+            return await cursor.fetchall() if cursor.description else None
+
+    def store(self):
+        store = open_store(self.settings.storage)
+        self._cleanup.push_async_callback(store.close)
+        return store
+
+    async def objects(self, prefix="assets/"):
+        return sorted([key async for key in self.store().keys(prefix)])
+
+    def calls(self, kind):
+        return [call for call in self.sim.calls if call[1] == kind]
+
+    async def assert_promises(self, jobs):
+        """`jobs` is every job of this installation."""
+        jobs = await self.all_ended(jobs)
+        findings = await audit.from_outside(self.sim, self.settings.kafka, self.store(), jobs)
+        assert [breach for finding in findings for breach in finding.breaches][:10] == []
+        return jobs
