@@ -7,12 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import uvloop
-
 from jobrelay.cli.dev import Installation, local_installation
 from jobrelay.cli.explain import print_job
 from jobrelay.cli.output import print_table, progress_bar, tell
-from jobrelay.cli.process import Process, stop_on_signals
+from jobrelay.cli.process import Process, run_to_end, stop_on_signals
 from jobrelay.client import AsyncClient, Job, calls
 from jobrelay.local.ports import free_port
 from jobrelay.runtime.loops import until_stopped
@@ -69,7 +67,7 @@ def run_demo(count: int, seed: int, keep: bool) -> bool:
         config = Path(folder, "jobrelay.toml")
         config.write_text(SETTINGS.format(port=port, sim_port=sim_port, sim=sim))
         with local_installation(config, Path(folder), port, environ={}) as installation:
-            return uvloop.run(_run(installation, sim, count, keep))
+            return run_to_end(_run(installation, sim, count, keep))
 
 
 async def _run(installation: Installation, sim: ReplicateSim, count: int, keep: bool) -> bool:

@@ -10,11 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import uvloop
-
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.cli.output import tell
-from jobrelay.cli.process import bind, run_roles
+from jobrelay.cli.process import bind, run_roles, run_to_end
 from jobrelay.cli.roles import ROLES
 from jobrelay.cli.setup import open_database, prepare_servers
 from jobrelay.ledger import keys
@@ -103,7 +101,7 @@ def run_dev(config: Path | None, directory: Path, port: int | None) -> None:
     if environ.get("JOBRELAY_SERVER__URL") == environ.get("JOBRELAY_URL"):
         environ.pop("JOBRELAY_SERVER__URL", None)
     with local_installation(find_file(config), directory, port, environ) as installation:
-        uvloop.run(run_roles(installation.settings, ROLES, installation.listener, lambda: _announce(installation)))
+        run_to_end(run_roles(installation.settings, ROLES, installation.listener, lambda: _announce(installation)))
 
 
 def _announce(installation: Installation) -> None:

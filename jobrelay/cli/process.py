@@ -5,10 +5,12 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Self
+from typing import Any, Self, TypeVar
+
+import uvloop
 
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.api.app import create_app
@@ -38,6 +40,9 @@ from jobrelay.workers.sweeper import sweep
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 CHECK_SECONDS = 2
 COLLECTION_THRESHOLD = 50_000
 
@@ -200,9 +205,21 @@ def stop_on_signals() -> asyncio.Event:
             main.cancel()
         stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     return stop
+
+
+def run_to_end(main: Coroutine[Any, Any, Result]) -> Result:
+    """Unlike `asyncio.run`, it does not wait for leftover tasks: Faust's can ignore their cancellation."""
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    try:
+        return loop.run_until_complete(main)
+    finally:
+        loop.set_exception_handler(lambda *_: None)
+        for number in _STOP_SIGNALS:
+            loop.remove_signal_handler(number)
 
 
 async def run_roles(

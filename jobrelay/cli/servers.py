@@ -15,16 +15,15 @@ def serve(
     roles: Annotated[str | None, typer.Option(help=f"Some of: {', '.join(ROLES)}. Default: all.")] = None,
 ) -> None:
     """Run roles against your own Kafka, PostgreSQL and store. Start as many processes as you need."""
-    import uvloop
 
     from jobrelay.cli.output import tell
-    from jobrelay.cli.process import bind, run_roles
+    from jobrelay.cli.process import bind, run_roles, run_to_end
     from jobrelay.cli.setup import settings_for_command
 
     chosen = parse_roles(roles)
     settings, listener = bind(settings_for_command(config), port)
     ready = f"Listening on {settings.local_url} as {', '.join(chosen)}."
-    uvloop.run(run_roles(settings, chosen, listener, lambda: tell(ready)))
+    run_to_end(run_roles(settings, chosen, listener, lambda: tell(ready)))
 
 
 def dev(

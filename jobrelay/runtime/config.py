@@ -66,7 +66,7 @@ def _is_setting(variable: str) -> bool:
         return True
     # Kubernetes sets JOBRELAY_PORT and the like for a service of this name, so only a near miss is an error.
     known = [*Settings.model_fields, *(f"{section}__{field}" for section, field in _nested_names())]
-    if near := difflib.get_close_matches(name, known, n=1, cutoff=0.88):
+    if near := difflib.get_close_matches(name, known, n=1, cutoff=0.9):
         raise SettingsError(f"{variable} is not a setting. Did you mean {PREFIX}{near[0].upper()}?")
     return False
 

@@ -5,7 +5,16 @@ import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from jobrelay.schemas.names import NAME_PATTERN
 
@@ -34,11 +43,26 @@ def _host_pattern(host: str) -> str:
     return host.lower()
 
 
+def _shaped(pattern: str, shape: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {shape}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
-Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Count = Annotated[int, Field(gt=0)]
+Name = Annotated[str, _shaped(NAME_PATTERN, "up to 63 letters, digits, `-` and `_`")]
+Positive = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_a_switch)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_switch)]
 
 
 class Section(BaseModel):
@@ -57,8 +81,10 @@ class DatabaseSettings(Section):
 
 
 class KafkaSettings(Section):
-    bootstrap_servers: Annotated[str, Field(pattern=r"^[^\s/]+(\s*,\s*[^\s/]+)*$")]
-    topic_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,120}$")] = "jobrelay"
+    bootstrap_servers: Annotated[str, _shaped(r"[^\s/,]+(\s*,\s*[^\s/,]+)*", "host:port, or several with commas")]
+    topic_prefix: Annotated[str, _shaped(r"[A-Za-z0-9._-]{1,120}", "up to 120 letters, digits, `.`, `-` and `_`")] = (
+        "jobrelay"
+    )
     partitions: Count = 4
     replicas: Count | None = None
     retention_days: Positive = 90
@@ -66,7 +92,7 @@ class KafkaSettings(Section):
 
 
 class StorageSettings(Section):
-    url: Annotated[str, Field(pattern=r"^(s3://[^/\s]+(/.*)?|file:///.+)$")]
+    url: Annotated[str, _shaped(r"s3://[^/\s]+(/.*)?|file:///.+", "s3://bucket or file:///path")]
     endpoint: HttpUrl | None = None
     region: str | None = None
     access_key: SecretStr | None = None

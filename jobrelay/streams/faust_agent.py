@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 import faust
-from faust.contrib.asgi import faust_app_running
 from faust.streams import _CStreamIterator
+from mode.threads import ServiceThread, WorkerThread
 
 from jobrelay.kafka.topics import EVENTS, topic
 from jobrelay.runtime.batching import Pacer
@@ -22,9 +22,20 @@ from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.settings import KafkaSettings
 
 BATCH_MAX = 1000
-STOP_SECONDS = 10
+STOP_SECONDS = 4
 
 Write = Callable[[Sequence[bytes]], Awaitable[None]]
+
+
+class _DaemonThread(WorkerThread):
+    """A consumer thread that did not stop must not keep the process alive."""
+
+    def start(self) -> None:
+        self.daemon = True
+        super().start()
+
+
+ServiceThread.Worker = _DaemonThread
 
 
 def _app(kafka: KafkaSettings, folder: str) -> Any:
@@ -32,6 +43,7 @@ def _app(kafka: KafkaSettings, folder: str) -> Any:
     return faust.App(
         f"{kafka.topic_prefix}.processor",
         broker=[f"kafka://{server.strip()}" for server in kafka.bootstrap_servers.split(",")],
+        loop=asyncio.get_running_loop(),
         env={},  # Or BROKER_URL would override our settings.
         datadir=folder,
         key_serializer="raw",
@@ -74,9 +86,10 @@ async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> No
     with tempfile.TemporaryDirectory(prefix="jobrelay-faust-") as folder:
         app = _app(kafka, folder)
         app.agent(app.topic(topic(kafka, EVENTS), key_type=bytes, value_type=bytes), name="processor")(agent)
+        app.finalize()
         writing = asyncio.create_task(_write_batches(waiting, write))
-        running = asyncio.create_task(_run(app))
-        ends = [writing, running, asyncio.create_task(stop.wait()), asyncio.create_task(reentered.wait())]
+        starting = asyncio.create_task(app.start())
+        ends = [writing, *map(asyncio.create_task, (_until_failed(app, starting), stop.wait(), reentered.wait()))]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if writing.done():
@@ -84,15 +97,23 @@ async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> No
         finally:
             for task in ends:
                 task.cancel()
-            await asyncio.gather(*ends, return_exceptions=True)
+            await _shut_down(app, starting)
+    cause = app.crash_reason or (starting.exception() if starting.done() and not starting.cancelled() else None)
     if not stop.is_set():
-        cause = app.crash_reason or (None if running.cancelled() else running.exception())
         raise Unavailable(f"The Kafka consumer stopped: {cause!r}")
 
 
-async def _run(app: Any) -> None:
-    async with faust_app_running(app, discover=False, stop_timeout=STOP_SECONDS):
+async def _until_failed(app: Any, starting: asyncio.Task[None]) -> None:
+    await asyncio.wait([starting])
+    if not starting.cancelled() and starting.exception() is None:
         await app.wait_until_stopped()
+
+
+async def _shut_down(app: Any, starting: asyncio.Task[None]) -> None:
+    """Faust swallows cancellation, and hangs if it is cut off while starting. So ask, wait a while, and leave."""
+    await asyncio.wait([starting], timeout=STOP_SECONDS)
+    await asyncio.wait([asyncio.create_task(app.stop())], timeout=STOP_SECONDS)
+    starting.cancel()
 
 
 async def _write_batches(waiting: asyncio.Queue[tuple[Any, Any]], write: Write) -> None:

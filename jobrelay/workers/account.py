@@ -30,7 +30,7 @@ class Account:
         self._queue_for_token = asyncio.Lock()
 
     async def heed(self, rate: Rate, call: Awaitable[Result], *, is_probe: bool) -> Result:
-        """Make a call whose token is paid. A "not now" holds the whole account; any other answer to a probe frees it."""
+        """Make a call whose token is paid. A "not now" holds the account; any other answer to a probe frees it."""
         answered = False
         try:
             result = await call

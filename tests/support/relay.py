@@ -14,7 +14,6 @@ from confluent_kafka.admin import AdminClient
 from jobrelay.cli.roles import ROLES
 from jobrelay.cli.setup import open_database, prepare_servers
 from jobrelay.client import AsyncClient, calls
-from jobrelay.kafka.clients import client_options
 from jobrelay.kafka.reader import read_topic
 from jobrelay.kafka.topics import topic
 from jobrelay.ledger.keys import create_key
@@ -59,12 +58,12 @@ class Cluster:
 
 
 class Relay:
-    def __init__(self, cluster, folder, tuning=QUICK):
+    def __init__(self, cluster, folder, tuning=QUICK, run_seconds=0.02):
         self.cluster, self.folder = cluster, folder
         self.name = f"t{secrets.token_hex(5)}"
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.sim = ReplicateSim(Faults(), run_seconds=0.02)
+        self.sim = ReplicateSim(Faults(), run_seconds=run_seconds)
         self.variables = {}
         self.nodes = []
         self._tuning = tuning
@@ -104,7 +103,7 @@ class Relay:
             await asyncio.to_thread(self._delete_topics)
 
     def _delete_topics(self):
-        admin = AdminClient(client_options(self.settings.kafka))
+        admin = AdminClient({"bootstrap.servers": self.cluster.kafka.bootstrap_servers})
         if ours := [name for name in admin.list_topics(timeout=30).topics if name.startswith(self.name)]:
             for deletion in admin.delete_topics(ours).values():
                 deletion.result()
@@ -267,7 +266,7 @@ class Relay:
     async def sql(self, query, *values):
         async with await psycopg.AsyncConnection.connect(self.database_url, autocommit=True) as connection:
             cursor = await connection.execute(query, values or None)
-            return await cursor.fetchall() if cursor.description else None
+            return await cursor.fetchall() if cursor.description is not None else None
 
     def store(self):
         store = open_store(self.settings.storage)

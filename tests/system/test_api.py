@@ -1,0 +1,163 @@
+import asyncio
+
+import orjson
+import pytest
+
+from jobrelay.client import ApiError, calls
+from tests.support.relay import MODEL
+from tests.support.waiting import eventually
+
+REQUEST = {"provider": "replicate", "model": MODEL, "input": {"prompt": "a fox"}}
+
+
+@pytest.fixture
+async def api(idle_relay):
+    """No worker runs, so nothing reaches the provider."""
+    idle_relay.configure({"limits.body_bytes_max": 100_000})
+    await idle_relay.start(["api"])
+    return idle_relay
+
+
+def post(relay, body=REQUEST, key="k", **headers):
+    content = body if isinstance(body, bytes) else orjson.dumps(body)
+    return relay.http.post("/v1/jobs", content=content, headers={"Idempotency-Key": key, **headers} if key else {})
+
+
+async def test_a_create_is_recorded_before_any_provider_call_and_repeats_return_it(api):
+    answers = await asyncio.gather(*(post(api) for _ in range(30)))
+    assert sorted(answer.status_code for answer in answers) == [200] * 29 + [201]
+    (job_id,) = {answer.json()["job_id"] for answer in answers}
+    assert answers[0].headers["location"] == f"/v1/jobs/{job_id}"
+    assert (answers[0].json()["state"], answers[0].json()["waiting"]["on"]) == ("creating", "submit")
+    assert await api.sql("SELECT job_id, state FROM operations") == [(job_id, "pending")]
+    assert api.sim.calls == []
+    respelled = b'\xef\xbb\xbf{"input": {"prompt":"a f\\u006fx"},\r\n"model":"acme/painter","provider":"replicate"}'
+    assert (await post(api, respelled)).json()["job_id"] == job_id
+
+
+async def test_the_same_key_with_another_request_is_refused_and_reviewed_once(api):
+    job_id = (await post(api)).json()["job_id"]
+    for prompt in ("a dog", "a cat"):
+        answer = await post(api, REQUEST | {"input": {"prompt": prompt}})
+        assert (answer.status_code, answer.json()["code"]) == (409, "key_conflict")
+    assert [(it.reason, it.job_id, it.recommended) for it in await api.reviews()] == [
+        ("key_conflict", job_id, "dismiss")
+    ]
+
+
+async def test_bad_requests_name_their_cause_and_record_nothing(api):
+    async def endless():
+        for _ in range(200):
+            yield b" " * 1000
+
+    cases = [
+        (post(api, key=None), 400, "key_missing", "Idempotency-Key"),
+        (post(api, key="k" * 256), 400, "invalid_key", "255"),
+        (post(api, b'{"provider":'), 400, "body_malformed", "JSON"),
+        (post(api, b'{"provider":"replicate","input":{"a":"\xff"}}'), 400, "body_malformed", "UTF-8"),
+        (post(api, b"[" * 5000), 400, "json_too_deep", "limits.json_depth_max"),
+        (post(api, b" " * 100_001), 413, "body_too_large", "limits.body_bytes_max"),
+        (api.http.post("/v1/jobs", content=endless()), 413, "body_too_large", "limits.body_bytes_max"),
+        (post(api, REQUEST | {"provider": "fal"}), 400, "provider_unknown", "replicate"),
+        (post(api, REQUEST | {"model": "flux"}), 400, "invalid_model", "owner/name"),
+        (post(api, REQUEST | {"inputs": {}}), 400, "invalid_request", "inputs"),
+        (post(api, REQUEST | {"input": "text"}), 400, "invalid_request", "`input` must be a JSON object"),
+        (post(api, REQUEST | {"input": None}), 400, "invalid_request", "`input` is missing"),
+        (post(api, REQUEST | {"metadata": {"a": "x" * 20_000}}), 400, "invalid_request", "metadata"),
+        (post(api, REQUEST | {"deadline_seconds": 0}), 400, "invalid_request", "deadline_seconds"),
+        (post(api, REQUEST | {"source": {"id": "a\x00", "version": 1}}), 400, "invalid_request", "source.id"),
+        (post(api, REQUEST | {"source": {"id": "a", "version": "1"}}), 400, "invalid_request", "source.version"),
+        (api.http.get("/v1/jobs?state=done"), 400, "invalid_request", "state"),
+        (api.http.get("/v1/jobs?source_id=%00"), 400, "invalid_request", "source_id"),
+        (api.http.get("/v1/jobs/%00"), 404, "job_not_found", "no job"),
+        (api.http.get("/v2/jobs"), 404, "not_found", "/openapi.json"),
+        (api.http.post("/webhooks/replicate"), 404, "role_not_here", "receiver"),
+        (api.http_with(None).get("/v1/jobs"), 401, "key_required", "Bearer"),
+        (api.http_with("jr_wrong").get("/v1/jobs"), 401, "key_invalid", "unknown"),
+    ]
+    for request, status, code, cause in cases:
+        answer = await request
+        problem = answer.json()
+        assert (answer.status_code, problem["status"], problem["code"]) == (status, status, code), problem
+        assert cause in problem["detail"] and answer.headers["content-type"] == "application/problem+json"
+    assert await api.sql("SELECT count(*) FROM jobs") == [(0,)]
+
+
+async def test_lists_page_without_gaps_and_filter(api):
+    jobs = await api.submit_many(25)
+    versioned = await api.submit(source={"id": "doc", "version": 1})
+    await api.client.cancel(jobs[3].job_id)
+
+    async def ids(**filters):
+        return [job.job_id async for job in api.client.each(calls.jobs(limit=7, **filters))]
+
+    assert await ids() == sorted((job.job_id for job in [*jobs, versioned]), reverse=True)
+    assert await ids(state="canceled") == await ids(request_key=jobs[3].request_key) == [jobs[3].job_id]
+    assert await ids(source_id="doc", provider="replicate") == [versioned.job_id]
+    assert await ids(provider="other") == await ids(source_id="' OR 1=1 --") == []
+
+
+async def test_a_tenant_sees_only_its_own(relay):
+    alice, bob = await relay.new_key("alice"), await relay.new_key("bob")
+    job = await relay.run(client=relay.client_with(alice), key="shared", source={"id": "doc", "version": 1})
+    bobs = await relay.submit(client=relay.client_with(bob), key="shared")
+    with pytest.raises(ApiError):
+        await relay.submit(client=relay.client_with(alice), source={"id": "doc", "version": 1})
+    (review,) = await relay.reviews()
+
+    as_bob, job_path = relay.http_with(bob), f"/v1/jobs/{job.job_id}"
+    readable = [
+        job_path,
+        f"{job_path}/events",
+        job.output[0],
+        f"/v1/reviews/{review.review_id}",
+        "/v1/sources/doc/current",
+    ]
+    for path in readable:
+        assert ((await relay.http_with(alice).get(path)).status_code, (await as_bob.get(path)).status_code) == (
+            200,
+            404,
+        )
+    for path in (
+        f"{job_path}/cancel",
+        f"{job_path}/retry",
+        f"{job_path}/poll",
+        f"/v1/reviews/{review.review_id}/resolve",
+    ):
+        assert (await as_bob.post(path, json={"action": "dismiss", "reason": "x"})).status_code == 404
+    for path in (
+        "/v1/jobs?tenant=alice",
+        "/v1/providers",
+        "/v1/unmatched-events",
+        "/v1/sources/doc/current?tenant=alice",
+    ):
+        assert ((await relay.http.get(path)).status_code, (await as_bob.get(path)).status_code) == (200, 403)
+    assert (await as_bob.post("/v1/providers/replicate/pause")).status_code == 403
+    assert [it["job_id"] for it in (await as_bob.get("/v1/jobs")).json()["items"]] == [bobs.job_id]
+    assert (await as_bob.get(f"/v1/jobs?provider_job_id={job.provider_job_id}")).json()["items"] == []
+    assert (await as_bob.get("/v1/reviews")).json()["items"] == []
+    assert not any(alice in str(row) for row in await relay.sql("SELECT * FROM api_keys"))
+
+
+async def test_prefer_wait_holds_for_the_end_in_another_process_or_for_its_time(api):
+    assert (await post(api, Prefer="wait=1")).json()["state"] == "creating"
+    waiting = asyncio.create_task(post(api, Prefer="respond-async, wait=50"))
+    api.configure({"public_url": None})
+    await api.start(["submitter", "poller", "processor", "finalizer"])
+    assert (await waiting).json()["state"] == "completed"
+
+
+async def test_a_stopping_process_answers_those_who_wait(api):
+    waiting = asyncio.create_task(post(api, Prefer="wait=300"))
+    await eventually(lambda: api.sql("SELECT FROM jobs"))
+    await api.stop_all()
+    assert (await waiting).status_code == 201
+
+
+async def test_openapi_and_health(api):
+    document = (await api.http.get("/openapi.json")).json()
+    create = document["paths"]["/v1/jobs"]["post"]
+    assert create["requestBody"]["content"]["application/json"]["schema"]["$ref"].endswith("/JobRequest")
+    assert {"Job", "Problem", "Review"} <= set(document["components"]["schemas"])
+    assert (await api.http.get("/healthz")).status_code == 200
+    assert (await api.http.get("/readyz")).json() == {"kafka": "ok", "storage": "ok", "database": "ok"}

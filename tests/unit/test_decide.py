@@ -1,0 +1,244 @@
+"""Drives `decide` with facts in any order, any number of times, from workers whose leases may be long lost."""
+
+from contextlib import suppress
+from copy import deepcopy
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jobrelay.schemas import facts
+from jobrelay.schemas.decide import begin, decide
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.policy import Policy
+from jobrelay.schemas.records import Candidate, JobError, JobRow
+from jobrelay.schemas.render import render_job
+from jobrelay.schemas.rules.canceling import next_cancel
+from jobrelay.schemas.settings import TimingSettings
+from jobrelay.schemas.states import BLOCKING, RANK, is_end
+
+JOB = "job_01ARZ3NDEKTSV4RRFFQ69G5FAV"
+START = datetime(2030, 1, 1, tzinfo=UTC)
+POLICY = Policy(TimingSettings(), deadline_seconds=86_400, has_webhooks=True)
+
+
+def new_job(policy=POLICY, **fields):
+    row = JobRow(
+        job_id=JOB,
+        tenant="default",
+        key_kind="caller",
+        request_key="k",
+        request_hash="h",
+        provider="p",
+        model="m",
+        created_at=START,
+        **fields,
+    )
+    return begin(row, policy)
+
+
+REPORTS = st.sampled_from(
+    [
+        {"status": "starting", "state": "queued"},
+        {"status": "processing", "state": "running"},
+        {"status": "succeeded", "state": "completed", "output": '"x"'},
+        {"status": "succeeded", "state": "completed", "partial": True},
+        {"status": "succeeded", "state": "completed", "output_removed": True},
+        {"status": "failed", "state": "failed"},
+        {"status": "failed", "state": "failed", "output": '"x"'},
+        {"status": "canceled", "state": "canceled"},
+        {"status": "odd"},
+    ]
+)
+
+
+def seen(attempt, report, twin=False):
+    return Observation(f"p{attempt}{'-twin' if twin else ''}", **report)
+
+
+class AnyOrder(RuleBasedStateMachine):
+    @initialize(deadline=st.sampled_from([None, 100]))
+    def start(self, deadline):
+        changes = new_job(deadline_seconds=deadline)
+        self.job, self.timeline, self.now = changes.job, list(changes.timeline), START
+        self.leases, self.past = [], []
+        self.may_exist = set()  # Attempts with a create that was sent and not shown to have failed.
+
+    def apply(self, fact):
+        before, untouched = self.job, deepcopy(self.job)
+        changes = decide(before, fact, self.now, POLICY)
+        assert before == untouched, "decide changed its argument"
+        self.job = changes.job
+        self.timeline += changes.timeline
+        self.past.append(fact)
+        old, new = before.row, self.job.row
+        if old.finished_at:
+            assert (old.state, old.error, old.output, old.finished_at) == (
+                new.state,
+                new.error,
+                new.output,
+                new.finished_at,
+            )
+        if old.latch:
+            assert (new.latch.state, new.latch.at) == (old.latch.state, old.latch.at)
+        assert old.provider_job_id in (None, new.provider_job_id)
+        assert new.attempt == old.attempt or isinstance(fact, facts.ReviewResolved)
+
+    @rule(seconds=st.sampled_from([1, 16, 130, 700, 90_000]))
+    def time_passes(self, seconds):
+        self.now += timedelta(seconds=seconds)
+
+    @precondition(lambda self: self.job.tasks)
+    @rule(data=st.data(), answer_at_once=st.booleans())
+    def claim(self, data, answer_at_once):
+        task = data.draw(st.sampled_from(self.job.tasks))
+        self.now = max(self.now, task.due_at)
+        lease = f"lease{len(self.past)}"
+        self.apply(facts.Claimed(JOB, task.kind, lease))
+        if any(task.lease_id == lease for task in self.job.tasks):
+            if task.kind == "submit":
+                assert self.job.row.attempt not in self.may_exist, "a create was sent twice"
+                self.may_exist.add(self.job.row.attempt)
+            self.leases.append((task.kind, lease, self.job))
+            if answer_at_once:
+                self.answer(data, self.leases.pop())
+
+    @precondition(lambda self: self.leases)
+    @rule(data=st.data())
+    def a_worker_answers(self, data):
+        self.answer(data, self.leases.pop(data.draw(st.integers(0, len(self.leases) - 1))))
+
+    def answer(self, data, held):
+        kind, lease, then = held
+        attempt, report = then.row.attempt, data.draw(REPORTS)
+        candidate = Candidate(f"p{attempt}", "starting", "alike")
+        answers = {
+            "submit": lambda: [
+                facts.CreateAccepted(JOB, lease, attempt, seen(attempt, report)),
+                facts.CreateUncertain(JOB, lease, "timeout"),
+                facts.CreateNotSent(JOB, lease, "429"),
+                facts.CreateRefused(JOB, lease, "422"),
+            ],
+            "lookup": lambda: [
+                facts.LookedUp(
+                    JOB, lease, tuple(finding(op) for op in then.operations if op.leads or op.uncertain_since)
+                )
+                for finding in (
+                    lambda op: facts.Finding(op.attempt),
+                    lambda op: facts.Finding(op.attempt, proofs=(seen(op.attempt, report),)),
+                    lambda op: facts.Finding(op.attempt, candidates=(candidate, candidate)),
+                    lambda op: facts.Finding(op.attempt, false_leads=(Candidate(f"p{op.attempt}", "x", "other"),)),
+                    lambda op: facts.Finding(op.attempt, error="503"),
+                )
+            ],
+            "poll": lambda: [facts.Polled(JOB, lease, seen(attempt, report))],
+            "cancel": lambda: [
+                facts.CancelAnswered(JOB, lease, target.attempt, answer, None if answer else "409")
+                for target in [next_cancel(then.operations)]
+                for answer in (seen(target.attempt, report), None)
+            ],
+            "copy": lambda: [
+                facts.FilesCopied(JOB, lease, '"ours"', ()),
+                facts.OutputLost(JOB, lease, JobError("output_expired", "gone")),
+                facts.HostNotAllowed(JOB, lease, "elsewhere"),
+            ],
+            "sweep": lambda: [facts.Swept(JOB, lease)],
+        }[kind]()
+        fact = data.draw(st.sampled_from([*answers, facts.Postponed(JOB, lease, "outage")]))
+        if isinstance(fact, facts.CreateNotSent):
+            self.may_exist.discard(attempt)
+        self.apply(fact)
+
+    @rule(report=REPORTS, attempt=st.integers(1, 2), twin=st.sampled_from([False, False, True]), polled=st.booleans())
+    def event(self, report, attempt, twin, polled):
+        self.apply(facts.Observed(JOB, seen(attempt, report, twin), "poll" if polled else "webhook", attempt, True))
+
+    @rule(
+        fact=st.sampled_from(
+            [facts.CancelRequested(JOB), facts.PollRequested(JOB), facts.Superseded(JOB, 2), facts.KeyReused(JOB, "x")]
+        )
+    )
+    def caller(self, fact):
+        self.apply(fact)
+
+    @precondition(lambda self: self.job.reviews)
+    @rule(data=st.data(), action=st.sampled_from(["bind", "resend", "fail", "dismiss"]), report=REPORTS)
+    def operator(self, data, action, report):
+        review = data.draw(st.sampled_from(self.job.reviews))
+        read = seen(self.job.row.attempt, report) if action == "bind" else None
+        with suppress(Refusal):
+            self.apply(facts.ReviewResolved(JOB, review.review_id, action, "someone", "because", read))
+
+    @precondition(lambda self: self.past)
+    @rule(data=st.data())
+    def again(self, data):
+        fact = data.draw(st.sampled_from(self.past))
+        if not isinstance(fact, facts.Claimed):  # Each claim has a new lease id.
+            with suppress(Refusal):
+                self.apply(fact)
+
+    @invariant()
+    def states_go_forward_to_one_end(self):
+        states = [entry.state for entry in self.timeline if entry.state]
+        ranks = [RANK[state] for state in states]
+        assert ranks == sorted(set(ranks))
+        assert states[-1] == self.job.row.state
+
+    @invariant()
+    def an_open_job_has_a_due_time_or_a_review(self):
+        job = self.job
+        moving = {task.kind for task in job.tasks} & {"submit", "lookup", "poll", "copy"}
+        blocked = [review for review in job.reviews if not review.resolution and review.reason in BLOCKING]
+        if job.row.finished_at:
+            assert moving <= {"lookup"} and not blocked
+        else:
+            assert moving or blocked
+        assert (render_job(job, "http://x").waiting is None) == bool(job.row.finished_at)
+
+    @invariant()
+    def the_ledger_would_accept_it(self):
+        row = self.job.row
+        assert is_end(row.state) == bool(row.finished_at)
+        assert bool(row.error) == (row.state == "failed")
+        assert row.provider_job_id or row.state in ("creating", "failed", "canceled")
+        assert row.state != "completed" or row.latch.state == "completed"
+        for operation in self.job.operations:
+            assert operation.resource_id or operation.state not in ("accepted", "confirmed")
+            assert not operation.uncertain_since or (operation.sent_at and not operation.resource_id)
+
+    @invariant()
+    def a_provider_job_that_nobody_wants_is_canceled(self):
+        row = self.job.row
+        cancels = {operation.attempt for operation in self.job.operations if operation.kind == "cancel"}
+        for operation in self.job.operations:
+            unwanted = row.finished_at or row.cancel_requested or operation.attempt < row.attempt
+            if operation.kind == "create" and operation.state == "accepted" and unwanted:
+                assert operation.attempt in cancels
+        assert not next_cancel(self.job.operations) or self.job.task("cancel")
+
+
+TestAnyOrder = AnyOrder.TestCase
+TestAnyOrder.settings = settings(max_examples=400, stateful_step_count=40)
+
+
+def count_polls(policy, seconds):
+    job = decide(new_job(policy).job, facts.Claimed(JOB, "submit", "s"), START, policy).job
+    running = seen(1, {"status": "processing", "state": "running"})
+    job = decide(job, facts.CreateAccepted(JOB, "s", 1, running), START, policy).job
+    times = []
+    while (now := job.task("poll").due_at) < START + timedelta(seconds=seconds):
+        times.append((now - START).total_seconds())
+        job = decide(job, facts.Claimed(JOB, "poll", "p"), now, policy).job
+        job = decide(job, facts.Polled(JOB, "p", running), now, policy).job
+    return times
+
+
+def test_s23_the_polls_of_a_half_hour_job_number_in_the_tens():
+    for has_webhooks in (True, False):
+        times = count_polls(Policy(TimingSettings(), 86_400, has_webhooks), 1800)
+        assert 10 <= len(times) < 60
+        assert times[0] <= 30
+        assert max(later - earlier for earlier, later in pairwise(times)) <= 120
