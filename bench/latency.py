@@ -8,13 +8,13 @@ import time
 from bench.standard_job import Load, installation
 
 RATES = (20, 100)
-SECONDS = 15
+SECONDS = 12
 
 
 async def run(cluster):
     async with installation(cluster) as relay, Load(relay) as load:
         await relay.spawn()
-        await load.closed_loop(2000, 200)
+        await load.closed_loop(1500, 200)
         for rate in RATES:
             await asyncio.sleep(2)
             ids = await arrivals(load, rate)

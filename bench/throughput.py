@@ -6,7 +6,7 @@ import time
 from bench.standard_job import LAYOUTS, Load, cpu_seconds, installation
 
 WARM_UP_JOBS = 3000
-JOBS = 5000
+JOBS = 3000
 IN_FLIGHT = 1000
 RUNS = 3
 

@@ -3,7 +3,7 @@
 import codecs
 import re
 
-import puremagic
+import filetype
 
 HEAD_BYTES = 2048
 UNKNOWN = "application/octet-stream"
@@ -20,8 +20,8 @@ _TEXT_FORMATS = (
     (re.compile(rb"%PDF-"), "application/pdf"),
 )
 _BINARY_MEDIA = ("image/", "audio/", "video/")
-# puremagic's older names for types that browsers and other APIs know by these.
-_USUAL_NAMES = {"audio/wave": "audio/wav", "audio/x-wav": "audio/wav", "image/x-ms-bmp": "image/bmp"}
+# filetype's older names for types that browsers and other APIs know by these.
+_USUAL_NAMES = {"audio/x-wav": "audio/wav", "audio/x-flac": "audio/flac"}
 
 
 def label(content_type: str | None) -> str | None:
@@ -37,14 +37,10 @@ def claims_media(declared: str | None) -> bool:
 def sniff(head: bytes, declared: str | None) -> str:
     fallback = None if claims_media(declared) else declared
     if _is_text(head):
-        # Not puremagic here: some of its signatures are two letters, which any prose may start with.
+        # Text first: some binary signatures are two letters, which any prose may start with.
         known = (media_type for pattern, media_type in _TEXT_FORMATS if pattern.match(head))
         return next(known, fallback or "text/plain") if head else fallback or UNKNOWN
-    try:
-        found = next((match.mime_type for match in puremagic.magic_string(head) if match.mime_type), None)
-    except puremagic.PureError:
-        found = None
-    found = label(found)
+    found: str | None = filetype.guess_mime(head)
     return _USUAL_NAMES.get(found, found) if found else fallback or UNKNOWN
 
 

@@ -8,11 +8,13 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from jobrelay.kafka.clients import producer_options
 from jobrelay.kafka.topics import unavailable
+from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Pacer
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.settings import KafkaSettings
 
 # Providers wait only a few seconds for a webhook's answer.
 DELIVERY_SECONDS = 3
+BATCH_RECORDS = 64
 QUEUE_KIB_MAX = 128 * 1024
 
 Report = tuple[asyncio.Future[None], KafkaError | None]
@@ -23,12 +25,14 @@ class AsyncProducer:
 
     def __init__(self, kafka: KafkaSettings) -> None:
         self._options = producer_options(kafka) | {
-            "linger.ms": 2,
+            "linger.ms": 0.5,
             "message.timeout.ms": DELIVERY_SECONDS * 1000,
             "queue.buffering.max.kbytes": QUEUE_KIB_MAX,
         }
         self._loop = asyncio.get_running_loop()
         self._producer = Producer(self._options)
+        self._unsent: list[tuple[str, bytes, bytes, asyncio.Future[None]]] = []
+        self._pacer = Pacer(items_per_job=3, gap_seconds_max=CALLER_GAP_SECONDS)
         self._reports: list[Report] = []
         self._closing = False
         self._thread = threading.Thread(target=self._collect_reports, name="kafka-reports", daemon=True)
@@ -37,15 +41,32 @@ class AsyncProducer:
     def send(self, topic: str, key: bytes, value: bytes) -> asyncio.Future[None]:
         """The future raises `Unavailable` if no ack came. The record may have been written even so."""
         acked: asyncio.Future[None] = self._loop.create_future()
-        try:
-            self._producer.produce(topic, value, key, on_delivery=partial(self._on_report, acked))
-        except BufferError:
-            raise Unavailable("Kafka is unavailable: too many events are waiting for it") from None
-        except KafkaException as error:
-            if error.args[0].code() == KafkaError._FATAL:
-                self._producer = Producer(self._options)
-            raise unavailable(error) from None
+        self._unsent.append((topic, key, value, acked))
+        if len(self._unsent) == 1:
+            self._lingering = self._loop.create_task(self._linger())
+        elif len(self._unsent) == BATCH_RECORDS:
+            self._produce()
         return acked
+
+    async def _linger(self) -> None:
+        """In place of a fixed `linger.ms`, which is too long for a quiet system or too short for a busy one."""
+        await self._pacer.wait()
+        self._produce()
+
+    def _produce(self) -> None:
+        records, self._unsent = self._unsent, []
+        self._pacer.count(len(records))
+        for topic, key, value, acked in records:
+            if acked.cancelled():
+                continue
+            try:
+                self._producer.produce(topic, value, key, on_delivery=partial(self._on_report, acked))
+            except BufferError:
+                acked.set_exception(Unavailable("Kafka is unavailable: too many events are waiting for it"))
+            except KafkaException as error:
+                if error.args[0].code() == KafkaError._FATAL:
+                    self._producer = Producer(self._options)
+                acked.set_exception(unavailable(error))
 
     def _on_report(self, acked: asyncio.Future[None], error: KafkaError | None, _: Message) -> None:
         self._reports.append((acked, error))

@@ -9,7 +9,7 @@ from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.creation import Created, NewJob, create_jobs
 from jobrelay.ledger.database import Database, isolating_bad_data
 from jobrelay.ledger.signals import Signals
-from jobrelay.runtime.batching import Batcher
+from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.facts import Fact
 from jobrelay.schemas.policy import Policy
@@ -31,8 +31,10 @@ class Ledger:
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
         self._orphan_policy = Policy(settings.timing, deadline_seconds=86_400, has_webhooks=False)
-        self._facts = Batcher[Fact, JobRecord](partial(isolating_bad_data, self._apply))
-        self._creates = Batcher[NewJob, Created](partial(isolating_bad_data, self._create))
+        self._facts = Batcher[Fact, JobRecord](partial(isolating_bad_data, self._apply), pacer=Pacer(items_per_job=2))
+        self._creates = Batcher[NewJob, Created](
+            partial(isolating_bad_data, self._create), pacer=Pacer(gap_seconds_max=CALLER_GAP_SECONDS)
+        )
 
     def create(self, job: NewJob) -> Awaitable[Created]:
         """Record a job, or find the one that has its key. Concurrent calls share a commit."""

@@ -9,20 +9,24 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-GAP_SECONDS_PER_RATE = 60e-6
-GAP_SECONDS_MAX = 0.030
+# The gap grows with the square of the rate, and is longest from this many jobs a second on.
+BUSY_JOBS_PER_SECOND = 350
+GAP_SECONDS_MAX = 0.050
+CALLER_GAP_SECONDS = 0.015  # Where a caller holds a connection open for the answer.
 RATE_WINDOW_SECONDS = 0.5
 
 
 class Pacer:
     """Spaces batches by the load: not at all when it is light, so that only a busy system trades latency for size."""
 
-    def __init__(self) -> None:
+    def __init__(self, items_per_job: float = 1, gap_seconds_max: float = GAP_SECONDS_MAX) -> None:
+        self._busy_rate = BUSY_JOBS_PER_SECOND * items_per_job
+        self._gap_seconds_max = gap_seconds_max
         self._items_per_second = 0.0
         self._started_at = self._counted_at = time.monotonic()
 
     async def wait(self) -> None:
-        gap = min(GAP_SECONDS_MAX, self._items_per_second * GAP_SECONDS_PER_RATE)
+        gap = self._gap_seconds_max * min(1, self._items_per_second / self._busy_rate) ** 2
         left = self._started_at + gap - time.monotonic()
         if left > 0.001:
             await asyncio.sleep(left)
@@ -41,12 +45,15 @@ class Batcher(Generic[Item, Result]):
     """Hands waiting items to `handle` together. It answers each with a result or an exception, in order."""
 
     def __init__(
-        self, handle: Callable[[list[Item]], Awaitable[Sequence[Result | Exception]]], size_max: int = 500
+        self,
+        handle: Callable[[list[Item]], Awaitable[Sequence[Result | Exception]]],
+        size_max: int = 500,
+        pacer: Pacer | None = None,
     ) -> None:
         self._handle = handle
         self._size_max = size_max
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
-        self._pacer = Pacer()
+        self._pacer = pacer or Pacer()
         self._draining: asyncio.Task[None] | None = None
 
     def submit(self, item: Item) -> asyncio.Future[Result]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from jobrelay.ledger import limits, reads
 from jobrelay.ledger.ledger import Ledger, no_such_job
 from jobrelay.ledger.reads import JobFilter
-from jobrelay.runtime.batching import Batcher
+from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.facts import CancelRequested, PollRequested
 from jobrelay.schemas.names import JOB_ID_PATTERN
@@ -27,7 +27,7 @@ class Jobs:
         self._database = ledger.database
         self._waiter = waiter
         self._api_url = api_url
-        self._loads = Batcher[str, JobRecord](self._load_together)
+        self._loads = Batcher[str, JobRecord](self._load_together, pacer=Pacer(gap_seconds_max=CALLER_GAP_SECONDS))
 
     async def _load_together(self, job_ids: list[str]) -> list[JobRecord | Exception]:
         found = await reads.load_jobs(self._database, job_ids)

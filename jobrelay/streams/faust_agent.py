@@ -118,7 +118,7 @@ async def _shut_down(app: Any, starting: asyncio.Task[None]) -> None:
 
 async def _write_batches(waiting: asyncio.Queue[tuple[Any, Any]], write: Write) -> None:
     """Our own batching, because Faust's either waits a fixed time or wakes that often while idle."""
-    pacer = Pacer()
+    pacer = Pacer(items_per_job=3)
     while True:
         batch = [await waiting.get()]
         await pacer.wait()

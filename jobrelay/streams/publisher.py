@@ -45,7 +45,7 @@ class Publisher:
         self._holder = new_id("publisher")
         self._leads = False
         self._alarm = Alarm()
-        self._pacer = Pacer()
+        self._pacer = Pacer(items_per_job=5)
         self._session: tuple[TransactionalWriter, Marker] | None = None
 
     async def run(self, stop: asyncio.Event) -> None:

@@ -72,7 +72,7 @@ class LeaseLoop:
         if self._was_full:
             return IDLE_SECONDS
         claims, wait_seconds = await claim_tasks(self._ledger, self._provider, self._kind, room, self._rate)
-        self._pacer.count(len(claims))
+        self._pacer.count(len(claims), full=len(claims) == room)
         claimed_at = time.monotonic()
         if self._handle:
             for claim in claims:
