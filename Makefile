@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-long lint bench
+.PHONY: demo test test-long lint bench contracts
 
 demo: .venv/product
 	$(BIN)/jobrelay demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3
 
 test-long: .venv/tools
 	$(BIN)/pytest -m long
@@ -21,6 +21,9 @@ lint: .venv/tools
 
 bench: .venv/tools
 	$(BIN)/python -m bench $(ROWS)
+
+contracts: .venv/tools
+	$(BIN)/python -m tests.support.contracts
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jobrelay needs Python 3.11 or later: make PYTHON=python3.12")'

@@ -99,7 +99,7 @@ class Load:
         name = f"{kafka.topic_prefix}.completions"
         reader.assign([TopicPartition(name, partition, OFFSET_BEGINNING) for partition in range(kafka.partitions)])
         while not self._closing:
-            if first := reader.poll(0.2):
+            if (first := reader.poll(0.2)) is not None:
                 values = [message.value() for message in (first, *reader.consume(1000, 0)) if not message.error()]
                 if values:
                     loop.call_soon_threadsafe(self._note, values, time.time())

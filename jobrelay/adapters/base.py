@@ -96,6 +96,10 @@ class Adapter(ABC):
     def parse(self, payload: bytes) -> Record:
         """Pure. Raises `Unreadable`."""
 
+    @abstractmethod
+    def redact(self, payload: bytes) -> bytes:
+        """Pure. A payload that `parse` has read, without the job's input and logs."""
+
     def files(self, output: Any) -> list[OutputFile]:
         """Pure. The files in a decoded output, in order."""
         return find_files(output)

@@ -1,92 +1,93 @@
-"""Routes that send stored bytes."""
+"""Routes for files."""
 
-import mimetypes
-import re
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
 
-from jobrelay.api.http import caller_of
+from jobrelay.api.http import answer, body_of, caller_of, services_of
 from jobrelay.api.openapi import described, header
+from jobrelay.api.sending import send_asset
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.records import AssetRow
-from jobrelay.service.services import Services
-from jobrelay.storage.base import ObjectMissing
+from jobrelay.schemas.render import render_asset
+from jobrelay.schemas.requests import LinkRequest
+from jobrelay.schemas.views import Asset, Link, Receipt
 
 router = APIRouter(prefix="/v1", tags=["files"])
 
-_RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})")
-_SHOWN_INLINE = re.compile(r"(image|audio|video)/(?!.*xml).*|text/plain|application/json")
+SILENCE_SECONDS = 60
+_BYTES = described(None, statuses=(200, 206, 304, 416), headers=(header("Range", "One range."),))
+_BYTES_WITHOUT_KEY: dict[str, Any] = _BYTES | {"openapi_extra": {"security": []}}
+_KEY = header("Idempotency-Key", "The same key and bytes return the same asset.")
 
 
 @router.head("/assets/{asset_id}", include_in_schema=False)
-@router.get("/assets/{asset_id}", **described(None, statuses=(200, 206), headers=(header("Range", "One range."),)))
+@router.get("/assets/{asset_id}", **_BYTES)
 async def get_asset(request: Request, asset_id: str) -> Response:
     """The file's bytes. The ETag is its SHA-256."""
     services, caller = await caller_of(request)
     return await send_asset(services, request, await services.assets.get(caller, asset_id))
 
 
-async def send_asset(services: Services, request: Request, asset: AssetRow) -> Response:
-    headers = _headers(asset)
-    if {headers["etag"], "*"} & {
-        tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")
-    }:
-        return Response(status_code=304, headers={"etag": headers["etag"], "cache-control": headers["cache-control"]})
-    span = _span(request, asset, headers["etag"])
-    if span is not None and not span:
-        return Response(status_code=416, headers={"content-range": f"bytes */{asset.size}"})
-    status = 200 if span is None else 206
-    if span:
-        headers["content-range"] = f"bytes {span[0]}-{span[-1]}/{asset.size}"
-    span = span or range(asset.size)
-    headers["content-length"] = str(len(span))
-    if request.method == "HEAD":
-        return Response(status_code=status, headers=headers)
-    chunks = services.assets.read(asset, span.start, len(span))
+@router.post("/assets/{asset_id}/link", **described(Link, body=LinkRequest))
+async def create_link(request: Request, asset_id: str) -> Response:
+    """A link that needs no key, and expires."""
+    services, caller = await caller_of(request)
+    asset = await services.assets.get(caller, asset_id)
+    return answer(services.assets.link(asset, (await body_of(request, LinkRequest)).expires_in_seconds))
+
+
+@router.delete("/assets/{asset_id}/link", **described(Asset))
+async def revoke_links(request: Request, asset_id: str) -> Response:
+    """Revoke every link to this file made so far, those that providers hold included."""
+    services, caller = await caller_of(request)
+    asset = await services.assets.get(caller, asset_id)
+    await services.assets.revoke_links(asset)
+    return answer(render_asset(asset, services.settings.api_url))
+
+
+@router.head("/links/{token}/{name}", include_in_schema=False)
+@router.get("/links/{token}/{name}", **_BYTES_WITHOUT_KEY)
+async def open_link(request: Request, token: str, name: str) -> Response:
+    """The bytes behind a signed link. `name` is only there for programs that go by a file's extension."""
+    services = services_of(request)
+    return await send_asset(services, request, await services.assets.get_by_link(token))
+
+
+@router.post("/files", **described(Asset, body=bytes, statuses=(201, 200), headers=(_KEY,)))
+async def upload_file(request: Request) -> Response:
+    """Store the request's body as a file, for `{"$asset": ...}` in a job's input."""
+    services, caller = await caller_of(request)
+    headers = request.headers
+    declared = headers.get("content-type", "")
+    if declared.lower().startswith("multipart/"):
+        raise Refusal(415, "multipart_not_taken", "Send the file's bytes as the body, as `curl --data-binary` does.")
+    if declared == "application/x-www-form-urlencoded":
+        declared = ""  # What curl says of any body.
+    length = int(headers.get("content-length", 0))
+    asset, is_new = await services.uploads.upload(
+        caller, _body(request), headers.get("idempotency-key"), declared, length
+    )
+    return answer(render_asset(asset, services.settings.api_url), 201 if is_new else 200)
+
+
+@router.delete("/assets/{asset_id}", **described(Receipt))
+async def erase_upload(request: Request, asset_id: str) -> Response:
+    """Erase an uploaded file."""
+    services, caller = await caller_of(request)
+    return answer(await services.erasure.erase_upload(await services.assets.get(caller, asset_id)))
+
+
+async def _body(request: Request) -> AsyncIterator[bytes]:
+    chunks = request.stream()
     try:
-        # Read ahead, so that a failing store gives an error and not a 200 that breaks off.
-        first = await anext(chunks, b"")
-    except ObjectMissing:
-        raise Refusal(500, "object_missing", f"The store has lost the object of {asset.asset_id}.") from None
-    if len(first) == len(span):
-        await chunks.aclose()
-        return Response(first, status, headers)
-    return StreamingResponse(_joined(first, chunks), status, headers)
-
-
-def _headers(asset: AssetRow) -> dict[str, str]:
-    disposition = "inline" if _SHOWN_INLINE.fullmatch(asset.content_type) else "attachment"
-    name = asset.asset_id + (mimetypes.guess_extension(asset.content_type) or "")
-    return {
-        "content-type": asset.content_type,
-        "content-disposition": f'{disposition}; filename="{name}"',
-        # A stored page or SVG must never run on our origin.
-        "content-security-policy": "sandbox; default-src 'none'; img-src 'self'; media-src 'self'",
-        "x-content-type-options": "nosniff",
-        "cache-control": "private, no-cache",
-        "accept-ranges": "bytes",
-        "etag": f'"{asset.sha256}"',
-    }
-
-
-def _span(request: Request, asset: AssetRow, etag: str) -> range | None:
-    """The bytes asked for: None for all, empty if there are none such. Several ranges get the whole file."""
-    asked = _RANGE.fullmatch(request.headers.get("range", "").strip())
-    if not asked or request.headers.get("if-range", etag) != etag:
-        return None
-    first, last = asked.groups()
-    if not first:
-        return range(max(asset.size - int(last), 0), asset.size) if last else None
-    if last and int(last) < int(first):
-        return None
-    return range(int(first), min(int(last) + 1, asset.size) if last else asset.size)
-
-
-async def _joined(first: bytes, rest: AsyncGenerator[bytes]) -> AsyncIterator[bytes]:
-    async with aclosing(rest):
-        yield first
-        async for chunk in rest:
+        while True:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                chunk = await anext(chunks, None)
+            if chunk is None:
+                return
             yield chunk
+    except (ClientDisconnect, TimeoutError):
+        raise Refusal(400, "body_cut_short", "The body stopped before it was whole.") from None

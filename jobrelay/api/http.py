@@ -10,6 +10,7 @@ from jobrelay.runtime import asgi
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import NAME_PATTERN
 from jobrelay.schemas.views import ApiKey
+from jobrelay.service.access import require_writer
 from jobrelay.service.services import Services
 
 Body = TypeVar("Body")
@@ -32,7 +33,10 @@ def services_of(request: Request) -> Services:
 
 async def caller_of(request: Request) -> tuple[Services, ApiKey]:
     services = services_of(request)
-    return services, await services.authenticator.caller(request.headers.get("authorization"))
+    caller = await services.authenticator.caller(request.headers.get("authorization"))
+    if request.method not in ("GET", "HEAD"):
+        require_writer(caller)
+    return services, caller
 
 
 async def body_of(request: Request, shape: type[Body]) -> Body:
@@ -40,7 +44,7 @@ async def body_of(request: Request, shape: type[Body]) -> Body:
     body = await asgi.read_body(request.scope, request.receive, limits.body_bytes_max)
     asgi.check_depth(body, limits)
     try:
-        return msgspec.json.decode(body.decode("utf-8-sig"), type=shape)
+        return msgspec.json.decode(body.decode("utf-8-sig") or "{}", type=shape)
     except msgspec.ValidationError as error:
         raise Refusal(400, "invalid_request", f"{error}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -6,18 +6,20 @@ from fastapi import APIRouter, Path, Query, Request, Response
 
 from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, wait_seconds_of
 from jobrelay.api.openapi import PREFER, described, header
+from jobrelay.api.sse import event_stream
 from jobrelay.ledger.creation import Created
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.schemas.identity import DEFAULT_ACTION
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.requests import JobRequest
 from jobrelay.schemas.states import State
-from jobrelay.schemas.views import Job, Page, Timeline
+from jobrelay.schemas.views import Job, Page, Receipt, Timeline
 from jobrelay.service.services import Services
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
 _KEY = header("Idempotency-Key", "The same key and request return the same job. Required without `source`.")
+_LAST_EVENT = header("Last-Event-ID", "Resumes an event stream after this event.")
 
 
 async def _job(services: Services, request: Request, job: JobRecord) -> Response:
@@ -73,11 +75,28 @@ async def get_job(request: Request, job_id: str) -> Response:
     return await _job(services, request, await services.jobs.get(caller, job_id))
 
 
-@router.get("/jobs/{job_id}/events", **described(Timeline))
+@router.get("/jobs/{job_id}/events", **described(Timeline, headers=(_LAST_EVENT,)))
 async def get_job_events(request: Request, job_id: str) -> Response:
-    """Each state and decision, with who made it and why."""
+    """Each state and decision, with who made it and why. With `Accept: text/event-stream`, live until the end."""
     services, caller = await caller_of(request)
-    return answer(await services.jobs.timeline(await services.jobs.get(caller, job_id)))
+    job = await services.jobs.get(caller, job_id)
+    if "text/event-stream" in request.headers.get("accept", ""):
+        return event_stream(services, job, request.headers.get("last-event-id"))
+    return answer(await services.jobs.timeline(job))
+
+
+@router.delete("/jobs/{job_id}", **described(Receipt))
+async def erase_job(request: Request, job_id: str) -> Response:
+    """Erase a job's input, output and files for good. An open job is canceled. A tombstone stays."""
+    services, caller = await caller_of(request)
+    return answer(await services.erasure.erase_job(caller, await services.jobs.get(caller, job_id)))
+
+
+@router.post("/jobs/{job_id}/resend-callback", **described(Job))
+async def resend_callback(request: Request, job_id: str) -> Response:
+    """Deliver an ended job's callback again, with the same event id."""
+    services, caller = await caller_of(request)
+    return await _job(services, request, await services.jobs.resend_callback(await services.jobs.get(caller, job_id)))
 
 
 @router.post("/jobs/{job_id}/cancel", **described(Job, headers=(PREFER,)))

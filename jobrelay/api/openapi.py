@@ -41,7 +41,8 @@ def described(
     }
     extra: dict[str, Any] = {"parameters": list(headers)} if headers else {}
     if body:
-        extra["requestBody"] = {"required": True, **_content(body)}
+        raw = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+        extra["requestBody"] = {"required": True, **(raw if body is bytes else _content(body))}
     return {"responses": responses, "openapi_extra": extra, "status_code": statuses[0]}
 
 

@@ -1,4 +1,4 @@
-"""Routes for reviews, provider accounts and unmatched events."""
+"""Routes for reviews, provider accounts, unmatched events, erasure and callback secrets."""
 
 from typing import Annotated
 
@@ -6,8 +6,9 @@ from fastapi import APIRouter, Query, Request, Response
 
 from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of
 from jobrelay.api.openapi import described
-from jobrelay.schemas.requests import ReviewDecision
-from jobrelay.schemas.views import Page, ProviderAccount, Review, UnmatchedEvent
+from jobrelay.schemas.requests import ErasureRequest, ReviewDecision, RotationRequest
+from jobrelay.schemas.views import CallbackSecret, Page, ProviderAccount, Receipt, Review, UnmatchedEvent
+from jobrelay.service.access import require_writer, visible_tenant
 
 router = APIRouter(prefix="/v1", tags=["operations"])
 
@@ -60,3 +61,26 @@ async def list_unmatched_events(request: Request, cursor: RowCursor = None, limi
     """Verified webhooks that belong to no job, newest first."""
     services, caller = await caller_of(request)
     return answer(await services.providers.unmatched(caller, cursor, limit))
+
+
+@router.post("/erasures", **described(Receipt, body=ErasureRequest))
+async def erase(request: Request) -> Response:
+    """Erase a tenant's or a source's jobs, some hundreds at a time. Repeat it while `has_more` is true."""
+    services, caller = await caller_of(request)
+    return answer(await services.erasure.erase_many(caller, await body_of(request, ErasureRequest)))
+
+
+@router.get("/callback-secret", **described(CallbackSecret))
+async def get_callback_secret(request: Request, tenant: Tenant = None) -> Response:
+    """The secret that signs this tenant's callbacks."""
+    services, caller = await caller_of(request)
+    require_writer(caller)
+    return answer(await services.callback_secrets.current(visible_tenant(caller, tenant) or caller.tenant))
+
+
+@router.post("/callback-secret/rotate", **described(CallbackSecret, body=RotationRequest))
+async def rotate_callback_secret(request: Request, tenant: Tenant = None) -> Response:
+    """Make a new secret. For a day, callbacks carry a signature by the previous one too."""
+    services, caller = await caller_of(request)
+    generation = (await body_of(request, RotationRequest)).from_generation
+    return answer(await services.callback_secrets.rotate(visible_tenant(caller, tenant) or caller.tenant, generation))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from jobrelay.cli.options import Config, Json
+from jobrelay.schemas.states import KeyRole
 
 keys = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
 
@@ -24,6 +25,9 @@ def migrate(config: Config = None) -> None:
 def create_key(
     tenant: Annotated[str, typer.Option(help="Whose jobs the key makes and sees.")],
     operator: Annotated[bool, typer.Option("--operator", help="Let it see and steer all tenants' jobs.")] = False,
+    subscriber: Annotated[
+        bool, typer.Option("--subscriber", help="Let it read all tenants' jobs and files, and change nothing.")
+    ] = False,
     config: Config = None,
 ) -> None:
     """Print a new key, alone on standard output. It cannot be shown again."""
@@ -31,7 +35,10 @@ def create_key(
     from jobrelay.cli.setup import with_database
     from jobrelay.ledger import keys as stored
 
-    key_id, key = with_database(config, lambda database: stored.create_key(database, tenant, operator=operator))
+    if operator and subscriber:
+        raise typer.BadParameter("A key is an operator's or a subscriber's, not both.")
+    role: KeyRole = "operator" if operator else "subscriber" if subscriber else "tenant"
+    key_id, key = with_database(config, lambda database: stored.create_key(database, tenant, role))
     tell(f"Made {key_id} for the tenant {tenant}.")
     print(key)
 
@@ -46,8 +53,8 @@ def list_keys(config: Config = None, as_json: Json = False) -> None:
     found = with_database(config, stored.list_keys)
     if as_json:
         return print_json(found)
-    rows = [(key.key_id, key.tenant, "yes" if key.operator else "", key.created_at, key.revoked_at) for key in found]
-    return print_table(("key", "tenant", "operator", "created", "revoked"), rows, empty="No keys yet.")
+    rows = [(key.key_id, key.tenant, key.role, key.created_at, key.revoked_at) for key in found]
+    return print_table(("key", "tenant", "role", "created", "revoked"), rows, empty="No keys yet.")
 
 
 @keys.command("revoke")

@@ -36,6 +36,7 @@ def print_job(job: Job, timeline: Timeline | None = None) -> None:
             "provider job": job.provider_job_id and f"{job.provider_job_id} ({job.provider_status})",
             "attempt": job.attempt if job.attempt > 1 else None,
             "retry of": job.retry_of,
+            "erased": job.erased_at,
             "waits on": waiting and _WAITS[waiting.on],
             "next try": waiting and waiting.next_try_at,
             "last error": waiting and waiting.last_error,

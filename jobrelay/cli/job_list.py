@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from jobrelay.client.protocol import checked_key
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.identity import request_hash, request_key
+from jobrelay.schemas.identity import check_caller_key, request_hash, request_key
 from jobrelay.schemas.requests import JobRequest, complete_request
 
 PROBLEMS_SHOWN_MAX = 20
@@ -73,4 +72,4 @@ def _parse(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
     if type(key) not in (str, int, type(None)):
         raise JobrelayError("Its `key` must be text or a whole number.")
     complete_request(request)
-    return Line(number, request, None if key is None else checked_key(str(key)))
+    return Line(number, request, None if key is None else check_caller_key(str(key)))

@@ -24,6 +24,7 @@ def submit(
     action: Annotated[str | None, typer.Option(help="What is made from the source.")] = None,
     metadata: Annotated[str | None, typer.Option(metavar="JSON", help="Comes back with the job.")] = None,
     deadline_seconds: Annotated[float | None, typer.Option(help="Counted from now.")] = None,
+    callback_url: Annotated[str | None, typer.Option(help="Gets the completion event, signed.")] = None,
     provider_job_id: Annotated[str | None, typer.Option(help="Adopt this provider job.")] = None,
     file: Annotated[
         Path | None,
@@ -43,6 +44,7 @@ def submit(
         action=action,
         metadata=metadata,
         deadline_seconds=deadline_seconds,
+        callback_url=callback_url,
         provider_job_id=provider_job_id,
     )
     if file and (key or source):
@@ -131,6 +133,12 @@ def retry(job_id: JobId, wait: Wait = False, as_json: Json = False) -> None:
 def poll(job_id: JobId, wait: Wait = False, as_json: Json = False) -> None:
     """Read the job's status from its provider now."""
     _steer(job_id, "poll", wait, as_json, "completed")
+
+
+@app.command()
+def resend_callback(job_id: JobId, as_json: Json = False) -> None:
+    """Deliver an ended job's callback again. `show` lists each delivery."""
+    _steer(job_id, "resend-callback", False, as_json, "completed")
 
 
 @app.command()

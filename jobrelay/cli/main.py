@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jobrelay.cli import admin, demo, jobs, providers, review, servers, sim, tail
+from jobrelay.cli import admin, dead_letters, demo, erase, jobs, providers, replay, review, servers, sim, tail
 from jobrelay.schemas.errors import JobrelayError
 
 app = typer.Typer(
@@ -14,11 +14,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, servers.dev, servers.serve, admin.migrate, tail.tail, sim.sim):
+for command in (
+    demo.demo,
+    servers.dev,
+    servers.serve,
+    admin.migrate,
+    tail.tail,
+    replay.replay,
+    replay.recover,
+    erase.erase,
+    sim.sim,
+):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(review.app, name="review")
 app.add_typer(providers.app, name="providers")
+app.add_typer(dead_letters.app, name="dead-letters")
 app.add_typer(admin.keys, name="keys")
 
 

@@ -16,6 +16,7 @@ from jobrelay.adapters.registry import open_adapters
 from jobrelay.api.app import create_app
 from jobrelay.api.server import Front, listen, serve_http
 from jobrelay.cli.roles import ROLES
+from jobrelay.finalizer.copying import FileWriter
 from jobrelay.finalizer.finalizer import Finalizer
 from jobrelay.kafka.topics import check_topics
 from jobrelay.ledger import outbox
@@ -28,15 +29,16 @@ from jobrelay.service.services import Services
 from jobrelay.storage.open import open_store
 from jobrelay.streams.adopter import adopt_parked
 from jobrelay.streams.intake import Intake
-from jobrelay.streams.processor import process_records
+from jobrelay.streams.processor import Processor
 from jobrelay.streams.publisher import Publisher, check_marker
 from jobrelay.streams.receiver import Receiver
 from jobrelay.workers.account import Account
 from jobrelay.workers.lease_loop import LeaseLoop
 from jobrelay.workers.lookup import Lookup
+from jobrelay.workers.notifier import CALLS_PER_HOST, Notifier
 from jobrelay.workers.poller import Poller
 from jobrelay.workers.submitter import Submitter
-from jobrelay.workers.sweeper import sweep
+from jobrelay.workers.sweeper import Housekeeper, sweep
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class Process:
         self.ledger = Ledger(settings, {name: adapter.policy for name, adapter in self._adapters.items()})
         self.store = open_store(settings.storage)
         self._accounts = {name: Account(adapter, self.ledger) for name, adapter in self._adapters.items()}
+        self._writer = FileWriter(settings, self.store)
         self._needs_ledger = self._roles != {"receiver"}
         self._cleanup = AsyncExitStack()
         self._marker_read = asyncio.Event()
@@ -81,7 +84,7 @@ class Process:
         await supervise(loops, stop)
 
     def _checks(self) -> dict[str, Callable[[], Awaitable[None]]]:
-        kafka = partial(asyncio.to_thread, check_topics, self.settings.kafka, CHECK_SECONDS)
+        kafka = partial(asyncio.to_thread, check_topics, self.settings, CHECK_SECONDS)
         checks: dict[str, Callable[[], Awaitable[None]]] = {"kafka": kafka, "storage": self.store.check}
         return checks | {"database": partial(check_migrated, self.ledger.database)} if self._needs_ledger else checks
 
@@ -114,13 +117,13 @@ class Process:
         loops: dict[str, Loop] = {"signals": self.ledger.signals.run} if self._needs_ledger else {}
         api = webhooks = intake = None
         if roles & {"receiver", "poller"}:
-            intake = Intake(settings.kafka, self.store)
+            intake = Intake(settings.kafka, self.store, self._adapters)
             self._cleanup.push_async_callback(intake.close)
         if intake and "receiver" in roles:
             webhooks = Receiver(settings, self._adapters, intake)
             loops["signing secrets"] = self._fetch_signing_secrets
         if "api" in roles:
-            services = Services(settings, self.ledger, self.store, self._accounts)
+            services = Services(settings, self.ledger, self._writer, self._accounts)
             api, loops["waiter"] = create_app(services), services.waiter.run
         loops["http"] = partial(serve_http, Front(api, webhooks, self._readiness), listener)
         if "processor" in roles:
@@ -129,16 +132,23 @@ class Process:
             loops["publisher"] = Publisher(settings, self.ledger).run
         if roles & {"submitter", "sweeper"}:
             loops["marker check"] = self._watch_marker
+        if "sweeper" in roles:
+            loops["retention"] = self._after_marker(Housekeeper(self.ledger, self.store).run)
+        notifier = Notifier(settings, self.ledger.database)
+        self._cleanup.push_async_callback(notifier.close)
         for account in self._accounts.values():
-            loops |= self._account_loops(account, intake)
+            loops |= self._account_loops(account, intake, notifier)
         return loops
 
-    def _account_loops(self, account: Account, intake: Intake | None) -> dict[str, Loop]:
+    def _account_loops(self, account: Account, intake: Intake | None, notifier: Notifier) -> dict[str, Loop]:
         settings, roles, ledger = self.settings, self._roles, self.ledger
         lease_loop = partial(LeaseLoop, ledger, account.name, lease_seconds=settings.timing.lease_seconds)
         loops: dict[str, Loop] = {}
         if "submitter" in roles:
-            submitter, lookup = Submitter(settings, account), Lookup(settings, account, ledger.database)
+            submitter, lookup = (
+                Submitter(settings, account, ledger.database),
+                Lookup(settings, account, ledger.database),
+            )
             loops["submit"] = self._after_marker(lease_loop("submit", submitter.create, rate=account.creates).run)
             loops["cancel"] = lease_loop("cancel", submitter.cancel, rate=account.reads).run
             loops["lookup"] = lease_loop("lookup", lookup.look_up).run
@@ -147,10 +157,12 @@ class Process:
             loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
         if "finalizer" in roles:
             loops["copy"] = lease_loop(
-                "copy", Finalizer(settings, account.adapter, self.store, account.read).finalize
+                "copy", Finalizer(settings, account.adapter, self._writer, account.read).finalize
             ).run
+        if "notifier" in roles:
+            loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
         if "sweeper" in roles:
-            loops["sweep"] = self._after_marker(lease_loop("sweep", partial(sweep, self.store), concurrency=8).run)
+            loops["sweep"] = self._after_marker(lease_loop("sweep", partial(sweep, self.store), concurrency=32).run)
         if "processor" in roles:
             loops["adopt"] = partial(adopt_parked, ledger, account.name, account.adapter.account.adopt_into)
         return {f"{name} ({account.name})": loop for name, loop in loops.items()}
@@ -161,7 +173,7 @@ class Process:
 
         async def run(stop: asyncio.Event) -> None:
             async def step() -> float:
-                await consume(self.settings.kafka, partial(process_records, self.ledger), stop)
+                await consume(self.settings.kafka, Processor(self.ledger).process, stop)
                 return 0
 
             await repeat("The processor", step, Alarm(), stop)

@@ -75,6 +75,7 @@ def _print(review: "Review", as_json: bool) -> None:
             "actions": ", ".join(review.actions) or None,
             "recommended": None if resolution else review.recommended,
             "resolved": resolution and f"{resolution.action or 'closed'} by {resolution.by}: {resolution.reason}",
+            "corrected job": resolution and resolution.corrected_job_id,
         }
     )
     if review.candidates:

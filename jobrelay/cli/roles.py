@@ -2,7 +2,7 @@
 
 from jobrelay.schemas.errors import JobrelayError
 
-ROLES = ("api", "receiver", "submitter", "poller", "processor", "finalizer", "publisher", "sweeper")
+ROLES = ("api", "receiver", "submitter", "poller", "processor", "finalizer", "publisher", "notifier", "sweeper")
 
 
 def parse_roles(text: str | None) -> tuple[str, ...]:

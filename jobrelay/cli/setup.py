@@ -48,7 +48,7 @@ async def prepare_servers(settings: Settings) -> list[str]:
     store = open_store(settings.storage)
     try:
         migrations = await migrate(Database(settings))
-        topics = await asyncio.to_thread(create_topics, settings.kafka)
+        topics = await asyncio.to_thread(create_topics, settings)
         await store.prepare()
     finally:
         await store.close()

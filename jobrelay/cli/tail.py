@@ -19,12 +19,14 @@ def tail(
 
     from jobrelay.cli.output import plain
     from jobrelay.cli.setup import settings_for_command
-    from jobrelay.kafka.reader import read_topic
-    from jobrelay.kafka.topics import COMPLETIONS, topic
+    from jobrelay.kafka.reader import read_topics
+    from jobrelay.kafka.topics import completion_topics
     from jobrelay.schemas.events import Completion
 
-    kafka = settings_for_command(config).kafka
-    for message in read_topic(kafka, topic(kafka, COMPLETIONS), from_start=from_start or not follow, follow=follow):
+    settings = settings_for_command(config)
+    for message in read_topics(
+        settings.kafka, completion_topics(settings), from_start=from_start or not follow, follow=follow
+    ):
         value = message.value() or b""
         event = msgspec.json.decode(value, type=Completion)
         job = event.data

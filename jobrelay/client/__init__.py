@@ -3,6 +3,7 @@
 from jobrelay.client.asynchronous import AsyncClient
 from jobrelay.client.blocking import Client
 from jobrelay.client.protocol import ApiError, Unreachable, WaitTimeout
+from jobrelay.client.subscriber import Subscriber
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.events import Completion
 from jobrelay.schemas.views import Asset, Job
@@ -15,6 +16,7 @@ __all__ = [
     "Completion",
     "Job",
     "JobrelayError",
+    "Subscriber",
     "Unreachable",
     "WaitTimeout",
 ]

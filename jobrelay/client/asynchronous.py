@@ -52,6 +52,15 @@ class AsyncClient:
             raise_for_problem(await self._with_retries(fetch))
         return saving.path
 
+    async def upload(self, path: str | os.PathLike[str], key: str | None = None) -> Asset:
+        async def blocks() -> AsyncIterator[bytes]:
+            with open(path, "rb") as file:
+                while block := await asyncio.to_thread(file.read, 1024 * 1024):
+                    yield block
+
+        call = calls.upload(key)
+        return call.read(await self._with_retries(lambda: self._http.send(call.request(self._http, blocks()))))
+
     async def send(self, call: Call[Answer]) -> Answer:
         request = call.request(self._http)
         return call.read(await self._with_retries(lambda: self._http.send(request)))

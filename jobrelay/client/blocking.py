@@ -56,6 +56,16 @@ class Client:
             raise_for_problem(self._with_retries(fetch))
         return saving.path
 
+    def upload(self, path: str | os.PathLike[str], key: str | None = None) -> Asset:
+        """Store an input file, for `{"$asset": asset.asset_id}`. With a key, a repeat returns the same asset."""
+        call = calls.upload(key)
+
+        def post() -> httpx.Response:
+            with open(path, "rb") as file:
+                return self._http.send(call.request(self._http, file))
+
+        return call.read(self._with_retries(post))
+
     def send(self, call: Call[Answer]) -> Answer:
         """Make any request in `jobrelay.client.calls`."""
         request = call.request(self._http)

@@ -5,7 +5,18 @@ from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
 
 from jobrelay.client.protocol import Call
-from jobrelay.schemas.views import Job, Page, ProviderAccount, Review, Timeline, UnmatchedEvent
+from jobrelay.schemas.views import (
+    Asset,
+    CallbackSecret,
+    Job,
+    Link,
+    Page,
+    ProviderAccount,
+    Receipt,
+    Review,
+    Timeline,
+    UnmatchedEvent,
+)
 
 
 class SourceVersion(TypedDict):
@@ -21,6 +32,7 @@ class JobOptions(TypedDict, total=False):
     action: str | None
     metadata: Mapping[str, Any] | None
     deadline_seconds: float | None
+    callback_url: str | None
 
 
 def segment(text: str) -> str:
@@ -42,7 +54,7 @@ def get(job_id: str, wait_seconds: int = 0) -> Call[Job]:
 
 
 def steer(job_id: str, verb: str) -> Call[Job]:
-    """`verb` is cancel, retry or poll."""
+    """`verb` is cancel, retry, poll or resend-callback."""
     return Call("POST", f"/v1/jobs/{segment(job_id)}/{verb}", Job)
 
 
@@ -82,3 +94,31 @@ def steer_provider(name: str, verb: str) -> Call[ProviderAccount]:
 
 def unmatched_events(**filters: Any) -> Call[Page[UnmatchedEvent]]:
     return Call("GET", "/v1/unmatched-events", Page[UnmatchedEvent], filters)
+
+
+def upload(key: str | None) -> Call[Asset]:
+    return Call("POST", "/v1/files", Asset, key=key)
+
+
+def link(asset_id: str, expires_in_seconds: int = 3600) -> Call[Link]:
+    return Call("POST", f"/v1/assets/{segment(asset_id)}/link", Link, body={"expires_in_seconds": expires_in_seconds})
+
+
+def erase_job(job_id: str) -> Call[Receipt]:
+    return Call("DELETE", f"/v1/jobs/{segment(job_id)}", Receipt)
+
+
+def erase(tenant: str, source_id: str | None = None) -> Call[Receipt]:
+    return Call("POST", "/v1/erasures", Receipt, body={"tenant": tenant, "source_id": source_id})
+
+
+def callback_secret() -> Call[CallbackSecret]:
+    return Call("GET", "/v1/callback-secret", CallbackSecret)
+
+
+def rotate_callback_secret(from_generation: int) -> Call[CallbackSecret]:
+    return Call("POST", "/v1/callback-secret/rotate", CallbackSecret, body={"from_generation": from_generation})
+
+
+def erase_upload(asset_id: str) -> Call[Receipt]:
+    return Call("DELETE", f"/v1/assets/{segment(asset_id)}", Receipt)

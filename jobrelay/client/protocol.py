@@ -11,6 +11,7 @@ import msgspec
 
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.identity import check_caller_key
 from jobrelay.schemas.views import Job, Problem
 
 Answer = TypeVar("Answer")
@@ -45,7 +46,7 @@ class WaitTimeout(JobrelayError, TimeoutError):
 
 @dataclass(frozen=True)
 class Call(Generic[Answer]):
-    """One request. Every call of the API is idempotent, so any of them may be sent again."""
+    """One request. Sending any of them again pays nothing twice."""
 
     method: str
     path: str
@@ -55,17 +56,17 @@ class Call(Generic[Answer]):
     key: str | None = None
     wait_seconds: int = 0
 
-    def request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
-        headers = {"Content-Type": "application/json"}
+    def request(self, http: httpx.Client | httpx.AsyncClient, file: Any = None) -> httpx.Request:
+        headers = {} if self.body is None else {"Content-Type": "application/json"}
         if self.key is not None:
-            headers["Idempotency-Key"] = checked_key(self.key)
+            headers["Idempotency-Key"] = check_caller_key(self.key)
         if self.wait_seconds:
             headers["Prefer"] = f"wait={self.wait_seconds}"
         return http.build_request(
             self.method,
             self.path,
             params={name: value for name, value in self.query.items() if value is not None},
-            content=None if self.body is None else msgspec.json.encode(self.body),
+            content=file if self.body is None else msgspec.json.encode(self.body),
             headers=headers,
             timeout=ANSWER_SECONDS + self.wait_seconds,
         )
@@ -76,12 +77,6 @@ class Call(Generic[Answer]):
             return msgspec.json.decode(response.content, type=self.answer)
         except msgspec.DecodeError as error:
             raise JobrelayError(f"The answer from {response.url.host} is not jobrelay's: {error}.") from None
-
-
-def checked_key(key: str) -> str:
-    if not (key.isascii() and key.isprintable() and 0 < len(key) <= 255 and key == key.strip()):
-        raise JobrelayError("A key is 1 to 255 printable ASCII characters, with no space at either end.")
-    return key
 
 
 def raise_for_problem(response: httpx.Response) -> None:

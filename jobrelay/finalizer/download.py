@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 import httpx
 
 from jobrelay.finalizer.media import label
-from jobrelay.finalizer.problems import FileRefused, LinkDead, too_large
+from jobrelay.finalizer.problems import FileRefused, FileTooLarge, LinkDead
 from jobrelay.runtime.http import CallFailed, GuardedClient
 
 RESUMES_MAX = 20
@@ -68,7 +68,7 @@ class Download:
         self.declared_type = label(headers.get("content-type"))
         self._length = int(headers["content-length"]) if "content-length" in headers else None
         if (self._length or 0) > self._bytes_max:
-            raise too_large(self._bytes_max)
+            raise FileTooLarge(self._bytes_max)
         etag = headers.get("etag")
         self._version = etag if etag and not etag.startswith("W/") else headers.get("last-modified")
         # We ask for no encoding, but object stores send whatever the object was uploaded with.

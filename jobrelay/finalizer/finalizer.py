@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from jobrelay.adapters.base import Adapter, Record
+from jobrelay.finalizer.copying import FileWriter
 from jobrelay.finalizer.output_copy import OutputCopy
 from jobrelay.finalizer.problems import FileRefused, LinkDead
 from jobrelay.ledger.leases import Claim
@@ -11,7 +12,7 @@ from jobrelay.schemas.facts import HostNotAllowed, OutputLost, Report
 from jobrelay.schemas.records import JobError, Latch
 from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText
-from jobrelay.storage.base import ObjectMissing, Store, read_whole
+from jobrelay.storage.base import ObjectMissing, read_whole
 
 # A link that its provider still lists may just not be served yet. These tries span about half a minute.
 LISTED_BUT_GONE_TRIES = 6
@@ -22,12 +23,12 @@ class Finalizer:
         self,
         settings: Settings,
         adapter: Adapter,
-        store: Store,
+        writer: FileWriter,
         read_status: Callable[[str], Awaitable[Record]],
     ) -> None:
         self._settings = settings
         self._adapter = adapter
-        self._store = store
+        self._writer = writer
         self._read_status = read_status
 
     async def finalize(self, claim: Claim) -> Report:
@@ -35,7 +36,7 @@ class Finalizer:
         row, task = claim.job.row, claim.job.task("copy")
         if row.latch is None or row.provider_job_id is None or task is None:
             raise RuntimeError(f"{row.job_id} has a copy task and no latched end")
-        copy = OutputCopy(self._settings, self._adapter, self._store, claim, row.latch)
+        copy = OutputCopy(self._settings, self._adapter, self._writer, claim, row.latch)
         try:
             output = await self._latched_output(row.latch)
             try:
@@ -63,6 +64,6 @@ class Finalizer:
         if latch.payload_key is None:
             return latch.output
         try:
-            return self._adapter.parse(await read_whole(self._store, latch.payload_key)).observation.output
+            return self._adapter.parse(await read_whole(self._writer.store, latch.payload_key)).observation.output
         except ObjectMissing:
             return None

@@ -10,7 +10,7 @@ import msgspec
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.outputs import OutputFile, replace_at
 from jobrelay.finalizer import media
-from jobrelay.finalizer.copying import Stored, store_file
+from jobrelay.finalizer.copying import FileWriter, Stored
 from jobrelay.finalizer.download import Download
 from jobrelay.finalizer.inline import decode_inline
 from jobrelay.finalizer.problems import FileRefused, LinkDead
@@ -24,7 +24,7 @@ from jobrelay.schemas.records import AssetRow, Latch
 from jobrelay.schemas.render import absolute_links, asset_path
 from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText, parse_exactly
-from jobrelay.storage.base import Store, one_chunk
+from jobrelay.storage.base import one_chunk
 
 FILES_AT_ONCE = 4
 FILE_TRIES = 3
@@ -33,9 +33,9 @@ FILE_TRIES = 3
 class OutputCopy:
     """One lease's work. Its keys hold the lease id, so a worker that has lost its lease overwrites nothing."""
 
-    def __init__(self, settings: Settings, adapter: Adapter, store: Store, claim: Claim, latch: Latch) -> None:
+    def __init__(self, settings: Settings, adapter: Adapter, writer: FileWriter, claim: Claim, latch: Latch) -> None:
         self._adapter = adapter
-        self._store = store
+        self._writer = writer
         self._claim = claim
         self._latch = latch
         self._settings = settings
@@ -61,7 +61,7 @@ class OutputCopy:
         if len(encoded) > INLINE_BYTES_MAX:
             # Its bytes are served as they are, so its links get their origin now.
             whole = absolute_links(encoded.decode(), {asset.asset_id for asset in assets}, self._settings.api_url)
-            document = await self._put(one_chunk(whole.encode()), lambda _: "application/json")
+            document = await self._put(one_chunk(whole.encode()), None)
             assets.append(self._asset(document, None))
             inline = None
         has_strays = self._written > len(assets)
@@ -128,23 +128,16 @@ class OutputCopy:
         async with aclosing(download.chunks()) as chunks:
             return await self._put(chunks, type_of)
 
-    async def _put(self, chunks: AsyncIterator[bytes], type_of: Callable[[bytes], str]) -> Stored:
+    async def _put(self, chunks: AsyncIterator[bytes], type_of: Callable[[bytes], str] | None) -> Stored:
+        """Without `type_of` it is our own JSON, which needs no checks."""
         key = f"{self._key_start}-{self._written}"
         self._written += 1
-        return await store_file(self._store, key, chunks, type_of, self._limits.file_bytes_max)
+        if type_of is None:
+            return await self._writer.write_unchecked(key, chunks, "application/json")
+        return await self._writer.write(key, chunks, type_of)
 
     def _asset(self, stored: Stored, position: int | None) -> AssetRow:
-        row = self._claim.job.row
-        return AssetRow(
-            asset_id=new_id("ast"),
-            job_id=row.job_id,
-            tenant=row.tenant,
-            position=position,
-            key=stored.key,
-            content_type=stored.content_type,
-            size=stored.size,
-            sha256=stored.sha256,
-        )
+        return stored.as_asset(new_id("ast"), self._claim.job_id, self._claim.job.row.tenant, position)
 
 
 def _named_type(path: str) -> str | None:

@@ -15,5 +15,6 @@ class LinkDead(JobrelayError):
         self.is_gone = is_gone
 
 
-def too_large(bytes_max: int) -> FileRefused:
-    return FileRefused(f"A file is over limits.file_bytes_max ({bytes_max} bytes).")
+class FileTooLarge(FileRefused):
+    def __init__(self, bytes_max: int) -> None:
+        super().__init__(f"A file is over limits.file_bytes_max ({bytes_max} bytes).")

@@ -31,14 +31,16 @@ def producer_options(kafka: KafkaSettings) -> dict[str, Any]:
     }
 
 
-def open_reader(kafka: KafkaSettings, *, committed: bool = True) -> Consumer:
+def open_reader(kafka: KafkaSettings, *, committed: bool = True, group: str | None = None) -> Consumer:
     """A consumer for assigned partitions. It joins no group and stores no offset."""
     options = {
-        "group.id": f"{kafka.topic_prefix}.reader",
+        "group.id": group or f"{kafka.topic_prefix}.reader",
         "enable.auto.commit": False,
         "enable.partition.eof": True,
         "auto.offset.reset": "earliest",
         "isolation.level": "read_committed" if committed else "read_uncommitted",
         "fetch.wait.max.ms": 100,
+        "fetch.queue.backoff.ms": 10,  # The default idles a second whenever the local queue has filled.
+        "queued.max.messages.kbytes": 32 * 1024,
     }
     return Consumer(client_options(kafka) | options)

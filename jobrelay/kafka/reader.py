@@ -1,37 +1,135 @@
-"""Reads a whole topic's committed records, outside any consumer group."""
+"""Reads committed records outside any consumer group. Every call here blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from msgspec import Struct
 
 from jobrelay.kafka.clients import open_reader
 from jobrelay.kafka.topics import ADMIN_SECONDS, unavailable
-from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.settings import KafkaSettings
 
+BATCH_RECORDS = 4000
+POLL_SECONDS = 0.1
+QUIET_POLLS_MAX = 300
+_NEVER = 2**62
 
-def read_topic(kafka: KafkaSettings, name: str, *, from_start: bool = True, follow: bool = False) -> Iterator[Message]:
-    """Blocks. Without `follow`, it ends once it has reached the end of each partition."""
-    reader = open_reader(kafka)
+
+class Bounds(Struct, frozen=True, kw_only=True):
+    since: datetime | None = None
+    until: datetime | None = None
+    partition: int | None = None
+    from_offset: int = 0
+    to_offset: int | None = None  # The last one to read.
+
+
+class Span(Struct, frozen=True):
+    topic: str
+    partition: int
+    start: int
+    end: int  # The first offset not to read.
+
+
+@contextmanager
+def _reading(kafka: KafkaSettings) -> Iterator[Consumer]:
     try:
-        found = reader.list_topics(name, timeout=ADMIN_SECONDS).topics[name]
-        if found.error:
-            raise JobrelayError(f"Cannot read the topic {name}: {found.error.str()}. Has `jobrelay migrate` run?")
-        offset = OFFSET_BEGINNING if from_start else OFFSET_END
-        reader.assign([TopicPartition(name, partition, offset) for partition in found.partitions])
-        unfinished: set[int | None] = set(found.partitions)
-        while follow or unfinished:
-            message = reader.poll(0.5)
-            if message is None:
-                continue
-            error = message.error()
-            if error is None:
-                yield message
-            elif error.code() == KafkaError._PARTITION_EOF:
-                unfinished.discard(message.partition())
-            else:
-                raise KafkaException(error)
+        with closing(open_reader(kafka)) as reader:
+            yield reader
     except KafkaException as error:
         raise unavailable(error) from None
-    finally:
-        reader.close()
+
+
+def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = None) -> list[Span]:
+    """What each partition holds now, within the bounds."""
+    bounds = bounds or Bounds()
+    spans = []
+    with _reading(kafka) as reader:
+        for name in names:
+            found = reader.list_topics(name, timeout=ADMIN_SECONDS).topics[name]
+            if found.error:
+                raise JobrelayError(f"Cannot read the topic {name}: {found.error.str()}. Has `jobrelay migrate` run?")
+            if bounds.partition not in (None, *found.partitions):
+                raise JobrelayError(f"{name} has partitions 0 to {len(found.partitions) - 1}.")
+            chosen = sorted(found.partitions) if bounds.partition is None else [bounds.partition]
+            spans += [_span(reader, name, partition, bounds) for partition in chosen]
+    return spans
+
+
+def _span(reader: Consumer, name: str, partition: int, bounds: Bounds) -> Span:
+    first, end = _watermarks(reader, name, partition)
+
+    def offset_at(moment: datetime) -> int:
+        asked = TopicPartition(name, partition, max(0, int(moment.timestamp() * 1000)))
+        offset: int = reader.offsets_for_times([asked], timeout=ADMIN_SECONDS)[0].offset
+        return end if offset < 0 else offset
+
+    start = max(first, bounds.from_offset, offset_at(bounds.since) if bounds.since else 0)
+    last = _NEVER if bounds.to_offset is None else bounds.to_offset
+    return Span(
+        name, partition, start, max(start, min(end, last + 1, offset_at(bounds.until) if bounds.until else end))
+    )
+
+
+def _watermarks(reader: Consumer, name: str, partition: int) -> tuple[int, int]:
+    offsets = reader.get_watermark_offsets(TopicPartition(name, partition), timeout=ADMIN_SECONDS)
+    if offsets is None:
+        raise Unavailable(f"Kafka is unavailable: it did not say where {name} begins and ends")
+    return offsets
+
+
+def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Message]]:
+    """Batches, in order within each partition."""
+    ends = {(span.topic, span.partition): span.end for span in spans if span.start < span.end}
+    following, quiet_polls = _NEVER in ends.values(), 0
+    with _reading(kafka) as reader:
+        reader.assign([TopicPartition(it.topic, it.partition, it.start) for it in spans if it.start < it.end])
+        while ends:
+            messages = reader.consume(BATCH_RECORDS, POLL_SECONDS)
+            quiet_polls = 0 if messages or following else quiet_polls + 1
+            if quiet_polls > QUIET_POLLS_MAX:
+                raise Unavailable("Kafka is unavailable: it stopped sending records")
+            batch = []
+            for message in messages:
+                place, error = (message.topic() or "", message.partition() or 0), message.error()
+                if error and error.code() != KafkaError._PARTITION_EOF:
+                    raise KafkaException(error)
+                offset, end = message.offset() or 0, ends.get(place, 0)
+                if not error and offset < end:
+                    batch.append(message)
+                # An open transaction holds the readable end back, so reaching that is not enough.
+                if end and offset + (not error) >= end:
+                    del ends[place]
+                    reader.pause([TopicPartition(*place)])
+            if batch:
+                yield batch
+
+
+def read_topics(
+    kafka: KafkaSettings, names: Sequence[str], *, from_start: bool = True, follow: bool = False
+) -> Iterator[Message]:
+    spans = [
+        Span(span.topic, span.partition, span.start if from_start else span.end, _NEVER if follow else span.end)
+        for span in plan(kafka, names)
+    ]
+    for batch in read_spans(kafka, spans):
+        yield from batch
+
+
+def oldest_time(kafka: KafkaSettings, name: str) -> datetime | None:
+    """How far back a topic reaches: the time of its oldest record."""
+    firsts = [Span(name, it.partition, it.start, min(it.end, it.start + 16)) for it in plan(kafka, [name])]
+    stamps = [message.timestamp()[1] for batch in read_spans(kafka, firsts) for message in batch]
+    return datetime.fromtimestamp(min(stamps) / 1000, UTC) if stamps else None
+
+
+def unread_and_deleted(kafka: KafkaSettings, group: str, name: str, partition: int) -> range:
+    """The offsets that retention removed before this group had read them."""
+    try:
+        with closing(open_reader(kafka, group=group)) as reader:
+            committed = reader.committed([TopicPartition(name, partition)], timeout=ADMIN_SECONDS)[0].offset
+            return range(max(committed, 0), _watermarks(reader, name, partition)[0])
+    except KafkaException as error:
+        raise unavailable(error) from None

@@ -1,20 +1,25 @@
 """Our topics: their names, and making them."""
 
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
 from jobrelay.kafka.clients import client_options
 from jobrelay.schemas.errors import JobrelayError, Unavailable
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.schemas.settings import KafkaSettings, Settings
 
 ADMIN_SECONDS = 10
 REPLICAS_WANTED = 3
+SEGMENT_MS = 86_400_000
 
 EVENTS = "provider-events"
 TRANSITIONS = "transitions"
 COMPLETIONS = "completions"
 MARKERS = "publisher-markers"
+PROCESSOR_GROUP = "processor"
 
 
 def topic(kafka: KafkaSettings, stream: str) -> str:
@@ -26,17 +31,42 @@ def unavailable(error: KafkaException | KafkaError) -> Unavailable:
     return Unavailable(f"Kafka is unavailable: {cause.str()}")
 
 
-def _configs(kafka: KafkaSettings) -> dict[str, dict[str, str]]:
+def completion_topic(settings: Settings, tenant: str) -> str:
+    own = settings.tenants.get(tenant)
+    return (own and own.completions_topic) or topic(settings.kafka, COMPLETIONS)
+
+
+def completion_topics(settings: Settings) -> list[str]:
+    return sorted({completion_topic(settings, tenant) for tenant in ("", *settings.tenants)})
+
+
+def copies_expire_at(kafka: KafkaSettings, written_at: datetime) -> datetime:
+    """Kafka deletes whole segments, so a record may outlive the retention by one segment's span."""
+    return written_at + timedelta(days=kafka.retention_days, milliseconds=SEGMENT_MS)
+
+
+def _configs(settings: Settings, extra: Sequence[str] = ()) -> dict[str, dict[str, str]]:
+    kafka = settings.kafka
     kept = {"cleanup.policy": "delete", "retention.ms": str(int(kafka.retention_days * 86_400_000))}
+    kept["segment.ms"] = str(SEGMENT_MS)
     # Compacted, so that the last marker outlives any idle spell.
     compacted = {"cleanup.policy": "compact", "segment.bytes": str(64 * 1024 * 1024)}
-    logs = {topic(kafka, stream): kept for stream in (EVENTS, TRANSITIONS, COMPLETIONS)}
+    logs = dict.fromkeys([topic(kafka, EVENTS), topic(kafka, TRANSITIONS), *completion_topics(settings), *extra], kept)
     return logs | {topic(kafka, MARKERS): compacted}
 
 
-def create_topics(kafka: KafkaSettings) -> list[str]:
-    """Create what is missing, and set each topic's retention. Returns the names of the new ones. Blocks."""
-    admin, configs = AdminClient(client_options(kafka)), _configs(kafka)
+def own_topics(settings: Settings) -> list[str]:
+    return list(_configs(settings))
+
+
+def create_topics(settings: Settings, only: str | None = None) -> list[str]:
+    """Create what is missing, and set each topic's retention. Returns the names of the new ones. Blocks.
+
+    `only` is a topic of someone else's, which is made if it is missing and otherwise left alone.
+    """
+    kafka = settings.kafka
+    admin = AdminClient(client_options(kafka))
+    configs = {only: _configs(settings, [only])[only]} if only else _configs(settings)
     try:
         cluster = admin.list_topics(timeout=ADMIN_SECONDS)
         replicas = kafka.replicas or min(REPLICAS_WANTED, len(cluster.brokers))
@@ -51,7 +81,9 @@ def create_topics(kafka: KafkaSettings) -> list[str]:
             for name, config in configs.items()
             if name not in cluster.topics
         ]
-        old = [_retention_change(name, config) for name, config in configs.items() if name in cluster.topics]
+        old = [
+            _retention_change(name, config) for name, config in configs.items() if name in cluster.topics and not only
+        ]
         answers = [
             *(admin.create_topics(new, operation_timeout=ADMIN_SECONDS).values() if new else ()),
             *(admin.incremental_alter_configs(old, request_timeout=ADMIN_SECONDS).values() if old else ()),
@@ -70,11 +102,11 @@ def _retention_change(name: str, config: dict[str, str]) -> ConfigResource:
     return ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries)
 
 
-def check_topics(kafka: KafkaSettings, timeout_seconds: float) -> None:
+def check_topics(settings: Settings, timeout_seconds: float) -> None:
     """Blocks."""
     try:
-        present = AdminClient(client_options(kafka)).list_topics(timeout=timeout_seconds).topics
+        present = AdminClient(client_options(settings.kafka)).list_topics(timeout=timeout_seconds).topics
     except KafkaException as error:
         raise unavailable(error) from None
-    if missing := [name for name in _configs(kafka) if name not in present]:
+    if missing := [name for name in _configs(settings) if name not in present]:
         raise JobrelayError(f"Kafka lacks the topics {', '.join(missing)}. Run `jobrelay migrate`.")

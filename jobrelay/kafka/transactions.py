@@ -7,11 +7,11 @@ import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from jobrelay.kafka.clients import open_reader, producer_options
-from jobrelay.kafka.topics import MARKERS, topic, unavailable
+from jobrelay.kafka.topics import COMPLETIONS, MARKERS, completion_topic, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing
 from jobrelay.schemas.marker import Marker
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.schemas.settings import KafkaSettings, Settings
 
 CALL_SECONDS = 10
 # A dead publisher's open transaction holds readers back this long, unless a successor fences it first.
@@ -24,8 +24,9 @@ _CONTENT_TYPES = {"completions": "application/cloudevents+json", "transitions": 
 class TransactionalWriter:
     """Making one fences every earlier one. After any error it is closed, and must not be used again."""
 
-    def __init__(self, kafka: KafkaSettings, ledger_id: str) -> None:
-        self._kafka = kafka
+    def __init__(self, settings: Settings, ledger_id: str) -> None:
+        self._settings = settings
+        self._kafka = kafka = settings.kafka
         options = {
             "transactional.id": f"{kafka.topic_prefix}.publisher.{ledger_id}",
             "transaction.timeout.ms": TRANSACTION_SECONDS * 1000,
@@ -50,7 +51,9 @@ class TransactionalWriter:
                     "type": event.type,
                     "content-type": _CONTENT_TYPES[event.stream],
                 }
-                producer.produce(topic(kafka, event.stream), event.value, event.job_id, headers=headers)  # type: ignore[arg-type]
+                is_completion = event.stream == COMPLETIONS
+                name = completion_topic(self._settings, event.tenant) if is_completion else topic(kafka, event.stream)
+                producer.produce(name, event.value, event.job_id, headers=headers)  # type: ignore[arg-type]
             producer.produce(topic(kafka, MARKERS), msgspec.json.encode(marker), b"marker", partition=0)
             producer.commit_transaction(CALL_SECONDS)
         except KafkaException as error:

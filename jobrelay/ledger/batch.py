@@ -12,8 +12,9 @@ from jobrelay.schemas.decide import decide
 from jobrelay.schemas.events import Outgoing, completion_event, transition_event
 from jobrelay.schemas.facts import Fact
 from jobrelay.schemas.policy import Policy
-from jobrelay.schemas.records import JobRecord, TimelineEntry
+from jobrelay.schemas.records import JobRecord, JobRow, TimelineEntry
 from jobrelay.schemas.rules.draft import Changes
+from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
 
@@ -30,61 +31,68 @@ def as_json(rows: Iterable[Any]) -> str:
 
 
 class JobBatch:
-    def __init__(self, transaction: Transaction, policy_of: Callable[[str], Policy], api_url: str) -> None:
+    def __init__(self, transaction: Transaction, policy_of: Callable[[str], Policy], settings: Settings) -> None:
         self.transaction = transaction
         self.policy_of = policy_of
         self.jobs: dict[str, JobRecord] = {}
-        self._api_url = api_url
+        self.timeline: list[TimelineEntry] = []
+        self._settings = settings
         self._stored: dict[str, JobRecord] = {}
         self._inputs: dict[str, JsonText] = {}
-        self._timeline: list[TimelineEntry] = []
         self._events: list[Outgoing] = []
 
     async def lock(self, job_ids: Collection[str]) -> None:
         if job_ids:
             await self.transaction.run("lock_jobs", job_ids=list(job_ids))
-            await self.load_locked(job_ids)
+            await self.load(job_ids)
 
-    async def load_locked(self, job_ids: Collection[str]) -> None:
+    async def load(self, job_ids: Collection[str]) -> None:
+        """For jobs that are locked already, or in a dry run."""
         ((records,),) = await self.transaction.rows("load_jobs", job_ids=list(job_ids))
         for job in decode_jobs(records):
             self._stored[job.row.job_id] = self.jobs[job.row.job_id] = job
 
-    def add_inserted(self, changes: Changes, job_input: JsonText | None) -> None:
+    def add_inserted(self, row: JobRow, job_input: JsonText | None) -> None:
         """Take in a new job whose row, and nothing else yet, this transaction has inserted."""
-        row = changes.job.row
-        self._stored[row.job_id] = JobRecord(row)
+        self._stored[row.job_id] = self.jobs[row.job_id] = JobRecord(row)
         if job_input is not None:
             self._inputs[row.job_id] = job_input
-        self._take(changes)
 
-    def apply(self, fact: Fact) -> JobRecord:
+    def apply(self, fact: Fact, *, announce: bool = True) -> JobRecord:
         """Raises what `decide` raises, and then changes nothing."""
         job = self.jobs[fact.job_id]
-        self._take(decide(job, fact, self.transaction.now, self.policy_of(job.row.provider)))
+        self.take(decide(job, fact, self.transaction.now, self.policy_of(job.row.provider)), announce=announce)
         return self.jobs[fact.job_id]
 
-    def _take(self, changes: Changes) -> None:
+    def take(self, changes: Changes, *, announce: bool = True) -> None:
         job = changes.job
-        events = []
-        for entry in changes.timeline:
-            if entry.state:
-                job_input = self._inputs.get(entry.job_id) if entry.state == "creating" else None
-                events.append(transition_event(job, entry, entry.state, job_input))
-                if is_end(entry.state):
-                    events.append(completion_event(job, entry.at, self._api_url))
+        if announce and changes.timeline:
+            self._events += list(self._events_of(job, changes.timeline))
         self.jobs[job.row.job_id] = job
-        self._timeline += changes.timeline
-        self._events += events
+        self.timeline += changes.timeline
+
+    def _events_of(self, job: JobRecord, entries: list[TimelineEntry]) -> Iterator[Outgoing]:
+        row, keep_inputs = job.row, self._settings.kafka.keep_inputs
+        for entry in entries:
+            if entry.state:
+                job_input = self._inputs.get(row.job_id) if entry.state == "creating" else None
+                yield transition_event(job, entry, job_input, keep_inputs=keep_inputs)
+                if is_end(entry.state):
+                    yield completion_event(job, self._settings.api_url)
+        if row.erased_at and not self.jobs[row.job_id].row.erased_at:
+            yield transition_event(job, entries[-1], None, keep_inputs=False)
 
     async def write(self) -> None:
         changed: dict[str, list[Any]] = {
             name: [] for name in ("jobs", "operations", "tasks", "finished_tasks", "reviews", "assets")
         }
+        erased = []
         for job_id, job in self.jobs.items():
             stored = self._stored[job_id]
             if job is stored:
                 continue
+            if job.row.erased_at and not stored.row.erased_at:
+                erased.append(job_id)
             if job.row != stored.row:
                 changed["jobs"].append(job.row)
             changed["operations"] += [new for new in job.operations if new not in stored.operations]
@@ -93,10 +101,12 @@ class JobBatch:
             changed["reviews"] += [new for new in job.reviews if new not in stored.reviews]
             changed["assets"] += job.assets[len(stored.assets) :]
         changed["inputs"] = [{"job_id": job_id, "input": text} for job_id, text in self._inputs.items()]
-        changed["timeline"] = self._timeline
+        changed["timeline"] = self.timeline
         if any(changed.values()):
             values = {name: as_json(rows) for name, rows in changed.items()}
             await self.transaction.run("write_changes", outbox=list(self._outbox_rows()), **values)
+        if erased:
+            await self.transaction.run("erase_contents", job_ids=erased)
 
     def _outbox_rows(self) -> Iterator[bytes]:
         start = size = 0

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from jobrelay.ledger.batch import JobBatch, as_json
 from jobrelay.schemas.decide import adopt, begin
+from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.facts import KeyReused, Superseded
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow
@@ -51,10 +52,13 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
     inserted = {job_id for (job_id,) in await transaction.rows("insert_jobs", jobs=as_json(rows))}
     holders = {key_of(row): row.job_id for row in rows if row.job_id in inserted}
     for key in holders:
-        batch.add_inserted(begun[key], first_by_key[key].input)
+        batch.add_inserted(begun[key].job.row, first_by_key[key].input)
+        batch.take(begun[key])
     if repeats := [row for row in rows if row.job_id not in inserted]:
         for tenant, kind, key_text, job_id in await transaction.rows("jobs_by_key", jobs=as_json(repeats)):
             holders[tenant, kind, key_text] = job_id
+    if len(holders) < len(rows):
+        raise Unavailable("jobrelay is halted until an operator runs `jobrelay recover`")
     superseded = await transaction.rows("newly_superseded", jobs=versioned) if has_versions else []
 
     await batch.lock({*holders.values(), *(job_id for job_id, _ in superseded), *also_lock} - inserted)

@@ -1,26 +1,29 @@
-"""Applying provider events to jobs. An event that fits no job is parked, and one that never can is a dead letter."""
+"""Applying provider events to jobs. An event that fits no job is parked."""
 
 import logging
 from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
+from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
 from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.creation import NewJob, create_jobs
 from jobrelay.ledger.database import Database, Transaction, isolating_bad_data
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
-from jobrelay.schemas.facts import Observed
+from jobrelay.schemas.facts import Observed, Replayed
 from jobrelay.schemas.identity import adopted_row
 from jobrelay.schemas.observation import Observation, ProviderEvent
-from jobrelay.schemas.text import clean_message
+from jobrelay.schemas.records import JobRow, TimelineEntry
 
 log = logging.getLogger(__name__)
 
 ADOPT = "adopt"
 ProviderId = tuple[str, str]
+Replay = Literal["report", "apply"]
 Seen = tuple[ProviderEvent, Observation]
 
 
@@ -33,34 +36,55 @@ async def jobs_by_provider_id(database: Database | Transaction, ids: Iterable[Pr
     return {(provider, provider_job_id): job_id for provider, provider_job_id, job_id in rows}
 
 
-async def apply_events(ledger: Ledger, events: list[Seen]) -> list[Exception | None]:
-    """Apply events in order. Returns, for each, the error that will always stop it. Safe to repeat."""
-    return await isolating_bad_data(partial(_apply, ledger), events) if events else []
+class Outcome(Struct, frozen=True, gc=False):
+    """What one event did. `job` is None if it fits none."""
+
+    job: JobRow | None
+    entries: list[TimelineEntry]
 
 
-async def _apply(ledger: Ledger, events: list[Seen]) -> list[Exception | None]:
-    errors: list[Exception | None] = [None] * len(events)
+async def apply_events(ledger: Ledger, events: list[Seen], replay: Replay | None = None) -> list[Outcome | Exception]:
+    """Apply events in order, live or replayed. An exception in the result is one that will always recur."""
+    return await isolating_bad_data(partial(_apply, ledger, replay), events) if events else []
+
+
+async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> list[Outcome | Exception]:
+    outcomes: list[Outcome | Exception] = []
     unmatched: list[Seen] = []
-    async with ledger.batch() as batch:
-        unnamed = ((event.provider, seen.provider_job_id) for event, seen in events if event.job_id is None)
-        bound = await jobs_by_provider_id(batch.transaction, unnamed)
-        job_ids = [event.job_id or bound.get((event.provider, seen.provider_job_id)) for event, seen in events]
-        await batch.lock({job_id for job_id in job_ids if job_id})
-        for index, (job_id, (event, seen)) in enumerate(zip(job_ids, events, strict=True)):
+    dry_run = replay == "report"
+    async with ledger.batch(dry_run=dry_run) as batch:
+        job_ids = await job_ids_of(batch.transaction, events)
+        await (batch.load if dry_run else batch.lock)({job_id for job_id in job_ids if job_id})
+        for job_id, (event, seen) in zip(job_ids, events, strict=True):
             job = batch.jobs.get(job_id) if job_id else None
             if job is None or job.row.provider != event.provider:
                 unmatched.append((event, seen))
+                outcomes.append(Outcome(None, []))
                 continue
+            told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
+            start = len(batch.timeline)
             try:
-                batch.apply(Observed(job.row.job_id, seen, event.source, event.attempt, event.echoed))
+                job = batch.apply(Replayed(*told, output_changed(event, seen)) if replay else Observed(*told))
+                outcomes.append(Outcome(job.row, batch.timeline[start:]))
             except Exception as error:
                 log.exception("Cannot apply an event to %s", job_id)
-                errors[index] = error
-        if unmatched:
+                outcomes.append(error)
+        if unmatched and not dry_run:
             await batch.transaction.run("park_events", events=as_json([_parked(*pair) for pair in unmatched]))
     for provider in {event.provider for event, _ in unmatched}:
         ledger.signals.emit(task_topic(ADOPT, provider))
-    return errors
+    return outcomes
+
+
+async def job_ids_of(database: Database | Transaction, events: list[Seen]) -> list[str | None]:
+    unnamed = ((event.provider, seen.provider_job_id) for event, seen in events if event.job_id is None)
+    bound = await jobs_by_provider_id(database, unnamed)
+    return [event.job_id or bound.get((event.provider, seen.provider_job_id)) for event, seen in events]
+
+
+def output_changed(event: ProviderEvent, seen: Observation) -> bool:
+    then = event.observation
+    return then is not None and then.state == seen.state and then.output != seen.output
 
 
 def _parked(event: ProviderEvent, seen: Observation) -> dict[str, object]:
@@ -95,11 +119,6 @@ async def settle_parked(ledger: Ledger, provider: str, adopt_into: str | None, l
         for job_id, seen in known:
             batch.apply(Observed(job_id, seen, "webhook"))
     return len(rows)
-
-
-async def add_dead_letters(database: Database, letters: list[tuple[bytes, str]]) -> None:
-    records, problems = [record for record, _ in letters], [clean_message(problem) for _, problem in letters]
-    await database.rows("add_dead_letters", records=records, problems=problems)
 
 
 async def list_unmatched(database: Database, before: int, limit: int) -> list[tuple[int, str, str, str, datetime]]:

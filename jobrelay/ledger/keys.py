@@ -1,12 +1,14 @@
-"""API keys. Only their hashes are kept; a key has 256 random bits, so a fast hash is enough."""
+"""API keys and callback secrets. Only a key's hash is kept; it has 256 random bits, so a fast hash is enough."""
 
 import hashlib
 import re
 import secrets
+from datetime import datetime
 
 from jobrelay.ledger.database import Database
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import NAME_PATTERN, new_id
+from jobrelay.schemas.states import KeyRole
 from jobrelay.schemas.views import ApiKey
 
 
@@ -14,7 +16,7 @@ def _sha256(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-async def create_key(database: Database, tenant: str, *, operator: bool) -> tuple[str, str]:
+async def create_key(database: Database, tenant: str, role: KeyRole) -> tuple[str, str]:
     """The new key's id, and the key, which cannot be read back."""
     if not re.fullmatch(NAME_PATTERN, tenant):
         raise JobrelayError(
@@ -22,7 +24,7 @@ async def create_key(database: Database, tenant: str, *, operator: bool) -> tupl
         )
     key_id, key = new_id("key"), f"jr_{secrets.token_hex(32)}"
     async with database.transaction() as transaction:
-        await transaction.run("add_key", key_id=key_id, sha256=_sha256(key), tenant=tenant, operator=operator)
+        await transaction.run("add_key", key_id=key_id, sha256=_sha256(key), tenant=tenant, role=role)
     return key_id, key
 
 
@@ -37,3 +39,13 @@ async def list_keys(database: Database) -> list[ApiKey]:
 
 async def revoke_key(database: Database, key_id: str) -> bool:
     return bool(await database.rows("revoke_key", key_id=key_id))
+
+
+async def callback_generation(database: Database, tenant: str) -> tuple[int, datetime | None]:
+    """The generation of a tenant's callback secret, and when it began."""
+    rows = await database.rows("callback_generation", tenant=tenant)
+    return rows[0] if rows else (1, None)
+
+
+async def rotate_callback_secret(database: Database, tenant: str, from_generation: int) -> None:
+    await database.rows("rotate_callback_secret", tenant=tenant, generation=from_generation)

@@ -18,6 +18,16 @@ from jobrelay.schemas.text import JsonText
 log = logging.getLogger(__name__)
 
 _NEED_INPUT: tuple[TaskKind, ...] = ("submit", "lookup")
+_ORDERS: dict[TaskKind, str] = {
+    "submit": "lock_due_by_lane",
+    "notify": "lock_due_by_lane",
+    "copy": "lock_due_by_expiry",
+}
+
+
+class Lanes(Struct, frozen=True):
+    claims_max: int  # From each lane that is not busy.
+    busy: list[str]
 
 
 class Claim(Struct, frozen=True, gc=False):
@@ -34,15 +44,28 @@ class Claim(Struct, frozen=True, gc=False):
 
 
 async def claim_tasks(
-    ledger: Ledger, provider: str, kind: TaskKind, limit: int, rate: Rate | None
+    ledger: Ledger, provider: str, kind: TaskKind, limit: int, rate: Rate | None = None, lanes: Lanes | None = None
 ) -> tuple[list[Claim], float]:
     """Lease up to `limit` due tasks. Also returns how long to wait before asking again."""
     limit = min(limit, int(rate.burst)) if rate else limit
+    # Twice the limit, so that a lane still fills a claim while another process has its oldest tasks locked.
+    lanes = lanes or Lanes(limit * 2, [])
     async with ledger.batch() as batch:
         transaction = batch.transaction
-        statement = "lock_due_submits" if kind == "submit" else "lock_due_tasks"
-        ((job_ids, next_due),) = await transaction.rows(statement, provider=provider, kind=kind, limit=limit)
-        wait_seconds = 0 if len(job_ids) == limit else IDLE_SECONDS if next_due is None else next_due
+        # A restored ledger may not name every object that was announced.
+        if kind == "sweep" and await transaction.rows("halted") != [(None,)]:
+            return [], IDLE_SECONDS
+        ((job_ids, next_due),) = await transaction.rows(
+            _ORDERS.get(kind, "lock_oldest_due"),
+            provider=provider,
+            kind=kind,
+            limit=limit,
+            lane_limit=lanes.claims_max,
+            busy_lanes=lanes.busy,
+        )
+        wait_seconds = (
+            0 if len(job_ids) >= min(limit, lanes.claims_max) else IDLE_SECONDS if next_due is None else next_due
+        )
         is_probe = False
         if job_ids and rate:
             grant = await take_tokens(transaction, rate, len(job_ids))
@@ -51,7 +74,7 @@ async def claim_tasks(
             job_ids, is_probe = job_ids[: grant.count], grant.is_probe
         if not job_ids:
             return [], wait_seconds
-        await batch.load_locked(job_ids)
+        await batch.load(job_ids)
         inputs: dict[str, JsonText] = (
             dict(await transaction.rows("load_inputs", job_ids=job_ids)) if kind in _NEED_INPUT else {}
         )

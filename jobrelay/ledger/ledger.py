@@ -27,7 +27,7 @@ class Ledger:
     def __init__(self, settings: Settings, policies: Mapping[str, Policy]) -> None:
         self.database = Database(settings)
         self.signals = Signals(self.database)
-        self._api_url = settings.api_url
+        self.settings = settings
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
         self._orphan_policy = Policy(settings.timing, deadline_seconds=86_400, has_webhooks=False)
@@ -45,10 +45,12 @@ class Ledger:
         return self._facts.submit(fact)
 
     @asynccontextmanager
-    async def batch(self) -> AsyncIterator[JobBatch]:
+    async def batch(self, *, dry_run: bool = False) -> AsyncIterator[JobBatch]:
         async with self.database.transaction() as transaction:
-            batch = JobBatch(transaction, self._policy_of, self._api_url)
+            batch = JobBatch(transaction, self._policy_of, self.settings)
             yield batch
+            if dry_run:
+                return
             await batch.write()
         batch.signal(self.signals)
 

@@ -1,12 +1,11 @@
 """Questions about jobs. They take no locks."""
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from jobrelay.ledger.batch import decode_jobs
 from jobrelay.ledger.database import Database
-from jobrelay.schemas.records import AssetRow, JobRecord
+from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import State
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import JobEvent
@@ -32,8 +31,9 @@ async def list_job_ids(database: Database, wanted: JobFilter, before: str | None
     return [job_id for (job_id,) in await database.rows("list_jobs", before=before, limit=limit, **asdict(wanted))]
 
 
-async def ended_among(database: Database, job_ids: list[str]) -> list[str]:
-    return [job_id for (job_id,) in await database.rows("ended_jobs", job_ids=job_ids)]
+async def job_progress(database: Database, job_ids: list[str]) -> list[tuple[str, bool, int]]:
+    """Each job's id, whether it has ended, and the id of its last timeline entry."""
+    return await database.rows("job_progress", job_ids=job_ids)
 
 
 async def current_job_id(database: Database, tenant: str, source_id: str, action: str) -> str | None:
@@ -48,11 +48,6 @@ async def job_input(database: Database, job_id: str) -> JsonText | None:
 
 async def timeline(database: Database, job_id: str, after: int = 0) -> list[JobEvent]:
     return [JobEvent(*row) for row in await database.rows("timeline", job_id=job_id, after=after)]
-
-
-async def asset(database: Database, asset_id: str) -> AssetRow | None:
-    rows = await database.rows("asset", asset_id=asset_id)
-    return msgspec.json.decode(rows[0][0], type=AssetRow) if rows else None
 
 
 async def list_review_ids(

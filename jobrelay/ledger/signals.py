@@ -10,6 +10,7 @@ from jobrelay.schemas.names import new_id
 
 OUTBOX = "outbox"
 JOB_MOVED = "moved"
+GARBAGE = "garbage"
 
 NOTIFY_GAP_SECONDS = 0.02
 

@@ -11,7 +11,10 @@ def _load() -> dict[str, str]:
         for name, text in zip(parts[::2], parts[1::2], strict=True):
             # Short, because psycopg parses a statement of over 4 KiB again on every call.
             statements[name] = " ".join(re.sub(r"^--.*", "", text, flags=re.MULTILINE).split())
-    return statements
+    # `{name}` includes another statement.
+    return {
+        name: re.sub(r"\{(\w+)\}", lambda it: statements.get(it[1], it[0]), text) for name, text in statements.items()
+    }
 
 
 SQL = _load()

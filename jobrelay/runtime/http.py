@@ -55,7 +55,9 @@ class GuardedClient:
     def check(self, url: str | httpx.URL) -> httpx.URL:
         try:
             parsed = url if isinstance(url, httpx.URL) else httpx.URL(url)
-        except httpx.InvalidURL:
+            if parsed.host and not 0 < (parsed.port or 80) < 65_536:
+                raise httpx.InvalidURL("port")
+        except (httpx.InvalidURL, ValueError):
             raise HostRefused("?", "is in a URL that is not valid") from None
         host = parsed.raw_host.decode()
         if parsed.scheme not in ("http", "https") or not self._hosts.allows(host):
@@ -69,24 +71,28 @@ class GuardedClient:
         headers: Mapping[str, str],
         content: bytes | None = None,
         *,
-        bytes_max: int,
+        bytes_max: int | None,
     ) -> Reply:
-        """One whole exchange within the time limit. A redirect is returned, not followed."""
+        """One exchange within the time limit. It follows no redirect, and without `bytes_max` reads no body."""
         target = self.check(url)
         try:
             async with asyncio.timeout(self._timeout_seconds):
                 response = await self._send(method, target, headers, content)
                 try:
-                    body = bytearray()
-                    async for chunk in self.chunks(response):
-                        body += chunk
-                        if len(body) > bytes_max:
-                            raise CallFailed(f"{target.host}: the reply is over limits.body_bytes_max ({bytes_max})")
+                    body = b"" if bytes_max is None else await self._read(response, bytes_max)
                 finally:
                     await response.aclose()
         except TimeoutError:
             raise CallFailed(f"{target.host}: no whole reply in {self._timeout_seconds:g} seconds") from None
-        return Reply(response.status_code, response.headers, bytes(body))
+        return Reply(response.status_code, response.headers, body)
+
+    async def _read(self, response: httpx.Response, bytes_max: int) -> bytes:
+        body = bytearray()
+        async for chunk in self.chunks(response):
+            body += chunk
+            if len(body) > bytes_max:
+                raise CallFailed(f"The reply is over limits.body_bytes_max ({bytes_max} bytes).")
+        return bytes(body)
 
     @asynccontextmanager
     async def download(self, url: str | httpx.URL, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:

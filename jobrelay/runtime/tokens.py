@@ -3,16 +3,23 @@
 import hmac
 import re
 
-from jobrelay.schemas.names import JOB_ID_PATTERN
+from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
 
 _PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
 _TOKEN = re.compile(_PATTERN)
-_TOKEN_IN_BYTES = re.compile(_PATTERN.encode())
+# A webhook token, or the token of a signed link.
+_SECRET = rf"(_{ULID_PATTERN}\.[0-9]{{1,12}}\.)[0-9a-f]{{32}}"
+_SECRET_IN_TEXT, _SECRET_IN_BYTES = re.compile(_SECRET), re.compile(_SECRET.encode())
+
+
+def derived_key(secret_key: str, purpose: str) -> bytes:
+    """A key for each purpose, so that nothing signed for one passes for another."""
+    return hmac.digest(secret_key.encode(), purpose.encode(), "sha256")
 
 
 class WebhookTokens:
     def __init__(self, secret_key: str) -> None:
-        self._key = hmac.digest(secret_key.encode(), b"webhook tokens", "sha256")
+        self._key = derived_key(secret_key, "webhook tokens")
 
     def make(self, provider: str, job_id: str, attempt: int) -> str:
         signature = hmac.digest(self._key, f"{provider} {job_id} {attempt}".encode(), "sha256")
@@ -32,9 +39,9 @@ def token_in(url: str | None) -> str | None:
 
 
 def scrub(payload: bytes) -> bytes:
-    """Providers echo our URLs. Keep the job and attempt, and drop the part that authorizes."""
-    return _TOKEN_IN_BYTES.sub(lambda token: token[0][:-32] + b"scrubbed", payload)
+    """Providers echo our URLs. Keep what a token names, and drop the part that authorizes."""
+    return _SECRET_IN_BYTES.sub(lambda token: token[1] + b"scrubbed", payload)
 
 
 def scrub_text(text: str) -> str:
-    return _TOKEN.sub(r"\1.\2.scrubbed", text)
+    return _SECRET_IN_TEXT.sub(lambda token: token[1] + "scrubbed", text)

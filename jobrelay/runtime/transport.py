@@ -77,7 +77,7 @@ class PooledTransport(httpx.AsyncBaseTransport):
             connector=connector,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
-            read_bufsize=512 * 1024,
+            read_bufsize=256 * 1024,
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence_seconds),
         )
 

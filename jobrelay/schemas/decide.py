@@ -11,7 +11,17 @@ from jobrelay.schemas import facts
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.records import JobRecord, JobRow, Operation
-from jobrelay.schemas.rules import binding, canceling, copying, reviewing, sending, tracking
+from jobrelay.schemas.rules import (
+    binding,
+    callbacks,
+    canceling,
+    copying,
+    erasing,
+    replaying,
+    reviewing,
+    sending,
+    tracking,
+)
 from jobrelay.schemas.rules.draft import Changes, Draft
 from jobrelay.schemas.states import Source
 
@@ -38,8 +48,9 @@ def adopt(row: JobRow, seen: Observation, source: Source, policy: Policy) -> Cha
     job = Draft(JobRecord(row), row.created_at, policy)
     if row.deadline_seconds:
         job.row.deadline_at = job.after(row.deadline_seconds)
-    job.enter("creating", source, "adopted")
-    job.put(Operation(job_id=row.job_id, kind="create", attempt=1, provider=row.provider))
+    borrowed = row.key_kind == "correction"
+    job.enter("creating", source, f"a correction of {row.retry_of}" if borrowed else "adopted")
+    job.put(Operation(job_id=row.job_id, kind="create", attempt=1, provider=row.provider, borrowed=borrowed))
     binding.bind(job, 1, seen, source, "adoption")
     return job.changes()
 
@@ -103,4 +114,10 @@ _RULES: dict[type[facts.Fact], Callable[[Draft, Any], None]] = {
     facts.HostNotAllowed: copying.blocked,
     facts.Swept: copying.swept,
     facts.ReviewResolved: reviewing.resolve,
+    facts.CallbackAnswered: callbacks.answered,
+    facts.CallbackRequested: lambda job, _: callbacks.send_again(job),
+    facts.Erased: erasing.erase,
+    facts.Replayed: replaying.observe_again,
+    facts.Recovered: replaying.recover,
+    facts.MayHaveBeenSent: lambda job, _: replaying.doubt_unsent(job),
 }

@@ -36,7 +36,7 @@ class Completion(Struct, kw_only=True, gc=False):
 
 
 class Transition(Struct, kw_only=True, gc=False):
-    """One state change, with the job as the ledger held it after that change's transaction step."""
+    """One state change, with the job as the ledger held it just after. A tombstone has `job.erased_at`."""
 
     schema_version: int = SCHEMA_VERSION
     job_id: str
@@ -58,8 +58,13 @@ class Outgoing(Struct, array_like=True, gc=False):
     value: bytes
 
 
-def transition_event(job: JobRecord, entry: TimelineEntry, state: State, job_input: JsonText | None) -> Outgoing:
-    row = job.row
+def transition_event(
+    job: JobRecord, entry: TimelineEntry, job_input: JsonText | None, *, keep_inputs: bool
+) -> Outgoing:
+    """Of a state entry, or of the entry that records an erasure."""
+    row, state = job.row, entry.state or job.row.state
+    if not keep_inputs:
+        row, job_input = replace(row, callback_url=None), None
     if row.latch and row.latch.output:
         row = replace(row, latch=replace(row.latch, output=None))  # It holds the provider's links.
     event = Transition(job_id=row.job_id, state=state, source=entry.source, at=entry.at, job=row, assets=job.assets)
@@ -68,16 +73,20 @@ def transition_event(job: JobRecord, entry: TimelineEntry, state: State, job_inp
     value = _encode(event)
     if len(value) > EVENT_BYTES_MAX:
         value = _encode(replace(event, input=None, assets=None if job.assets else ()))
-    return Outgoing("transitions", row.job_id, row.tenant, f"jobrelay.transition.{state}", value)
+    return Outgoing("transitions", row.job_id, row.tenant, f"jobrelay.transition.{entry.state or 'erased'}", value)
 
 
-def completion_event(job: JobRecord, at: datetime, api_url: str) -> Outgoing:
+def completion_id(job_id: str) -> str:
+    return f"evt_{job_id.removeprefix('job_')}"
+
+
+def completion_event(job: JobRecord, api_url: str) -> Outgoing:
     row = job.row
     event = Completion(
-        id=f"evt_{row.job_id.removeprefix('job_')}",
+        id=completion_id(row.job_id),
         type=f"jobrelay.job.{row.state}",
         subject=row.job_id,
-        time=at,
+        time=row.finished_at or row.created_at,
         data=render_job(job, api_url),
     )
     value = _encode(event)

@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import AssetRow, Candidate, JobError
-from jobrelay.schemas.states import ReviewAction, Source, TaskKind
+from jobrelay.schemas.records import AssetRow, Candidate, JobError, JobRow
+from jobrelay.schemas.states import ReviewAction, Source, State, TaskKind
 from jobrelay.schemas.text import JsonText
 
 
@@ -70,6 +70,12 @@ class Observed(Fact, frozen=True):
     echoed: bool = False
 
 
+class Replayed(Observed, frozen=True):
+    """An event from the log, as today's adapter reads it."""
+
+    output_changed: bool = False  # The adapter of the time read the same end with another output.
+
+
 class Polled(Report, frozen=True):
     """A status read is over. What it read travels through Kafka; this only sets the next one."""
 
@@ -113,8 +119,37 @@ class Swept(Report, frozen=True):
     pass
 
 
+class CallbackAnswered(Report, frozen=True):
+    outcome: str
+    delivered: bool
+    retry_after_seconds: float | None = None
+    is_final: bool = False
+
+
+class CallbackRequested(Fact, frozen=True):
+    pass
+
+
+class Erased(Fact, frozen=True):
+    source: Source
+    by: str
+
+
+class Recovered(Fact, frozen=True):
+    """A state change that was published, and that a restored ledger may lack."""
+
+    row: JobRow
+    state: State
+    assets: tuple[AssetRow, ...]
+
+
+class MayHaveBeenSent(Fact, frozen=True):
+    """The ledger was restored, so its word that this job is unsent no longer counts."""
+
+
 class Superseded(Fact, frozen=True):
     by_version: int
+    may_have_been_sent: bool = False
 
 
 class KeyReused(Fact, frozen=True):
@@ -127,3 +162,4 @@ class ReviewResolved(Fact, frozen=True):
     by: str
     reason: str
     observation: Observation | None = None  # For `bind`: a status read of the chosen provider job.
+    corrected_job_id: str | None = None

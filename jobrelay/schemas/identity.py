@@ -17,8 +17,14 @@ from jobrelay.schemas.text import parse_exactly
 DEFAULT_ACTION = "default"
 UNKNOWN_MODEL = "unknown"
 
-_CALLER_KEY = re.compile(r"[ -~]{1,255}")
+_CALLER_KEY = re.compile(r"(?! )[ -~]{1,255}(?<! )")
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def check_caller_key(key: str) -> str:
+    if not _CALLER_KEY.fullmatch(key):
+        raise Refusal(400, "invalid_key", "A key is 1 to 255 printable ASCII characters, with no space at either end.")
+    return key
 
 
 def request_key(request: JobRequest, header: str | None) -> tuple[KeyKind, str]:
@@ -27,9 +33,7 @@ def request_key(request: JobRequest, header: str | None) -> tuple[KeyKind, str]:
         parts = (request.source.id, request.action or DEFAULT_ACTION, str(request.source.version))
         return "source", ":".join(part.replace("%", "%25").replace(":", quote(":")) for part in parts)
     if header is not None:
-        if not _CALLER_KEY.fullmatch(header):
-            raise Refusal(400, "invalid_key", "An Idempotency-Key is 1 to 255 printable ASCII characters.")
-        return "caller", header
+        return "caller", check_caller_key(header)
     if request.provider_job_id:
         return "adopted", f"{request.provider}:{request.provider_job_id}"
     raise Refusal(400, "key_missing", "Send an Idempotency-Key header or a `source`, so that a retry cannot pay twice.")

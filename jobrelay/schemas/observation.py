@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from jobrelay.schemas.states import State
 from jobrelay.schemas.text import JsonText
@@ -18,6 +18,7 @@ class Observation(Struct, frozen=True, omit_defaults=True, gc=False):
     model: str | None = None
     output: JsonText | None = None  # Only at an end.
     payload_key: str | None = None  # The store holds the payload, with an output too big for an event.
+    expires_at: datetime | None = None  # The earliest that the provider may remove the output.
     output_removed: bool = False
     partial: bool = False  # It may lack something that a status read would show.
     error: str | None = None
@@ -37,6 +38,6 @@ class ProviderEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
     observation: Observation | None = None
     problem: str | None = None
     # The raw payload, with our tokens scrubbed, is in exactly one of these.
-    payload: Raw = Raw()
-    payload_bytes: bytes | None = None
+    payload: Raw = field(default_factory=lambda: Raw(b"null"))
+    payload_latin1: str | None = None  # Bytes that are not JSON, each as one character.
     payload_key: str | None = None

@@ -8,6 +8,7 @@ from msgspec import Struct
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.states import (
     EndState,
+    EntryKind,
     ErrorCode,
     OperationState,
     ReviewAction,
@@ -19,7 +20,7 @@ from jobrelay.schemas.states import (
 from jobrelay.schemas.text import JsonText
 
 # Each kind of key has its own namespace, so a caller's key never collides with one that we derive.
-KeyKind = Literal["caller", "source", "retry", "adopted"]
+KeyKind = Literal["caller", "source", "retry", "correction", "adopted"]
 
 
 class JobError(Struct, frozen=True):
@@ -36,6 +37,7 @@ class Latch(Struct, frozen=True, omit_defaults=True):
     error: JobError | None = None
     output: JsonText | None = None
     payload_key: str | None = None
+    expires_at: datetime | None = None
     keep_foreign_links: bool = False
 
 
@@ -66,6 +68,8 @@ class JobRow(Struct, kw_only=True, gc=False):
     output: JsonText | None = None
     error: JobError | None = None
     finished_at: datetime | None = None
+    callback_url: str | None = None
+    erased_at: datetime | None = None
 
 
 class Lead(Struct, frozen=True):
@@ -87,6 +91,7 @@ class Operation(Struct, frozen=True, kw_only=True, gc=False):
     sent_at: datetime | None = None
     uncertain_since: datetime | None = None
     leads: tuple[Lead, ...] = ()
+    borrowed: bool = False  # A corrected job uses the provider job of the job that it corrects.
 
 
 class Task(Struct, frozen=True, kw_only=True, gc=False):
@@ -95,8 +100,9 @@ class Task(Struct, frozen=True, kw_only=True, gc=False):
     job_id: str
     kind: TaskKind
     provider: str
-    tenant: str
     due_at: datetime
+    lane: str | None = None  # Lanes take turns: tenants for a submit, hosts for a callback.
+    expires_at: datetime | None = None  # For a copy: when the provider may remove the files.
     lease_id: str | None = None
     tries: int = 0
     last_error: str | None = None
@@ -116,6 +122,7 @@ class Resolution(Struct, frozen=True):
     by: str
     reason: str
     at: datetime
+    corrected_job_id: str | None = None
 
 
 class ReviewRow(Struct, frozen=True, kw_only=True):
@@ -130,23 +137,25 @@ class ReviewRow(Struct, frozen=True, kw_only=True):
     recommended: ReviewAction | None
     opened_at: datetime
     resolution: Resolution | None = None
+    result: Observation | None = None  # The end that a replay read, for a corrected job.
 
 
 class AssetRow(Struct, frozen=True, kw_only=True, gc=False):
     asset_id: str
-    job_id: str
+    job_id: str | None  # None for an upload.
     tenant: str
     position: int | None  # None marks the output itself, stored as a file because of its size.
     key: str
     content_type: str
     size: int
     sha256: str
+    link_epoch: int = 0  # Signed into each link, so raising it revokes them all.
 
 
 class TimelineEntry(Struct, frozen=True, gc=False):
     job_id: str
     at: datetime
-    kind: Literal["state", "operation", "review", "note"]
+    kind: EntryKind
     state: State | None
     source: Source
     detail: str

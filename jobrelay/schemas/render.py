@@ -5,7 +5,7 @@ import re
 from msgspec import Raw
 
 from jobrelay.schemas.names import ULID_PATTERN
-from jobrelay.schemas.records import JobRecord, Operation, ReviewRow
+from jobrelay.schemas.records import AssetRow, JobRecord, Operation, ReviewRow
 from jobrelay.schemas.requests import SourceVersion
 from jobrelay.schemas.states import BLOCKING, REVIEW_ACTIONS, TaskKind
 from jobrelay.schemas.views import Asset, Job, JobOperation, Review, Waiting, WaitingOn
@@ -24,15 +24,19 @@ def asset_path(asset_id: str) -> str:
     return f"/v1/assets/{asset_id}"
 
 
+def render_asset(asset: AssetRow, api_url: str) -> Asset:
+    url = api_url + asset_path(asset.asset_id)
+    return Asset(asset.asset_id, url, asset.key, asset.content_type, asset.size, asset.sha256)
+
+
 def render_job(job: JobRecord, api_url: str) -> Job:
     row = job.row
     output, output_url, assets = row.output or "null", None, []
     for asset in job.assets:
-        url = api_url + asset_path(asset.asset_id)
         if asset.position is None:
-            output_url = url
+            output_url = api_url + asset_path(asset.asset_id)
         else:
-            assets.append(Asset(asset.asset_id, url, asset.key, asset.content_type, asset.size, asset.sha256))
+            assets.append(render_asset(asset, api_url))
     if assets:
         output = absolute_links(output, {asset.asset_id for asset in assets}, api_url)
     has_source = row.source_id is not None and row.source_version is not None
@@ -60,6 +64,7 @@ def render_job(job: JobRecord, api_url: str) -> Job:
         deadline_at=row.deadline_at,
         created_at=row.created_at,
         finished_at=row.finished_at,
+        erased_at=row.erased_at,
     )
 
 

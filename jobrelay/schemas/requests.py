@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct, field
 
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.names import PROVIDER_JOB_ID_PATTERN
+from jobrelay.schemas.names import NAME_PATTERN, PROVIDER_JOB_ID_PATTERN
 from jobrelay.schemas.states import ReviewAction
 from jobrelay.schemas.text import JsonText, json_text
 
@@ -38,6 +38,7 @@ class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     action: Label | None = None
     metadata: Annotated[Raw, Meta(extra_json_schema={"type": ["object", "null"]})] = field(default_factory=_null)
     deadline_seconds: Annotated[float, Meta(gt=0, le=YEAR_SECONDS)] | None = None
+    callback_url: Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$(?!\n)")] | None = None
 
 
 def complete_request(request: JobRequest) -> tuple[JsonText | None, JsonText]:
@@ -67,3 +68,20 @@ class ReviewDecision(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     action: ReviewAction
     reason: Annotated[str, Meta(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")]
     provider_job_id: ProviderJobId | None = None
+
+
+class LinkRequest(Struct, forbid_unknown_fields=True):
+    expires_in_seconds: Annotated[int, Meta(ge=1, le=YEAR_SECONDS)] = 3600
+
+
+class ErasureRequest(Struct, forbid_unknown_fields=True):
+    """All of a tenant's jobs and uploads, or with `source_id` only the jobs of that source."""
+
+    tenant: Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")]
+    source_id: Label | None = None
+
+
+class RotationRequest(Struct, forbid_unknown_fields=True):
+    """Naming the generation to leave makes a repeated request harmless."""
+
+    from_generation: Annotated[int, Meta(ge=1, lt=2**31 - 1)]

@@ -2,7 +2,8 @@
 
 import ipaddress
 import re
-from typing import Annotated, Literal, Self
+import shlex
+from typing import Annotated, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -58,6 +59,19 @@ def _not_a_switch(value: object) -> object:
     return value
 
 
+def _split_list(value: object) -> object:
+    """Take a list as one string too, as an environment variable must give it."""
+    return re.findall(r"""[^\s,\[\]"']+""", value) if isinstance(value, str) else value
+
+
+def _split_command(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+Item = TypeVar("Item")
+Several = Annotated[tuple[Item, ...], BeforeValidator(_split_list)]
+TopicName = Annotated[str, _shaped(r"[A-Za-z0-9._-]{1,120}", "up to 120 letters, digits, `.`, `-` and `_`")]
+TypePattern = Annotated[str, _shaped(r"[a-z0-9.+-]+/(\*|[a-z0-9._+-]+)", "a type such as image/png or image/*")]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
 Name = Annotated[str, _shaped(NAME_PATTERN, "up to 63 letters, digits, `-` and `_`")]
@@ -88,6 +102,7 @@ class KafkaSettings(Section):
     partitions: Count = 4
     replicas: Count | None = None
     retention_days: Positive = 90
+    keep_inputs: bool = True
     session_timeout_seconds: Annotated[float, Field(ge=1)] = 10
 
 
@@ -121,6 +136,27 @@ class TimingSettings(Section):
     poll_interval_seconds_max: Annotated[float, Field(gt=0, le=900)] = 60
     proof_grace_seconds: Positive = 120
     copy_stalled_seconds: Positive = 600
+    callback_retry_first_seconds: Positive = 5
+
+
+class FileSettings(Section):
+    allowed_types: Several[TypePattern] | None = None
+    scan_command: Annotated[tuple[str, ...], BeforeValidator(_split_command)] = ()
+    scan_timeout_seconds: Positive = 300
+
+
+class RetentionSettings(Section):
+    jobs_days: Annotated[Positive, Field(le=36_500)] | None = None
+    uploads_days: Annotated[Positive, Field(le=36_500)] | None = None
+
+
+class CallbackSettings(Section):
+    private_hosts: Several[HostPattern] = ()
+    timeout_seconds: Positive = 15
+
+
+class TenantSettings(Section):
+    completions_topic: TopicName | None = None
 
 
 class ProviderSettings(Section):
@@ -128,21 +164,15 @@ class ProviderSettings(Section):
 
     kind: Literal["replicate"]
     api_key: SecretStr
-    webhook_secret: tuple[SecretStr, ...] = ()
+    webhook_secret: Several[SecretStr] = ()
     base_url: HttpUrl | None = None
-    asset_hosts: tuple[HostPattern, ...] | None = None
+    asset_hosts: Several[HostPattern] | None = None
     creates_per_second: Positive | None = None
     reads_per_second: Positive | None = None
     jobs_in_flight_max: Count | None = None
     deadline_seconds: Positive | None = None
-    tenants: tuple[Name, ...] | None = None
+    tenants: Several[Name] | None = None
     adopt_into: Name | None = None
-
-    @field_validator("webhook_secret", "asset_hosts", "tenants", mode="before")
-    @classmethod
-    def _split_list(cls, value: object) -> object:
-        """Take a list as one string too, as an environment variable must give it."""
-        return re.findall(r"""[^\s,\[\]"']+""", value) if isinstance(value, str) else value
 
     @field_validator("api_key")
     @classmethod
@@ -171,6 +201,10 @@ class Settings(Section):
     storage: StorageSettings
     limits: LimitSettings = LimitSettings()
     timing: TimingSettings = TimingSettings()
+    files: FileSettings = FileSettings()
+    retention: RetentionSettings = RetentionSettings()
+    callbacks: CallbackSettings = CallbackSettings()
+    tenants: dict[Name, TenantSettings] = {}
     providers: dict[Name, ProviderSettings] = {}
 
     @field_validator("public_url")

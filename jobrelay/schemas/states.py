@@ -16,11 +16,30 @@ RANK: dict[State, int] = {
 }
 
 # Who told us, or who decided.
-Source = Literal["api", "submit", "webhook", "poll", "lookup", "cancel", "deadline", "review", "copy"]
+Source = Literal[
+    "api",
+    "submit",
+    "webhook",
+    "poll",
+    "lookup",
+    "cancel",
+    "deadline",
+    "review",
+    "copy",
+    "callback",
+    "replay",
+    "recover",
+    "retention",
+]
 
 OperationState = Literal["pending", "sent", "accepted", "confirmed", "failed", "needs_review"]
 
-TaskKind = Literal["submit", "lookup", "poll", "cancel", "deadline", "copy", "sweep"]
+TaskKind = Literal["submit", "lookup", "poll", "cancel", "deadline", "copy", "notify", "sweep"]
+
+EntryKind = Literal["state", "operation", "review", "callback", "note"]
+
+# A subscriber reads every tenant's jobs and files, and changes nothing.
+KeyRole = Literal["tenant", "subscriber", "operator"]
 
 ErrorCode = Literal[
     "provider_failed",
@@ -42,6 +61,7 @@ ReviewReason = Literal[
     "stalled_copy",
     "host_not_allowed",
     "provider_unreachable",
+    "replay_differs",
 ]
 
 # Reviews that the job waits on. Its end settles them; the others inform, and stay until someone reads them.
@@ -67,6 +87,7 @@ REVIEW_ACTIONS: dict[ReviewReason, tuple[ReviewAction, ...]] = {
     "stalled_copy": ("fail", "dismiss"),
     "host_not_allowed": ("fail", "dismiss"),
     "provider_unreachable": ("fail", "dismiss"),
+    "replay_differs": ("bind", "dismiss"),
 }
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from jobrelay.schemas.records import Candidate, JobError, Resolution
 from jobrelay.schemas.requests import SourceVersion
-from jobrelay.schemas.states import OperationState, ReviewAction, ReviewReason, Source, State
+from jobrelay.schemas.states import EntryKind, KeyRole, OperationState, ReviewAction, ReviewReason, Source, State
 
 Item = TypeVar("Item")
 
@@ -58,6 +58,7 @@ class Job(Struct, kw_only=True, gc=False):
     deadline_at: datetime | None
     created_at: datetime
     finished_at: datetime | None
+    erased_at: datetime | None
 
 
 class JobOperation(Struct):
@@ -72,7 +73,7 @@ class JobOperation(Struct):
 class JobEvent(Struct):
     id: int
     at: datetime
-    kind: Literal["state", "operation", "review", "note"]
+    kind: EntryKind
     state: State | None
     source: Source
     detail: str
@@ -118,9 +119,33 @@ class UnmatchedEvent(Struct):
 class ApiKey(Struct):
     key_id: str
     tenant: str
-    operator: bool
+    role: KeyRole
     created_at: datetime
     revoked_at: datetime | None
+
+    @property
+    def operator(self) -> bool:
+        return self.role == "operator"
+
+
+class Link(Struct):
+    url: str
+    expires_at: datetime
+
+
+class Receipt(Struct, kw_only=True):
+    """The ledger's part is done. The sweeper removes the objects within moments, and keeps trying if it cannot."""
+
+    jobs_erased: int
+    files_erased: int
+    has_more: bool = False
+    kafka_copies_expire_at: datetime
+
+
+class CallbackSecret(Struct):
+    secret: str
+    generation: int
+    previous_expires_at: datetime | None
 
 
 class Problem(Struct):

@@ -32,16 +32,21 @@ class Authenticator:
 
 
 def may_see(caller: ApiKey, tenant: str) -> bool:
-    return caller.operator or caller.tenant == tenant
+    return caller.role != "tenant" or caller.tenant == tenant
 
 
 def visible_tenant(caller: ApiKey, wanted: str | None) -> str | None:
     """The tenant that a list is limited to. None is all of them."""
     if wanted is not None and not may_see(caller, wanted):
         raise Refusal(403, "operator_required", "Only an operator's key sees other tenants.")
-    return wanted if caller.operator else caller.tenant
+    return caller.tenant if caller.role == "tenant" else wanted
 
 
 def require_operator(caller: ApiKey, what: str) -> None:
     if not caller.operator:
         raise Refusal(403, "operator_required", f"Only an operator's key can {what}.")
+
+
+def require_writer(caller: ApiKey) -> None:
+    if caller.role == "subscriber":
+        raise Refusal(403, "key_read_only", "A subscriber's key only reads jobs and files.")

@@ -1,7 +1,7 @@
 """Reading and steering jobs that exist. Another tenant's job does not exist."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
 
@@ -10,14 +10,15 @@ from jobrelay.ledger.ledger import Ledger, no_such_job
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.facts import CancelRequested, PollRequested
+from jobrelay.schemas.facts import CallbackRequested, CancelRequested, PollRequested
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.render import render_job, render_operation
-from jobrelay.schemas.views import ApiKey, Job, Page, Timeline, Waiting
+from jobrelay.schemas.views import ApiKey, Job, JobEvent, Page, Timeline, Waiting
 from jobrelay.service.access import may_see, visible_tenant
 from jobrelay.service.waiter import Waiter
 
+QUIET_SECONDS = 15
 _JOB_ID = re.compile(JOB_ID_PATTERN)
 
 
@@ -70,6 +71,24 @@ class Jobs:
         events = await reads.timeline(self._database, job.row.job_id)
         return Timeline(events, [render_operation(operation) for operation in job.operations], job.row.duplicates)
 
+    async def follow(self, job_id: str, after: int) -> AsyncIterator[JobEvent | Job | None]:
+        """The timeline after an entry, as it grows, and last the ended job. None says that all is quiet."""
+        while not self._waiter.stopped:
+            job = await self._loads.submit(job_id)
+            events = await reads.timeline(self._database, job_id, after)
+            for event in events:
+                yield event
+            if not events:
+                yield None
+            if job.row.finished_at:
+                yield self.render(job)
+                return
+            after = events[-1].id if events else after
+            await self._waiter.wait(job_id, QUIET_SECONDS, after)
+
+    async def resend_callback(self, job: JobRecord) -> JobRecord:
+        return await self._ledger.apply(CallbackRequested(job.row.job_id))
+
     async def cancel(self, job: JobRecord) -> JobRecord:
         return await self._ledger.apply(CancelRequested(job.row.job_id))
 
@@ -87,6 +106,8 @@ class Jobs:
         row = job.row
         if row.superseded:
             return await self.current(caller, source_id, action, tenant)
+        if row.erased_at:
+            raise Refusal(404, "no_current_result", f"The highest version's job, {job_id}, was erased.", job_id=job_id)
         if row.state != "completed":
             detail = f"The highest version, {row.source_version}, has no result: {job_id} is {row.state}."
             raise Refusal(404, "no_current_result", detail, job_id=job_id, state=row.state)

@@ -16,6 +16,7 @@ from jobrelay.schemas.requests import ReviewDecision
 from jobrelay.schemas.views import ApiKey, Page, Review
 from jobrelay.service.access import may_see, require_operator, visible_tenant
 from jobrelay.service.providers import Providers
+from jobrelay.service.submission import Submission
 
 _REVIEW_ID = re.compile(rf"rev_({ULID_PATTERN})_\d+")
 
@@ -25,7 +26,8 @@ def _review_in(job: JobRecord | None, review_id: str) -> ReviewRow | None:
 
 
 class Reviews:
-    def __init__(self, ledger: Ledger, providers: Providers) -> None:
+    def __init__(self, ledger: Ledger, providers: Providers, submission: Submission) -> None:
+        self._submission = submission
         self._ledger = ledger
         self._database = ledger.database
         self._providers = providers
@@ -46,22 +48,28 @@ class Reviews:
         return render_review(*await self._find(caller, review_id), for_operator=caller.operator)
 
     async def resolve(self, caller: ApiKey, review_id: str, decision: ReviewDecision) -> Review:
-        job, _ = await self._find(caller, review_id)
-        seen = None
-        if decision.action == "bind":
+        job, review = await self._find(caller, review_id)
+        seen = corrected = None
+        if decision.action == "bind" and review.reason == "replay_differs":
+            corrected = None if review.resolution else await self._correct(job, review)
+        elif decision.action == "bind":
             seen = await self._read_for_binding(caller, job, decision.provider_job_id)
         elif decision.provider_job_id:
             raise Refusal(400, "invalid_request", "Only `bind` takes a provider_job_id.")
         by = f"{caller.key_id} ({caller.tenant})"
         try:
             await self._ledger.apply(
-                ReviewResolved(job.row.job_id, review_id, decision.action, by, decision.reason, seen)
+                ReviewResolved(job.row.job_id, review_id, decision.action, by, decision.reason, seen, corrected)
             )
         except BadData:
             if seen:
                 await self._check_free(job, seen.provider_job_id)
             raise
         return await self.get(caller, review_id)
+
+    async def _correct(self, job: JobRecord, review: ReviewRow) -> str:
+        result = review.result or await self._providers.read(job.row.provider, job.row.provider_job_id or "")
+        return (await self._submission.correct(job, result)).job.row.job_id
 
     async def _find(self, caller: ApiKey, review_id: str) -> tuple[JobRecord, ReviewRow]:
         parts = _REVIEW_ID.fullmatch(review_id)

@@ -2,26 +2,32 @@
 
 from collections.abc import Mapping
 
+from jobrelay.finalizer.copying import FileWriter
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.schemas.settings import Settings
 from jobrelay.service.access import Authenticator
 from jobrelay.service.assets import Assets
+from jobrelay.service.erasure import Erasure
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.providers import Providers
 from jobrelay.service.reviews import Reviews
 from jobrelay.service.submission import Submission
+from jobrelay.service.uploads import Uploads
 from jobrelay.service.waiter import Waiter
-from jobrelay.storage.base import Store
 from jobrelay.workers.account import Account
+from jobrelay.workers.notifier import CallbackSecrets
 
 
 class Services:
-    def __init__(self, settings: Settings, ledger: Ledger, store: Store, accounts: Mapping[str, Account]) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, writer: FileWriter, accounts: Mapping[str, Account]) -> None:
         self.settings = settings
         self.authenticator = Authenticator(ledger.database)
         self.waiter = Waiter(ledger)
         self.providers = Providers(ledger, accounts)
         self.submission = Submission(ledger, self.providers)
         self.jobs = Jobs(ledger, self.waiter, settings.api_url)
-        self.reviews = Reviews(ledger, self.providers)
-        self.assets = Assets(ledger.database, store)
+        self.reviews = Reviews(ledger, self.providers, self.submission)
+        self.assets = Assets(settings, ledger.database, writer.store)
+        self.uploads = Uploads(ledger, writer)
+        self.erasure = Erasure(ledger)
+        self.callback_secrets = CallbackSecrets(settings, ledger.database)

@@ -15,43 +15,44 @@ RECHECK_SECONDS = 1
 class Waiter:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._waiting: dict[str, set[asyncio.Event]] = {}
+        self._waiting: dict[str, dict[asyncio.Event, int | None]] = {}
         self._alarm = Alarm()
         self._pacer = Pacer()
-        self._stopped = False
+        self.stopped = False
 
-    async def wait(self, job_id: str, seconds: float) -> None:
-        """Returns when the job has ended, the time is up, or the process is stopping."""
-        if self._stopped:
+    async def wait(self, job_id: str, seconds: float, after_entry: int | None = None) -> None:
+        """Returns when the job has ended or passed `after_entry`, the time is up, or the process is stopping."""
+        if self.stopped:
             return
-        ended = asyncio.Event()
-        waiters = self._waiting.setdefault(job_id, set())
-        waiters.add(ended)
+        moved = asyncio.Event()
+        waiters = self._waiting.setdefault(job_id, {})
+        waiters[moved] = after_entry
         self._alarm.ring()  # It may have ended since the caller looked.
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await ended.wait()
+                    await moved.wait()
         finally:
-            waiters.discard(ended)
+            del waiters[moved]
             if not waiters:
                 del self._waiting[job_id]
 
     async def run(self, stop: asyncio.Event) -> None:
         self._ledger.signals.subscribe(JOB_MOVED, self._alarm)
         await repeat("The waiter", self._release_ended, self._alarm, stop)
-        self._stopped = True
-        self._release(list(self._waiting))
+        self.stopped = True
+        self._release([(job_id, True, 0) for job_id in self._waiting])
 
     async def _release_ended(self) -> float:
         if not self._waiting:
             return IDLE_SECONDS
         await self._pacer.wait()
         self._pacer.count(len(self._waiting))
-        self._release(await reads.ended_among(self._ledger.database, list(self._waiting)))
+        self._release(await reads.job_progress(self._ledger.database, list(self._waiting)))
         return RECHECK_SECONDS
 
-    def _release(self, job_ids: list[str]) -> None:
-        for job_id in job_ids:
-            for ended in self._waiting.get(job_id, ()):
-                ended.set()
+    def _release(self, progress: list[tuple[str, bool, int]]) -> None:
+        for job_id, has_ended, last_entry in progress:
+            for moved, after_entry in self._waiting.get(job_id, {}).items():
+                if has_ended or (after_entry is not None and last_entry > after_entry):
+                    moved.set()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from jobrelay.kafka.reader import read_topic
+from jobrelay.kafka.reader import read_topics
 from jobrelay.kafka.topics import COMPLETIONS, TRANSITIONS, topic
 from jobrelay.schemas.events import Completion, Transition
 from jobrelay.schemas.settings import KafkaSettings
@@ -39,7 +39,7 @@ def check(jobs: Sequence[Job], evidence: Evidence) -> list[Finding]:
     return [
         _paid_once(jobs, evidence),
         _forward(jobs, evidence),
-        _kept(evidence),
+        _kept(jobs, evidence),
         _announced_once(jobs, evidence),
     ]
 
@@ -63,8 +63,14 @@ def _forward(jobs: Sequence[Job], evidence: Evidence) -> Finding:
     return Finding("P3 forward only", f"{count} state changes", breaches)
 
 
-def _kept(evidence: Evidence) -> Finding:
-    named = {asset.key: asset.sha256 for job in evidence.completions for asset in job.output_assets}
+def _kept(jobs: Sequence[Job], evidence: Evidence) -> Finding:
+    erased = {job.job_id for job in jobs if job.erased_at}
+    named = {
+        asset.key: asset.sha256
+        for job in evidence.completions
+        if job.job_id not in erased
+        for asset in job.output_assets
+    }
     breaches = [f"{key} is missing or has other bytes" for key in named if evidence.objects.get(key) != named[key]]
     breaches += [f"{key} is a stray object" for key in evidence.objects if key not in named]
     breaches += [
@@ -91,12 +97,13 @@ def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
 
 async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evidence:
     def read(stream: str, shape: type[Any]) -> list[Any]:
-        return [msgspec.json.decode(it.value() or b"", type=shape) for it in read_topic(kafka, topic(kafka, stream))]
+        return [msgspec.json.decode(it.value() or b"", type=shape) for it in read_topics(kafka, [topic(kafka, stream)])]
 
     completions = [event.data for event in await asyncio.to_thread(read, COMPLETIONS, Completion)]
     states: defaultdict[str, list[State]] = defaultdict(list)
     for transition in await asyncio.to_thread(read, TRANSITIONS, Transition):
-        states[transition.job_id].append(transition.state)
+        if not transition.job.erased_at or transition.state not in states[transition.job_id]:  # Not a tombstone.
+            states[transition.job_id].append(transition.state)
     objects = {}
     for key in [key async for key in store.keys("assets/")]:
         digest = hashlib.sha256()

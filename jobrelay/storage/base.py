@@ -42,8 +42,8 @@ class Store(Protocol):
     async def delete(self, keys: Sequence[str]) -> None:
         """Remove objects. A missing one is no error."""
 
-    async def discard_unfinished(self, key: str) -> None:
-        """Remove what a killed `put` of this key left behind."""
+    async def discard_unfinished(self, prefix: str) -> None:
+        """Remove what killed puts left behind in this folder, whose name ends in a slash."""
 
     async def close(self) -> None: ...
 

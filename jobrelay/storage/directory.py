@@ -36,7 +36,7 @@ class DirectoryStore(ThreadedStore):
             raise Unavailable(f"The storage directory {self._root} is not writable.")
 
     def _upload(self, key: str, content_type: str) -> "_FileUpload":
-        draft = f"{self._unfinished}/{_draft_prefix(key)}{secrets.token_hex(8)}"
+        draft = f"{self._unfinished}/{_draft_prefix(os.path.dirname(key))}{secrets.token_hex(8)}"
         return _FileUpload(draft, f"{self._root}/{key}")
 
     def _read(self, key: str, start: int, length: int | None) -> Generator[bytes]:
@@ -88,13 +88,13 @@ class DirectoryStore(ThreadedStore):
             folder = os.path.dirname(folder)
         return folder
 
-    def _discard_unfinished(self, key: str) -> None:
-        prefix = _draft_prefix(key)
+    def _discard_unfinished(self, folder: str) -> None:
+        prefix = _draft_prefix(folder)
         for name in os.listdir(self._unfinished):
             if name.startswith(prefix):
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self._unfinished}/{name}")
-        self._prune(os.path.dirname(key))
+        self._prune(folder)
 
     def _unavailable(self, error: Exception) -> Unavailable:
         if isinstance(error, FileNotFoundError) and not os.path.exists(self._unfinished):
@@ -150,8 +150,8 @@ class _FileUpload:
         _sync_folders(sorted(changed, reverse=True))
 
 
-def _draft_prefix(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest() + "-"
+def _draft_prefix(folder: str) -> str:
+    return hashlib.sha256(folder.encode()).hexdigest() + "-"
 
 
 def _make_folders(folder: str) -> list[str]:

@@ -92,11 +92,19 @@ class S3Store(ThreadedStore):
             if refusal.code != "NoSuchKey":
                 raise Unavailable(f"{self._name} refused to delete an object: {refusal.code}.")
 
-    def _discard_unfinished(self, key: str) -> None:
-        name = self._prefix + key
-        for upload in self._client._list_multipart_uploads(self._bucket, prefix=name).uploads:
-            if upload.object_name == name and upload.upload_id:
-                _abort(self._client, self._bucket, name, upload.upload_id)
+    def _discard_unfinished(self, folder: str) -> None:
+        # The whole bucket's, which are few: MinIO takes a prefix only if it is an object's full name.
+        key_marker = upload_marker = None
+        while True:
+            page = self._client._list_multipart_uploads(
+                self._bucket, key_marker=key_marker, upload_id_marker=upload_marker
+            )
+            for upload in page.uploads:
+                if upload.object_name.startswith(f"{self._prefix}{folder}/") and upload.upload_id:
+                    _abort(self._client, self._bucket, upload.object_name, upload.upload_id)
+            if not page.is_truncated:
+                return
+            key_marker, upload_marker = page.next_key_marker, page.next_upload_id_marker
 
     def _unavailable(self, error: Exception) -> Unavailable:
         # Only codes and class names: a server's own words can quote the request and its credentials.

@@ -99,8 +99,8 @@ class ThreadedStore(ABC):
         if keys:
             await asyncio.wrap_future(self._submit(self._delete, [_checked(key) for key in keys]))
 
-    async def discard_unfinished(self, key: str) -> None:
-        await asyncio.wrap_future(self._submit(self._discard_unfinished, _checked(key)))
+    async def discard_unfinished(self, prefix: str) -> None:
+        await asyncio.wrap_future(self._submit(self._discard_unfinished, _checked(prefix.removesuffix("/"))))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._pool.shutdown)
@@ -167,7 +167,7 @@ class ThreadedStore(ABC):
     def _delete(self, keys: Sequence[str]) -> None: ...
 
     @abstractmethod
-    def _discard_unfinished(self, key: str) -> None: ...
+    def _discard_unfinished(self, folder: str) -> None: ...
 
     @abstractmethod
     def _unavailable(self, error: Exception) -> Unavailable:

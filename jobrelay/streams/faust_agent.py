@@ -15,16 +15,17 @@ import faust
 from faust.streams import _CStreamIterator
 from mode.threads import ServiceThread, WorkerThread
 
-from jobrelay.kafka.topics import EVENTS, topic
+from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import despite_outages
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.streams.processor import LogRecord
 
 BATCH_MAX = 1000
 STOP_SECONDS = 4
 
-Write = Callable[[Sequence[bytes]], Awaitable[None]]
+Write = Callable[[Sequence[LogRecord]], Awaitable[None]]
 
 
 class _DaemonThread(WorkerThread):
@@ -41,7 +42,7 @@ ServiceThread.Worker = _DaemonThread
 def _app(kafka: KafkaSettings, folder: str) -> Any:
     session = kafka.session_timeout_seconds
     return faust.App(
-        f"{kafka.topic_prefix}.processor",
+        topic(kafka, PROCESSOR_GROUP),
         broker=[f"kafka://{server.strip()}" for server in kafka.bootstrap_servers.split(",")],
         loop=asyncio.get_running_loop(),
         env={},  # Or BROKER_URL would override our settings.
@@ -124,7 +125,7 @@ async def _write_batches(waiting: asyncio.Queue[tuple[Any, Any]], write: Write) 
         await pacer.wait()
         batch += [waiting.get_nowait() for _ in range(waiting.qsize())]
         pacer.count(len(batch), full=len(batch) >= BATCH_MAX)
-        records = [event.message.value or b"" for _, event in batch]
+        records = [(it.partition, it.offset, it.value or b"") for it in (event.message for _, event in batch)]
         await despite_outages("The processor", partial(write, records))
         for stream, event in batch:
             await stream.ack(event)

@@ -1,17 +1,19 @@
 """How a provider's payload becomes a record in Kafka, for webhooks and polls alike."""
 
 import hashlib
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from jobrelay.adapters.base import Record, Unreadable
+from jobrelay.adapters.base import Adapter, Record, Unreadable
 from jobrelay.kafka.producer import AsyncProducer
 from jobrelay.kafka.topics import EVENTS, topic
 from jobrelay.runtime.tokens import scrub
-from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
+from jobrelay.schemas.names import inbox_prefix
+from jobrelay.schemas.observation import SCHEMA_VERSION, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.settings import KafkaSettings
 from jobrelay.storage.base import Store, one_chunk
@@ -26,23 +28,38 @@ def new_event(provider: str, source: Literal["webhook", "poll"]) -> ProviderEven
     return ProviderEvent(schema_version=SCHEMA_VERSION, provider=provider, source=source, received_at=datetime.now(UTC))
 
 
+async def put_in_inbox(store: Store, provider: str, subject: str, payload: bytes) -> str:
+    key = inbox_prefix(provider, subject) + hashlib.sha256(payload).hexdigest()
+    await store.put(key, one_chunk(payload), "application/json")
+    return key
+
+
+def observation_of(record: Record, payload_key: str | None) -> Observation:
+    """A big output stays in the stored payload, where the finalizer reads it."""
+    seen = record.observation
+    if payload_key and seen.output and len(seen.output) > PAYLOAD_BYTES_MAX // 4:
+        return replace(seen, output=None, payload_key=payload_key)
+    return seen
+
+
 class Intake:
-    def __init__(self, kafka: KafkaSettings, store: Store) -> None:
+    def __init__(self, kafka: KafkaSettings, store: Store, adapters: Mapping[str, Adapter]) -> None:
         self._producer = AsyncProducer(kafka)
         self._topic = topic(kafka, EVENTS)
+        self._keep_inputs = kafka.keep_inputs
         self._store = store
+        self._adapters = adapters
 
     async def publish(self, event: ProviderEvent, record: Record) -> None:
         """Returns once the broker has the event, or raises `Unavailable`."""
-        event.observation = seen = record.observation
-        payload = scrub(record.payload)
+        provider_job_id = record.observation.provider_job_id
+        payload = scrub(record.payload if self._keep_inputs else self._adapters[event.provider].redact(record.payload))
         if len(payload) <= PAYLOAD_BYTES_MAX:
             event.payload = msgspec.Raw(payload)
         else:
-            event.payload_key = await self._put_in_inbox(payload)
-            if seen.output and len(seen.output) > PAYLOAD_BYTES_MAX // 4:
-                event.observation = replace(seen, output=None, payload_key=event.payload_key)
-        await self._send(event, seen.provider_job_id)
+            event.payload_key = await put_in_inbox(self._store, event.provider, provider_job_id, payload)
+        event.observation = observation_of(record, event.payload_key)
+        await self._send(event, provider_job_id)
 
     async def publish_poll(self, job: JobRow, record: Record) -> None:
         event = new_event(job.provider, "poll")
@@ -53,16 +70,12 @@ class Intake:
         """A mended adapter may be able to read it later."""
         event.problem = str(problem)
         payload = scrub(payload)
-        if len(payload) <= PAYLOAD_BYTES_MAX:
-            event.payload_bytes = payload
+        # What cannot be read cannot be redacted either.
+        if len(payload) <= PAYLOAD_BYTES_MAX // 2 and self._keep_inputs:
+            event.payload_latin1 = payload.decode("latin-1")
         else:
-            event.payload_key = await self._put_in_inbox(payload)
+            event.payload_key = await put_in_inbox(self._store, event.provider, event.job_id or "", payload)
         await self._send(event, event.job_id or "")
-
-    async def _put_in_inbox(self, payload: bytes) -> str:
-        key = f"inbox/{hashlib.sha256(payload).hexdigest()}"
-        await self._store.put(key, one_chunk(payload), "application/json")
-        return key
 
     async def _send(self, event: ProviderEvent, provider_job_id: str) -> None:
         await self._producer.send(self._topic, f"{event.provider}:{provider_job_id}".encode(), _encode(event))

@@ -1,37 +1,82 @@
 """Turns a batch of `provider-events` records into ledger changes."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 
 import msgspec
 
-from jobrelay.ledger.events import Seen, add_dead_letters, apply_events
+from jobrelay.kafka.reader import unread_and_deleted
+from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
+from jobrelay.ledger import dead_letters, recovery
+from jobrelay.ledger.dead_letters import NewLetter
+from jobrelay.ledger.events import Seen, apply_events
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
 
 log = logging.getLogger(__name__)
 
+LogRecord = tuple[int, int, bytes]  # Partition, offset and value.
+
 _decode = msgspec.json.Decoder(ProviderEvent).decode
 
 
-async def process_records(ledger: Ledger, records: Sequence[bytes]) -> None:
-    """Once this returns, every record is applied, parked or a dead letter. Safe to repeat."""
-    readable: list[tuple[bytes, Seen]] = []
-    letters: list[tuple[bytes, str]] = []
-    for record in records:
-        try:
-            event = _decode(record)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            letters.append((record, f"It is not a provider event: {error}."))
-            continue
-        if event.schema_version > SCHEMA_VERSION:
-            letters.append((record, f"Its schema version, {event.schema_version}, is from a newer release."))
-        elif event.observation is None:
-            letters.append((record, event.problem or "It has no observation."))
-        else:
-            readable.append((record, (event, event.observation)))
-    errors = await apply_events(ledger, [seen for _, seen in readable])
-    letters += [(record, str(error)) for (record, _), error in zip(readable, errors, strict=True) if error]
-    if letters:
-        await add_dead_letters(ledger.database, letters)
-        log.warning("Events kept as dead letters: %d. The first: %s", len(letters), letters[0][1])
+class NotAnEvent(JobrelayError):
+    pass
+
+
+def decode_event(record: bytes) -> ProviderEvent:
+    try:
+        event = _decode(record)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise NotAnEvent(f"It is not a provider event: {error}.") from None
+    if event.schema_version > SCHEMA_VERSION:
+        raise NotAnEvent(f"Its schema version, {event.schema_version}, is from a newer release.")
+    return event
+
+
+class Processor:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._next_offsets: dict[int, int] = {}
+
+    async def process(self, records: Sequence[LogRecord]) -> None:
+        """Once this returns, every record is applied, parked or a dead letter. Safe to repeat."""
+        await self._notice_gaps(records)
+        readable: list[tuple[bytes, Seen]] = []
+        letters: list[NewLetter] = []
+        for _, _, record in records:
+            try:
+                event = decode_event(record)
+            except NotAnEvent as error:
+                letters.append(NewLetter(record, str(error), None))
+                continue
+            if event.observation is None:
+                letters.append(NewLetter(record, event.problem or "It has no observation.", event.job_id))
+            else:
+                readable.append((record, (event, event.observation)))
+        outcomes = await apply_events(self._ledger, [seen for _, seen in readable])
+        for (record, (event, _)), outcome in zip(readable, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                letters.append(NewLetter(record, str(outcome), event.job_id))
+        if letters:
+            await dead_letters.add(self._ledger.database, letters)
+            log.warning("Events kept as dead letters: %d. See `jobrelay dead-letters list`.", len(letters))
+
+    async def _notice_gaps(self, records: Sequence[LogRecord]) -> None:
+        """This log has no holes of its own. A jump is a rebalance, or retention overtaking us: Kafka says which."""
+        kafka, next_offsets, jumped = self._ledger.settings.kafka, dict(self._next_offsets), set()
+        for partition, offset, _ in records:
+            if offset > next_offsets.get(partition, 0):
+                jumped.add(partition)
+            next_offsets[partition] = offset + 1
+        for partition in jumped:
+            group, name = topic(kafka, PROCESSOR_GROUP), topic(kafka, EVENTS)
+            if lost := await asyncio.to_thread(unread_and_deleted, kafka, group, name, partition):
+                polled = await recovery.record_gap(self._ledger, partition, lost)
+                log.error(
+                    "Gap in the log: offsets %d to %d of %s, partition %d, expired unread. Polling %d open jobs again.",
+                    *(lost[0], lost[-1], name, partition, polled),
+                )
+        self._next_offsets = next_offsets

@@ -33,7 +33,7 @@ async def check_marker(database: Database, kafka: KafkaSettings) -> tuple[Marker
         reason = f"{reason}. {ADVICE}"
         log.error("Halted: %s", reason)
     await outbox.set_halted(database, reason)
-    return marker, after, reason
+    return marker, after, await outbox.halted(database)
 
 
 class Publisher:
@@ -99,7 +99,7 @@ class Publisher:
     async def _connect(self) -> tuple[TransactionalWriter, Marker] | None:
         """Fence first, then read: after that, no earlier transaction can change what the marker says."""
         ledger_id = (await outbox.position(self._database)).sealed.ledger_id
-        writer = await asyncio.to_thread(TransactionalWriter, self._kafka, ledger_id)
+        writer = await asyncio.to_thread(TransactionalWriter, self._ledger.settings, ledger_id)
         marker, position, halted = await check_marker(self._database, self._kafka)
         if halted:
             return None

@@ -3,21 +3,25 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from jobrelay.ledger.database import BadData
-from jobrelay.ledger.leases import Claim, claim_tasks, renew_leases
+from jobrelay.ledger.leases import Claim, Lanes, claim_tasks, renew_leases
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate
 from jobrelay.ledger.signals import task_topic
 from jobrelay.runtime.batching import Pacer
-from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, despite_outages, repeat
+from jobrelay.runtime.loops import Alarm, despite_outages, repeat
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.facts import Postponed, Report
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import clean_message
 
 log = logging.getLogger(__name__)
+
+SLOW_SECONDS = 2
+SLOW_FACTOR = 8
 
 Handler = Callable[[Claim], Awaitable[Report]]
 
@@ -34,7 +38,8 @@ class LeaseLoop:
         *,
         lease_seconds: float,
         rate: Rate | None = None,
-        concurrency: int = 256,
+        concurrency: int = 128,
+        lane_concurrency: int | None = None,
     ) -> None:
         self.name = f"{kind} ({provider})"
         self._ledger = ledger
@@ -44,6 +49,7 @@ class LeaseLoop:
         self._lease_seconds = lease_seconds
         self._rate = rate
         self._concurrency = concurrency
+        self._lane_concurrency = lane_concurrency
         self._alarm = Alarm()
         self._pacer = Pacer()
         self._was_full = False
@@ -67,11 +73,11 @@ class LeaseLoop:
 
     async def run_once(self) -> float:
         await self._pacer.wait()
-        room = self._concurrency - len(self._active)
-        self._was_full = room == 0
-        if self._was_full:
-            return IDLE_SECONDS
-        claims, wait_seconds = await claim_tasks(self._ledger, self._provider, self._kind, room, self._rate)
+        room, lanes = self._room(), self._lanes()
+        self._was_full = room <= 0 or bool(lanes and lanes.busy)
+        if room <= 0:
+            return SLOW_SECONDS / 4
+        claims, wait_seconds = await claim_tasks(self._ledger, self._provider, self._kind, room, self._rate, lanes)
         self._pacer.count(len(claims), full=len(claims) == room)
         claimed_at = time.monotonic()
         if self._handle:
@@ -80,6 +86,19 @@ class LeaseLoop:
                 self._active[task] = claim, claimed_at
                 task.add_done_callback(self._finished)
         return wait_seconds
+
+    def _room(self) -> int:
+        """A slow task stops counting against the limit, so that stalled ones hold up no others."""
+        slow_before = time.monotonic() - SLOW_SECONDS
+        recent = sum(since > slow_before for _, since in self._active.values())
+        return min(self._concurrency - recent, self._concurrency * SLOW_FACTOR - len(self._active))
+
+    def _lanes(self) -> Lanes | None:
+        if self._lane_concurrency is None:
+            return None
+        load = Counter(task.lane for claim, _ in self._active.values() if (task := claim.job.task(self._kind)))
+        busy = [lane for lane, count in load.items() if lane and count >= self._lane_concurrency]
+        return Lanes(self._lane_concurrency, busy)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         claim, _ = self._active.pop(task)

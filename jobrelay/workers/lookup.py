@@ -14,6 +14,7 @@ from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.leases import Claim
 from jobrelay.runtime.batching import Batcher
 from jobrelay.runtime.http import CallFailed
+from jobrelay.runtime.links import without_links
 from jobrelay.runtime.tokens import WebhookTokens, token_in
 from jobrelay.schemas.facts import Finding, LookedUp, Report
 from jobrelay.schemas.identity import same_json
@@ -63,7 +64,8 @@ class Lookup:
                 else:
                     false_leads.append(verdict)
             if not proofs and create.uncertain_since and create.sent_at:
-                after, before = create.sent_at - CLOCK_SKEW, create.sent_at + self._call_time + CLOCK_SKEW
+                latest = max(create.sent_at + self._call_time, create.uncertain_since)
+                after, before = create.sent_at - CLOCK_SKEW, latest + CLOCK_SKEW
                 hits = await self._searches.submit(_Search(create, job_input, after, before, []))
                 proofs, candidates = await self._read_hits(create, job_input, hits)
         except CallFailed as failure:
@@ -144,7 +146,9 @@ class Lookup:
 
 
 def _same_input(record: Record, job_input: JsonText | None) -> bool:
-    return record.input is not None and job_input is not None and same_json(bytes(record.input), job_input)
+    return (
+        record.input is not None and job_input is not None and same_json(without_links(bytes(record.input)), job_input)
+    )
 
 
 def _candidate(record: Record, why: str) -> Candidate:

@@ -1,16 +1,58 @@
-"""Removes what cut-short copies left in the store. It goes by the ledger's names, never by an object's age."""
+"""Removes what the ledger has given up. It goes by the ledger's names, never by an object's age."""
 
+import asyncio
+from collections.abc import Collection
+
+from jobrelay.ledger import erasure, files
 from jobrelay.ledger.leases import Claim
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import GARBAGE
+from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat
 from jobrelay.schemas.facts import Report, Swept
-from jobrelay.schemas.names import job_prefix
+from jobrelay.schemas.names import inbox_prefix, job_prefix
 from jobrelay.storage.base import Store
+
+FOLDERS_AT_ONCE = 32
+
+
+async def clear_folder(store: Store, prefix: str, keep: Collection[str] = ()) -> None:
+    await store.discard_unfinished(prefix)
+    await store.delete([key async for key in store.keys(prefix) if key not in keep])
 
 
 async def sweep(store: Store, claim: Claim) -> Report:
     """The job has ended, so no later commit can name another object."""
-    row = claim.job.row
-    named = {asset.key for asset in claim.job.assets}
-    strays = [key async for key in store.keys(job_prefix(row.tenant, row.job_id)) if key not in named]
-    if strays:
-        await store.delete(strays)
+    job, row = claim.job, claim.job.row
+    await clear_folder(store, job_prefix(row.tenant, row.job_id), {asset.key for asset in job.assets})
+    if row.erased_at:
+        bound = (operation.resource_id for operation in job.operations if operation.resource_id)
+        leads = (lead.observation.provider_job_id for operation in job.operations for lead in operation.leads)
+        for subject in {row.job_id, *bound, *leads}:
+            await clear_folder(store, inbox_prefix(row.provider, subject))
     return Swept(row.job_id, claim.lease_id)
+
+
+class Housekeeper:
+    """The sweeper's work that belongs to no open task of a job: retention, and dead or erased uploads."""
+
+    def __init__(self, ledger: Ledger, store: Store) -> None:
+        self._ledger = ledger
+        self._store = store
+
+    async def run(self, stop: asyncio.Event) -> None:
+        alarm = Alarm()
+        self._ledger.signals.subscribe(GARBAGE, alarm)
+        await repeat("The sweeper", self.run_once, alarm, stop)
+
+    async def run_once(self) -> float:
+        database, retention = self._ledger.database, self._ledger.settings.retention
+        erased = 0
+        if retention.jobs_days:
+            erased += await erasure.erase_old_jobs(self._ledger, retention.jobs_days)
+        if retention.uploads_days:
+            erased += await files.erase_uploads(database, erasure.JOBS_AT_ONCE, days=retention.uploads_days)
+        folders = await files.claim_garbage(database, FOLDERS_AT_ONCE)
+        for prefix, sweeps in folders:
+            await clear_folder(self._store, prefix)
+            await files.garbage_swept(database, prefix, sweeps)
+        return 0 if erased or folders else IDLE_SECONDS

@@ -4,15 +4,6 @@ import pytest
 
 from jobrelay.schemas.settings import StorageSettings
 from jobrelay.storage.open import open_store
-from tests.support.s3 import LocalS3
-
-
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    server = LocalS3(tmp_path_factory.mktemp("s3"))
-    server.start()
-    yield server
-    server.kill()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from jobrelay.storage import threaded
 from jobrelay.storage.base import InvalidKey, ObjectMissing
 from tests.storage.helpers import KEY, keys, put, read, source, until
 
-OTHER_KEY = f"{KEY}1"
+OTHER_KEY = KEY.replace("job_1", "job_11")
 
 
 @pytest.fixture(params=["directory", "s3"])
@@ -172,13 +172,13 @@ async def test_a_put_cancelled_in_its_last_write_is_taken_back_unless_shared(sto
     assert await keys(store) + await keys(store, "inbox/") == kept
 
 
-async def test_discarding_removes_the_unfinished_put_of_that_key_alone(one_thread_store, unfinished):
+async def test_discarding_removes_the_unfinished_puts_of_that_folder_alone(one_thread_store, unfinished):
     store = one_thread_store  # so that no write is under way, as after a kill
     resume = asyncio.Event()
     size = store.block_bytes + 1
     doomed, spared = (asyncio.create_task(stalled_put(store, key, resume, size)) for key in (KEY, OTHER_KEY))
     await until(lambda: len(unfinished()) == 2)
-    await store.discard_unfinished(KEY)
+    await store.discard_unfinished("assets/default/job_1/")
     resume.set()
     with pytest.raises(Unavailable):
         await doomed

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import os
 import secrets
 import subprocess
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import httpx
 import orjson
@@ -14,7 +15,7 @@ from confluent_kafka.admin import AdminClient
 from jobrelay.cli.roles import ROLES
 from jobrelay.cli.setup import open_database, prepare_servers
 from jobrelay.client import AsyncClient, calls
-from jobrelay.kafka.reader import read_topic
+from jobrelay.kafka.reader import read_topics
 from jobrelay.kafka.topics import topic
 from jobrelay.ledger.keys import create_key
 from jobrelay.local.ports import free_port
@@ -66,6 +67,7 @@ class Relay:
         self.sim = ReplicateSim(Faults(), run_seconds=run_seconds)
         self.variables = {}
         self.nodes = []
+        self._s3 = None
         self._tuning = tuning
         self._numbers = itertools.count()
         self._cleanup = AsyncExitStack()
@@ -87,7 +89,7 @@ class Relay:
             }
         )
         await prepare_servers(self.settings)
-        self.api_key = await self.new_key("default", operator=True)
+        self.api_key = await self.new_key("default", role="operator")
         self.client = self.client_with(self.api_key)
         self.http = self.http_with(self.api_key)
         return self
@@ -126,6 +128,7 @@ class Relay:
         return load_settings(None, self.variables)
 
     async def use_s3(self, server):
+        self._s3 = server
         self.configure({f"storage.{name}": value for name, value in server.settings(self.name).items()})
         await self.store().prepare()
 
@@ -160,6 +163,7 @@ class Relay:
             [*JOBRELAY, *map(str, arguments)],
             env=clean_environment() | self.variables | access,
             cwd=self.folder,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
         )
@@ -168,9 +172,9 @@ class Relay:
 
     # Callers
 
-    async def new_key(self, tenant, operator=False, **options):
+    async def new_key(self, tenant, role="tenant"):
         async with open_database(self.settings) as database:
-            return (await create_key(database, tenant, operator=operator, **options))[1]
+            return (await create_key(database, tenant, role))[1]
 
     def client_with(self, key, url=None):
         client = AsyncClient(url or self.url, key)
@@ -251,7 +255,7 @@ class Relay:
 
     async def records(self, stream):
         kafka = self.settings.kafka
-        return await asyncio.to_thread(lambda: list(read_topic(kafka, topic(kafka, stream))))
+        return await asyncio.to_thread(lambda: list(read_topics(kafka, [topic(kafka, stream)])))
 
     async def events(self, stream="completions"):
         return [orjson.loads(record.value()) for record in await self.records(stream)]
@@ -267,6 +271,18 @@ class Relay:
         async with await psycopg.AsyncConnection.connect(self.database_url, autocommit=True) as connection:
             cursor = await connection.execute(query, values or None)
             return await cursor.fetchall() if cursor.description is not None else None
+
+    @asynccontextmanager
+    async def holding_locks(self, query):
+        async with await psycopg.AsyncConnection.connect(self.database_url) as connection:
+            await connection.execute(query)
+            yield
+
+    async def unfinished(self):
+        """What puts have begun in the store and not finished."""
+        if self._s3 is None:
+            return os.listdir(self.folder / "store" / ".unfinished")
+        return (await asyncio.to_thread(self._s3.client()._list_multipart_uploads, self.name)).uploads
 
     def store(self):
         store = open_store(self.settings.storage)

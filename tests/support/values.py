@@ -1,4 +1,8 @@
+import io
+import random
+
 from hypothesis import strategies as st
+from PIL import Image
 
 from jobrelay.schemas.settings import Settings
 
@@ -25,3 +29,11 @@ def settings_with(provider=None, **sections):
             **sections,
         }
     )
+
+
+def image(kind, side=64):
+    buffer = io.BytesIO()
+    Image.frombytes("RGB", (side, side), random.Random(side).randbytes(side * side * 3)).save(
+        buffer, kind, lossless=True
+    )
+    return buffer.getvalue()

@@ -17,7 +17,7 @@ async def test_keys_are_made_listed_and_revoked(relay):
     assert (await as_alice.get("/v1/jobs")).status_code == 200
 
     listing = await relay.command("keys", "list", "--json")
-    assert key not in listing.stdout and [it["operator"] for it in lines(listing)] == [True, False]
+    assert key not in listing.stdout and [it["role"] for it in lines(listing)] == ["operator", "tenant"]
     await relay.command("keys", "revoke", lines(listing)[1]["key_id"])
 
     async def refused():

@@ -12,7 +12,7 @@ import orjson
 
 from jobrelay.adapters import standard_webhooks
 from jobrelay.adapters.base import Adapter, Defaults, Listing, NoSuchJob, NotNow, Record, Rejected, Unreadable
-from jobrelay.adapters.replicate.payloads import parse_error, parse_page, parse_prediction
+from jobrelay.adapters.replicate.payloads import parse_error, parse_page, parse_prediction, without_inputs
 from jobrelay.runtime.http import CallFailed, retry_after_seconds
 from jobrelay.schemas.errors import Refusal, SettingsError, Unavailable
 from jobrelay.schemas.settings import Settings
@@ -65,6 +65,9 @@ class ReplicateAdapter(Adapter):
 
     def parse(self, payload: bytes) -> Record:
         return parse_prediction(payload)
+
+    def redact(self, payload: bytes) -> bytes:
+        return without_inputs(payload)
 
     async def read(self, provider_job_id: str) -> Record:
         return await self._about(provider_job_id, "GET", "")

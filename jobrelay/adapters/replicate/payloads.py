@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -23,6 +23,9 @@ STATES: dict[str, State] = {
     "canceled": "canceled",
     "aborted": "failed",
 }
+
+# Whether the hour counts from creation or from the end is not documented, so take the earlier.
+RETENTION = timedelta(hours=1)
 
 _NULL = Raw(b"null")
 _ID = re.compile(PROVIDER_JOB_ID_PATTERN)
@@ -72,19 +75,21 @@ def parse_prediction(payload: bytes) -> Record:
     state = STATES.get(prediction.status)
     has_output = is_end(state) and prediction.output != _NULL
     removed = prediction.data_removed is True and not has_output
+    created_at = _time(prediction.created_at)
     observation = Observation(
         provider_job_id=prediction.id,
         status=clean_message(prediction.status, 100),
         state=state,
         model=clean_message(prediction.model, 255) if isinstance(prediction.model, str) else None,
         output=scrub_text(json_text(prediction.output)) if has_output else None,
+        expires_at=created_at + RETENTION if created_at and has_output else None,
         output_removed=removed,
         partial=state == "completed" and not has_output and not removed,
         error=_error_text(prediction),
     )
     webhook_url = prediction.webhook if isinstance(prediction.webhook, str) else None
     job_input = None if prediction.input == _NULL else prediction.input
-    return Record(observation, payload, webhook_url, job_input, _time(prediction.created_at))
+    return Record(observation, payload, webhook_url, job_input, created_at)
 
 
 def _time(text: Any) -> datetime | None:
@@ -92,7 +97,9 @@ def _time(text: Any) -> datetime | None:
         moment = datetime.fromisoformat(text)
     except (TypeError, ValueError):
         return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if not 1970 < moment.year < 9999:
+        return None
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def _error_text(prediction: _Prediction) -> str | None:
@@ -104,6 +111,11 @@ def _error_text(prediction: _Prediction) -> str | None:
 def _as_message(value: Any) -> str:
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     return clean_message(scrub_text(text).strip())
+
+
+def without_inputs(payload: bytes) -> bytes:
+    fields = msgspec.json.decode(payload, type=dict[str, Raw])
+    return msgspec.json.encode({name: value for name, value in fields.items() if name not in ("input", "logs")})
 
 
 def parse_page(payload: bytes) -> tuple[list[Record], str | None]:

@@ -5,7 +5,7 @@ CREATE TABLE api_keys (
     key_id      text COLLATE "C" PRIMARY KEY,
     key_sha256  bytea NOT NULL UNIQUE,
     tenant      text NOT NULL,
-    operator    boolean NOT NULL,
+    role        text NOT NULL CONSTRAINT role_known CHECK (role IN ('tenant', 'subscriber', 'operator')),
     created_at  timestamptz NOT NULL DEFAULT now(),
     revoked_at  timestamptz
 );
@@ -37,6 +37,8 @@ CREATE TABLE jobs (
     output           text,
     error            json,
     finished_at      timestamptz,
+    callback_url     text,
+    erased_at        timestamptz,
     CONSTRAINT one_job_per_key UNIQUE (tenant, key_kind, request_key),
     CONSTRAINT state_fits_finish_time CHECK (
         state = ANY (CASE WHEN finished_at IS NULL THEN '{creating,queued,running}'::text[]
@@ -46,12 +48,15 @@ CREATE TABLE jobs (
         provider_job_id IS NOT NULL OR state = ANY ('{creating,failed,canceled}'::text[])),
     CONSTRAINT completed_needs_provider_end CHECK (state <> 'completed' OR latch IS NOT NULL),
     CONSTRAINT output_only_at_end CHECK (output IS NULL OR finished_at IS NOT NULL),
+    CONSTRAINT tombstone_is_empty CHECK (
+        erased_at IS NULL OR (finished_at IS NOT NULL AND output IS NULL AND metadata = '{}')),
     CONSTRAINT source_has_version CHECK ((source_id IS NULL) = (source_version IS NULL))
 ) WITH (fillfactor = 70);
 
 CREATE INDEX jobs_by_tenant ON jobs (tenant, job_id);
 -- Completed jobs are most of the table, so the primary key finds them as fast.
 CREATE INDEX jobs_by_state ON jobs (state, job_id) WHERE state <> 'completed';
+CREATE INDEX jobs_by_age ON jobs (finished_at) WHERE finished_at IS NOT NULL AND erased_at IS NULL;
 CREATE INDEX jobs_by_source ON jobs (tenant, source_id, action, source_version, job_id)
     WHERE source_id IS NOT NULL;
 CREATE INDEX jobs_of_highest_version ON jobs (tenant, source_id, action)
@@ -73,6 +78,7 @@ CREATE TABLE operations (
     sent_at         timestamptz,
     uncertain_since timestamptz,
     leads           json NOT NULL,
+    borrowed        boolean NOT NULL,
     PRIMARY KEY (job_id, kind, attempt),
     CONSTRAINT operation_state_known CHECK (
         state = ANY ('{pending,sent,accepted,confirmed,failed,needs_review}'::text[])),
@@ -81,7 +87,7 @@ CREATE TABLE operations (
 ) WITH (fillfactor = 80);
 
 CREATE UNIQUE INDEX one_job_per_provider_job ON operations (resource_id, provider)
-    WHERE kind = 'create' AND resource_id IS NOT NULL;
+    WHERE kind = 'create' AND resource_id IS NOT NULL AND NOT borrowed;
 CREATE INDEX uncertain_creates ON operations (provider) WHERE uncertain_since IS NOT NULL;
 
 -- Every schedule and lease. The table is narrow and holds open work only, so it stays small and hot.
@@ -89,8 +95,9 @@ CREATE TABLE tasks (
     job_id     text COLLATE "C" NOT NULL REFERENCES jobs ON DELETE CASCADE,
     kind       text COLLATE "C" NOT NULL,
     provider   text COLLATE "C" NOT NULL,
-    tenant     text COLLATE "C" NOT NULL,
     due_at     timestamptz NOT NULL,
+    lane       text COLLATE "C",
+    expires_at timestamptz,
     lease_id   text,
     tries      integer NOT NULL,
     last_error text,
@@ -98,7 +105,8 @@ CREATE TABLE tasks (
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
 
 CREATE INDEX tasks_by_due_time ON tasks (provider, kind, due_at);
-CREATE INDEX submits_by_tenant ON tasks (provider, tenant, due_at) WHERE kind = 'submit';
+CREATE INDEX tasks_by_lane ON tasks (provider, kind, lane, due_at) WHERE lane IS NOT NULL;
+CREATE INDEX copies_by_expiry ON tasks (provider, expires_at) WHERE expires_at IS NOT NULL;
 
 CREATE TABLE timeline (
     job_id text COLLATE "C" NOT NULL REFERENCES jobs ON DELETE CASCADE,
@@ -119,14 +127,44 @@ CREATE UNIQUE INDEX each_state_and_one_end_once ON timeline (
 
 CREATE TABLE assets (
     asset_id     text COLLATE "C" PRIMARY KEY,
-    job_id       text COLLATE "C" NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    job_id       text COLLATE "C" REFERENCES jobs ON DELETE CASCADE,
     tenant       text NOT NULL,
     position     integer,
     key          text NOT NULL,
     content_type text NOT NULL,
     size         bigint NOT NULL CONSTRAINT size_not_negative CHECK (size >= 0),
     sha256       text NOT NULL CONSTRAINT sha256_is_whole CHECK (length(sha256) = 64),
-    CONSTRAINT one_asset_per_position UNIQUE NULLS NOT DISTINCT (job_id, position)
+    link_epoch   integer NOT NULL,
+    upload_key   text,
+    uploaded_at  timestamptz,
+    CONSTRAINT of_a_job_or_uploaded CHECK ((job_id IS NULL) = (uploaded_at IS NOT NULL))
+);
+
+CREATE UNIQUE INDEX one_asset_per_position ON assets (job_id, position) NULLS NOT DISTINCT WHERE job_id IS NOT NULL;
+CREATE UNIQUE INDEX one_upload_per_key ON assets (tenant, upload_key) WHERE job_id IS NULL;
+CREATE INDEX uploads_by_age ON assets (uploaded_at) WHERE job_id IS NULL;
+
+-- Folders of the store that no asset names: of an upload under way, of one that died, or of an erased one.
+CREATE TABLE garbage (
+    prefix text PRIMARY KEY,
+    due_at timestamptz NOT NULL,
+    claims integer NOT NULL DEFAULT 0,
+    sweeps integer NOT NULL DEFAULT 0
+);
+
+-- The secrets themselves derive from secret_key. A tenant without a row is at its first generation.
+CREATE TABLE callback_secrets (
+    tenant     text PRIMARY KEY,
+    generation integer NOT NULL,
+    rotated_at timestamptz NOT NULL
+);
+
+CREATE TABLE log_gaps (
+    partition    integer NOT NULL,
+    first_offset bigint NOT NULL,
+    last_offset  bigint NOT NULL,
+    noticed_at   timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (partition, first_offset, last_offset)
 );
 
 CREATE TABLE reviews (
@@ -140,7 +178,8 @@ CREATE TABLE reviews (
     candidates  json NOT NULL,
     recommended text,
     opened_at   timestamptz NOT NULL,
-    resolution  json
+    resolution  json,
+    result      json
 );
 
 CREATE INDEX reviews_by_job ON reviews (job_id);
@@ -164,12 +203,15 @@ CREATE TABLE unmatched_events (
 CREATE INDEX unmatched_by_age ON unmatched_events (provider, parked_at);
 
 CREATE TABLE dead_letters (
-    id           bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    record_sha256 bytea NOT NULL CONSTRAINT one_letter_per_record UNIQUE,
-    record       bytea NOT NULL,
-    problem      text NOT NULL,
-    created_at   timestamptz NOT NULL DEFAULT now()
+    id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    record_sha256   bytea NOT NULL CONSTRAINT one_letter_per_record UNIQUE,
+    record          bytea NOT NULL,
+    problem         text NOT NULL,
+    job_id          text COLLATE "C",
+    created_at      timestamptz NOT NULL DEFAULT now()
 );
+
+CREATE INDEX dead_letters_by_job ON dead_letters (job_id);
 
 -- A token bucket per account and kind of call. Workers take tokens in blocks, so the row stays cool.
 CREATE TABLE rate_limits (
@@ -210,6 +252,7 @@ CREATE TABLE publisher (
     holder       text,
     held_until   timestamptz NOT NULL DEFAULT 'epoch',
     halted       text,
+    recovering   boolean NOT NULL DEFAULT false,
     CONSTRAINT one_batch_in_flight CHECK (sealed - retired IN (0, 1))
 ) WITH (fillfactor = 10);
 

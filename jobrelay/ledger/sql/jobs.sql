@@ -26,7 +26,8 @@ WITH changed_jobs AS (
     SET state = n.state, attempt = n.attempt, provider_job_id = n.provider_job_id,
         provider_status = n.provider_status, superseded = n.superseded, deadline_at = n.deadline_at,
         cancel_requested = n.cancel_requested, duplicates = n.duplicates, latch = n.latch,
-        output = n.output, error = n.error, finished_at = n.finished_at
+        output = n.output, error = n.error, finished_at = n.finished_at,
+        metadata = n.metadata, request_hash = n.request_hash, callback_url = n.callback_url, erased_at = n.erased_at
     FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) n WHERE j.job_id = n.job_id
 ), new_inputs AS (
     INSERT INTO job_inputs SELECT * FROM json_populate_recordset(NULL::job_inputs, %(inputs)b::json)
@@ -58,8 +59,10 @@ INSERT INTO outbox (events) SELECT unnest(%(outbox)b::bytea[])
 
 -- name: insert_jobs
 -- A key that another transaction is inserting makes this wait, then skip. Key order prevents deadlocks.
+-- A halted ledger takes no job: it may have forgotten that a key was already paid for.
 INSERT INTO jobs
-SELECT * FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) ORDER BY tenant, key_kind, request_key
+SELECT * FROM json_populate_recordset(NULL::jobs, %(jobs)b::json)
+WHERE (SELECT halted IS NULL FROM publisher) ORDER BY tenant, key_kind, request_key
 ON CONFLICT ON CONSTRAINT one_job_per_key DO NOTHING
 RETURNING job_id
 
@@ -86,4 +89,22 @@ SELECT job_id, highest FROM (
 -- name: jobs_by_provider_id
 SELECT o.provider, o.resource_id, o.job_id
 FROM unnest(%(providers)b::text[], %(provider_job_ids)b::text[]) n(provider, resource_id)
-JOIN operations o ON o.provider = n.provider AND o.resource_id = n.resource_id AND o.kind = 'create'
+JOIN operations o ON o.provider = n.provider AND o.resource_id = n.resource_id AND o.kind = 'create' AND NOT o.borrowed
+
+-- name: erase_contents
+-- What `decide` does not load. A dead letter that names no job is found by the provider's id in its bytes.
+WITH inputs AS (DELETE FROM job_inputs WHERE job_id = ANY(%(job_ids)b::text[])),
+files AS (DELETE FROM assets WHERE job_id = ANY(%(job_ids)b::text[])),
+reviewed AS (DELETE FROM reviews WHERE job_id = ANY(%(job_ids)b::text[])),
+provider_jobs AS (
+    SELECT provider, resource_id FROM operations
+    WHERE job_id = ANY(%(job_ids)b::text[]) AND kind = 'create' AND resource_id IS NOT NULL
+), parked AS (
+    DELETE FROM unmatched_events u USING provider_jobs p
+    WHERE u.provider = p.provider AND u.provider_job_id = p.resource_id
+), letters AS (DELETE FROM dead_letters WHERE job_id = ANY(%(job_ids)b::text[])),
+unnamed_letters AS (
+    DELETE FROM dead_letters d USING provider_jobs p
+    WHERE d.job_id IS NULL AND position(convert_to(p.resource_id, 'UTF8') IN d.record) > 0
+)
+UPDATE timeline SET detail = '' WHERE job_id = ANY(%(job_ids)b::text[])

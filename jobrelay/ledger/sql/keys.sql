@@ -1,12 +1,23 @@
 -- name: add_key
-INSERT INTO api_keys (key_id, key_sha256, tenant, operator) VALUES (%(key_id)s, %(sha256)s, %(tenant)s, %(operator)s)
+INSERT INTO api_keys (key_id, key_sha256, tenant, role) VALUES (%(key_id)s, %(sha256)s, %(tenant)s, %(role)s)
 
 -- name: live_key
-SELECT key_id, tenant, operator, created_at, revoked_at FROM api_keys
+SELECT key_id, tenant, role, created_at, revoked_at FROM api_keys
 WHERE key_sha256 = %(sha256)s AND revoked_at IS NULL
 
 -- name: list_keys
-SELECT key_id, tenant, operator, created_at, revoked_at FROM api_keys ORDER BY key_id
+SELECT key_id, tenant, role, created_at, revoked_at FROM api_keys ORDER BY key_id
 
 -- name: revoke_key
 UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE key_id = %(key_id)s RETURNING true
+
+-- name: callback_generation
+SELECT generation, rotated_at FROM callback_secrets WHERE tenant = %(tenant)s
+
+-- name: rotate_callback_secret
+-- Only from the generation that the caller names, so that a repeated request rotates once.
+WITH first AS (
+    INSERT INTO callback_secrets SELECT %(tenant)s, 2, now() WHERE %(generation)s = 1 ON CONFLICT DO NOTHING
+)
+UPDATE callback_secrets SET generation = generation + 1, rotated_at = now()
+WHERE tenant = %(tenant)s AND generation = %(generation)s

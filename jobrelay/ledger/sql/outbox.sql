@@ -3,10 +3,10 @@ UPDATE publisher SET holder = %(holder)s, held_until = now() + make_interval(sec
 WHERE holder = %(holder)s OR held_until <= now() RETURNING true
 
 -- name: publisher_position
-SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, holder FROM publisher
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL THEN holder END FROM publisher
 
 -- name: lock_publisher_position
-SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, holder FROM publisher FOR NO KEY UPDATE
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL THEN holder END FROM publisher FOR NO KEY UPDATE
 
 -- name: retire_and_seal
 -- By batch number, never by id range: a row with a lower id may commit later.
@@ -26,7 +26,8 @@ UPDATE publisher
 SET sealed = %(sealed)s, sealed_hash = %(sealed_hash)s, retired = %(retired)s, retired_hash = %(retired_hash)s
 
 -- name: set_halted
-UPDATE publisher SET halted = %(reason)s WHERE halted IS DISTINCT FROM %(reason)s
+-- A recovery, even one that was cut short, keeps the ledger halted until it has run to its end.
+UPDATE publisher SET halted = %(reason)s WHERE halted IS DISTINCT FROM %(reason)s AND NOT recovering
 
 -- name: halted
 SELECT halted FROM publisher

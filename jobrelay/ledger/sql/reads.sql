@@ -6,14 +6,15 @@ WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(provider)s::text IS NULL OR provider = %(provider)s)
   AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
   AND (%(request_key)s::text IS NULL
-       OR key_kind IN ('caller', 'source', 'retry', 'adopted') AND request_key = %(request_key)s)
+       OR key_kind IN ('caller', 'source', 'retry', 'correction', 'adopted') AND request_key = %(request_key)s)
   AND (%(provider_job_id)s::text IS NULL OR job_id = ANY(ARRAY(
-       SELECT job_id FROM operations WHERE kind = 'create' AND resource_id = %(provider_job_id)s)))
+       SELECT job_id FROM operations WHERE kind = 'create' AND NOT borrowed AND resource_id = %(provider_job_id)s)))
   AND (%(before)s::text IS NULL OR job_id < %(before)s)
 ORDER BY job_id DESC LIMIT %(limit)s
 
--- name: ended_jobs
-SELECT job_id FROM jobs WHERE job_id = ANY(%(job_ids)b::text[]) AND finished_at IS NOT NULL
+-- name: job_progress
+SELECT job_id, finished_at IS NOT NULL, (SELECT max(id) FROM timeline t WHERE t.job_id = j.job_id)
+FROM jobs j WHERE job_id = ANY(%(job_ids)b::text[])
 
 -- name: current_job
 -- A retry shares its version with the job that it repeats, so a completed one wins, then the newest.
@@ -23,9 +24,6 @@ ORDER BY state = 'completed' DESC, job_id DESC LIMIT 1
 
 -- name: timeline
 SELECT id, at, kind, state, source, detail FROM timeline WHERE job_id = %(job_id)s AND id > %(after)s ORDER BY id
-
--- name: asset
-SELECT row_to_json(a)::text FROM assets a WHERE asset_id = %(asset_id)s
 
 -- name: list_reviews
 SELECT review_id, job_id FROM reviews

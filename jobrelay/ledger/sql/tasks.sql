@@ -1,37 +1,42 @@
--- name: lock_due_tasks
--- Also says how soon the next task falls due, so that the loop can sleep exactly that long.
+-- name: lock_oldest_due
+-- This and the next two also say how soon another task falls due, so that the loop sleeps just that long.
 SELECT ARRAY(
     SELECT t.job_id FROM tasks t JOIN jobs j ON j.job_id = t.job_id
     WHERE t.provider = %(provider)s AND t.kind = %(kind)s AND t.due_at <= now()
     ORDER BY t.due_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
-), (
-    SELECT extract(epoch FROM min(due_at) - clock_timestamp())::float8 FROM tasks
-    WHERE provider = %(provider)s AND kind = %(kind)s AND due_at > now()
-)
+), ({seconds_to_next_task})
 
--- name: lock_due_submits
--- Tenants take turns, in a random order, so one tenant's backlog cannot starve another.
--- The recursion hops from one tenant to the next in the index without reading their backlogs.
-WITH RECURSIVE tenants AS (
-    SELECT min(tenant) AS tenant FROM tasks WHERE provider = %(provider)s AND kind = 'submit'
+-- name: lock_due_by_expiry
+SELECT ARRAY(
+    SELECT t.job_id FROM tasks t JOIN jobs j ON j.job_id = t.job_id
+    WHERE t.provider = %(provider)s AND t.expires_at IS NOT NULL AND t.due_at <= now()
+    ORDER BY t.expires_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
+), ({seconds_to_next_task})
+
+-- name: lock_due_by_lane
+-- Lanes take turns, in a random order, so one lane's backlog cannot starve another.
+-- The recursion hops from one lane to the next in the index without reading their backlogs.
+WITH RECURSIVE lanes AS (
+    SELECT min(lane) AS lane FROM tasks WHERE provider = %(provider)s AND kind = %(kind)s
     UNION ALL
-    SELECT (SELECT min(tenant) FROM tasks WHERE provider = %(provider)s AND kind = 'submit' AND tenant > tenants.tenant)
-    FROM tenants WHERE tenant IS NOT NULL
+    SELECT (SELECT min(lane) FROM tasks WHERE provider = %(provider)s AND kind = %(kind)s AND lane > lanes.lane)
+    FROM lanes WHERE lane IS NOT NULL
 ), turns AS MATERIALIZED (
-    SELECT due.job_id, due.turn, random() AS luck FROM tenants, LATERAL (
+    SELECT due.job_id, due.turn, random() AS luck FROM lanes, LATERAL (
         SELECT job_id, row_number() OVER (ORDER BY due_at) AS turn FROM tasks
-        WHERE provider = %(provider)s AND kind = 'submit' AND tenant = tenants.tenant AND due_at <= now()
-        ORDER BY due_at LIMIT %(limit)s * 2
-    ) due
+        WHERE provider = %(provider)s AND kind = %(kind)s AND lane = lanes.lane AND due_at <= now()
+        ORDER BY due_at LIMIT %(lane_limit)s
+    ) due WHERE lanes.lane <> ALL(%(busy_lanes)b::text[])
 )
 SELECT ARRAY(
     SELECT t.job_id FROM (SELECT * FROM turns ORDER BY turn, luck) turns
-    JOIN tasks t ON t.job_id = turns.job_id AND t.kind = 'submit' JOIN jobs j ON j.job_id = t.job_id
+    JOIN tasks t ON t.job_id = turns.job_id AND t.kind = %(kind)s JOIN jobs j ON j.job_id = t.job_id
     ORDER BY turn, luck LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
-), (
-    SELECT extract(epoch FROM min(due_at) - clock_timestamp())::float8 FROM tasks
-    WHERE provider = %(provider)s AND kind = %(kind)s AND due_at > now()
-)
+), ({seconds_to_next_task})
+
+-- name: seconds_to_next_task
+SELECT extract(epoch FROM min(due_at) - clock_timestamp())::float8 FROM tasks
+WHERE provider = %(provider)s AND kind = %(kind)s AND due_at > now()
 
 -- name: renew_leases
 -- Skips a locked task rather than wait for it: its holder may be waiting for another of these.

@@ -16,7 +16,8 @@ WITH unresolved AS (
         WHERE t.provider = %(provider)s AND t.kind = 'lookup' AND o.kind = 'create' AND o.state = 'sent')
 ), ready AS (
     SELECT u.id, o.job_id FROM unmatched_events u
-    LEFT JOIN operations o ON o.provider = u.provider AND o.resource_id = u.provider_job_id AND o.kind = 'create'
+    LEFT JOIN operations o ON o.provider = u.provider AND o.resource_id = u.provider_job_id
+        AND o.kind = 'create' AND NOT o.borrowed
     WHERE u.provider = %(provider)s
       AND u.parked_at > CASE WHEN %(adopting)s THEN '-infinity' ELSE now() - interval '2 minutes' END
       AND (o.job_id IS NOT NULL OR %(adopting)s AND (
@@ -31,10 +32,6 @@ SELECT job_id, observation::text FROM taken ORDER BY id
 -- name: list_unmatched_events
 SELECT id, provider, provider_job_id, provider_status, received_at FROM unmatched_events u
 WHERE id < %(before)s AND NOT EXISTS (
-    SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id AND o.kind = 'create')
+    SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
+        AND o.kind = 'create' AND NOT o.borrowed)
 ORDER BY id DESC LIMIT %(limit)s
-
--- name: add_dead_letters
-INSERT INTO dead_letters (record_sha256, record, problem)
-SELECT sha256(record), record, problem FROM unnest(%(records)b::bytea[], %(problems)b::text[]) n(record, problem)
-ON CONFLICT ON CONSTRAINT one_letter_per_record DO NOTHING

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from jobrelay.schemas.facts import CreateAccepted, Finding, LookedUp, Observed
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, Lead, Operation, Task
-from jobrelay.schemas.rules import canceling, sending, tracking
+from jobrelay.schemas.rules import canceling, erasing, sending, tracking
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import RANK, ReviewAction, ReviewReason, Source, is_end
 
@@ -14,6 +14,10 @@ LEADS_MAX = 10
 
 def observe(job: Draft, fact: Observed) -> None:
     seen = fact.observation
+    if job.row.erased_at:
+        # A big payload is in the inbox by now, so sweep again.
+        seen = erasing.bare(seen)
+        job.hasten("sweep")
     for create in job.operations.values():
         if create.kind == "create" and create.resource_id == seen.provider_job_id:
             tracking.track(job, create.attempt, seen, fact.source)
@@ -128,6 +132,9 @@ def review_if_out_of_time(job: Draft, finding: Finding) -> None:
     if create.uncertain_since is None:
         return
     if (job.now - create.uncertain_since).total_seconds() < job.policy.timing.proof_grace_seconds:
+        return
+    if job.ended:
+        job.mark(create, "failed", "lookup", "no proof, and the job has ended", uncertain_since=None)
         return
     if create.state != "needs_review":
         job.mark(create, "needs_review", "lookup", "no proof within the grace time")

@@ -3,11 +3,13 @@
 from copy import copy
 from datetime import datetime, timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from jobrelay.schemas.backoff import backoff_seconds
+from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.records import (
     Candidate,
@@ -22,6 +24,7 @@ from jobrelay.schemas.records import (
 from jobrelay.schemas.states import (
     BLOCKING,
     EndState,
+    EntryKind,
     OperationState,
     ReviewAction,
     ReviewReason,
@@ -67,8 +70,9 @@ class Draft:
     def overdue(self) -> bool:
         return self.row.deadline_at is not None and self.now >= self.row.deadline_at
 
-    def note(self, source: Source, detail: str) -> None:
-        self.timeline.append(TimelineEntry(self.row.job_id, self.now, "note", None, source, detail))
+    def note(self, source: Source, detail: str, kind: EntryKind = "note") -> None:
+        if not self.row.erased_at:
+            self.timeline.append(TimelineEntry(self.row.job_id, self.now, kind, None, source, detail))
 
     def enter(self, state: State, source: Source, detail: str) -> None:
         self.row.state = state
@@ -84,6 +88,8 @@ class Draft:
         self.drop("submit", "poll", "deadline", "copy")
         self.settle_reviews(BLOCKING, source, "the job ended")
         self.enter(state, source, detail)
+        if self.row.callback_url:
+            self.schedule("notify", self.now)
 
     def fail(self, source: Source, error: JobError) -> None:
         self.end("failed", source, error.message, error)
@@ -101,8 +107,7 @@ class Draft:
     def mark(self, operation: Operation, state: OperationState, source: Source, why: str, **fields: Any) -> None:
         """Move an operation, and log the decision with its reason."""
         self.put(replace(operation, state=state, **fields))
-        detail = f"{operation.kind} (attempt {operation.attempt}) {state}: {why}"
-        self.timeline.append(TimelineEntry(self.row.job_id, self.now, "operation", None, source, detail))
+        self.note(source, f"{operation.kind} (attempt {operation.attempt}) {state}: {why}", "operation")
 
     # Tasks
 
@@ -116,11 +121,17 @@ class Draft:
             job_id=row.job_id,
             kind=kind,
             provider=row.provider,
-            tenant=row.tenant,
             due_at=due_at,
+            lane=self._lane(kind),
+            expires_at=(row.latch.expires_at or row.latch.at) if kind == "copy" and row.latch else None,
             tries=tries,
             last_error=error,
         )
+
+    def _lane(self, kind: TaskKind) -> str | None:
+        if kind == "notify":
+            return urlsplit(self.row.callback_url or "").netloc
+        return self.row.tenant if kind == "submit" else None
 
     def hasten(self, kind: TaskKind) -> None:
         """Make a task due now. A worker that is at it may have looked too early, so its lease ends."""
@@ -161,6 +172,7 @@ class Draft:
         recommended: ReviewAction | None,
         subject: str = "",
         candidates: tuple[Candidate, ...] = (),
+        result: Observation | None = None,
     ) -> None:
         """Open a review, or bring an open one up to date. One that a person has resolved stays resolved."""
         row = self.row
@@ -172,7 +184,7 @@ class Draft:
                 return
             if review.resolution.action is not None:
                 return
-        if len(self.reviews) >= REVIEWS_MAX and reason not in BLOCKING:
+        if row.erased_at or (len(self.reviews) >= REVIEWS_MAX and reason not in BLOCKING):
             return
         review = ReviewRow(
             review_id=f"rev_{row.job_id.removeprefix('job_')}_{len(self.reviews) + 1}",
@@ -185,9 +197,10 @@ class Draft:
             candidates=candidates,
             recommended=recommended,
             opened_at=self.now,
+            result=result,
         )
         self.reviews += (review,)
-        self._log_review(review, source, f"opened ({reason}): {detail}")
+        self.note(source, f"{review.review_id} opened ({reason}): {detail}", "review")
 
     def put_review(self, changed: ReviewRow) -> None:
         self.reviews = tuple(changed if old.review_id == changed.review_id else old for old in self.reviews)
@@ -195,14 +208,10 @@ class Draft:
     def close_review(self, review: ReviewRow, source: Source, resolution: Resolution) -> None:
         self.put_review(replace(review, resolution=resolution))
         verdict = f"resolved by {resolution.by} with {resolution.action}" if resolution.action else "closed"
-        self._log_review(review, source, f"{verdict}: {resolution.reason}")
+        self.note(source, f"{review.review_id} {verdict}: {resolution.reason}", "review")
 
     def settle_reviews(self, reasons: tuple[ReviewReason, ...], source: Source, why: str) -> None:
         """Close reviews whose cause has gone."""
         for review in self.reviews:
             if review.resolution is None and review.reason in reasons:
                 self.close_review(review, source, Resolution(None, "jobrelay", why, self.now))
-
-    def _log_review(self, review: ReviewRow, source: Source, what: str) -> None:
-        detail = f"{review.review_id} {what}"
-        self.timeline.append(TimelineEntry(self.row.job_id, self.now, "review", None, source, detail))

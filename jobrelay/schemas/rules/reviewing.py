@@ -20,7 +20,9 @@ def resolve(job: Draft, fact: ReviewResolved) -> None:
             raise Refusal(409, "review_resolved", f"This review is already resolved ({how}).")
         return
     _check(job, review, fact)
-    job.close_review(review, "review", Resolution(fact.action, fact.by, fact.reason, job.now))
+    job.close_review(review, "review", Resolution(fact.action, fact.by, fact.reason, job.now, fact.corrected_job_id))
+    if review.reason == "replay_differs":
+        return  # An end never changes. `bind` has made a corrected job beside this one.
     if review.reason == "superseded_unsent":
         _settle_unsent(job, fact)
     elif fact.action == "bind" and fact.observation:
@@ -48,7 +50,7 @@ def _check(job: Draft, review: ReviewRow, fact: ReviewResolved) -> None:
         allowed = ("dismiss",)
     if fact.action not in allowed:
         raise Refusal(409, "action_not_allowed", f"This review can be resolved with: {', '.join(allowed)}.")
-    if fact.action == "bind" and fact.observation is None:
+    if fact.action == "bind" and fact.observation is None and fact.corrected_job_id is None:
         raise Refusal(400, "invalid_request", "`bind` needs a provider_job_id.")
 
 

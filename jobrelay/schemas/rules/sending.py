@@ -63,7 +63,7 @@ def claim_submit(job: Draft, task: Task, lease_id: str) -> None:
     job.mark(job.create, "sent", "submit", "calling the provider", sent_at=job.now)
     # The lease sits on a lookup task: if the submitter dies, what falls due is a lookup, never a second send.
     job.drop("submit")
-    job.lease(replace(task, kind="lookup"), lease_id)
+    job.lease(replace(task, kind="lookup", lane=None), lease_id)
 
 
 def claim_deadline(job: Draft) -> None:
@@ -102,7 +102,9 @@ def create_failed(job: Draft, fact: CreateRefused | CreateNotSent | CreateUncert
     if isinstance(fact, CreateUncertain) or job.create.leads:
         become_uncertain(job, "submit", fact.reason)
         return
-    if isinstance(fact, CreateRefused):
+    if job.ended:
+        job.mark(job.create, "failed", "submit", "nothing was created")
+    elif isinstance(fact, CreateRefused):
         job.mark(job.create, "failed", "submit", "the provider refused the request")
         job.fail("submit", JobError("provider_rejected", fact.reason))
     else:
@@ -118,7 +120,7 @@ def supersede(job: Draft, fact: Superseded) -> None:
         return
     job.row.superseded = True
     job.note("api", f"superseded by version {fact.by_version}")
-    if not job.ended and is_unsent(job.create):
+    if not job.ended and is_unsent(job.create) and not fact.may_have_been_sent:
         may_send(job, "api")
 
 

@@ -59,7 +59,7 @@ def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> No
     error = None
     if state == "failed":
         error = JobError("provider_failed", seen.error or f"The provider reports {seen.status}.")
-    job.row.latch = Latch(state, source, job.now, error, seen.output, seen.payload_key)
+    job.row.latch = Latch(state, source, job.now, error, seen.output, seen.payload_key, seen.expires_at)
     if state == "completed" and seen.output_removed:
         job.fail(source, JobError("output_expired", "The provider removed the output before it was copied."))
     elif seen.output is None and seen.payload_key is None:

@@ -1,0 +1,72 @@
+"""`jobrelay replay` and `jobrelay recover`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jobrelay.cli.options import Config, Json
+
+_TIME = "A time such as 2030-01-31T12:00Z, or an age such as 90m, 12h or 7d."
+
+
+def replay(
+    since: Annotated[str | None, typer.Option(metavar="TIME", help=_TIME)] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME")] = None,
+    partition: Annotated[int | None, typer.Option(min=0)] = None,
+    from_offset: Annotated[int, typer.Option(min=0, max=2**61)] = 0,
+    to_offset: Annotated[int | None, typer.Option(min=0, max=2**61, help="The last one to read.")] = None,
+    provider: str | None = None,
+    tenant: str | None = None,
+    job: Annotated[str | None, typer.Option(metavar="JOB_ID")] = None,
+    apply: Annotated[bool, typer.Option("--apply", help="Advance open jobs, and open reviews for ended ones.")] = False,
+    to_topic: Annotated[str | None, typer.Option(help="Send past completions to this topic instead.")] = None,
+    export: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the events as JSON Lines instead.")] = None,
+    import_from: Annotated[
+        Path | None, typer.Option("--import", metavar="FILE", help="Read an export, not Kafka.")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Report how today's adapters read the event log differently from the ledger. Safe to interrupt and rerun."""
+    import asyncio
+
+    from jobrelay.cli import replaying
+    from jobrelay.cli.setup import settings_for_command
+    from jobrelay.kafka.reader import Bounds
+    from jobrelay.streams.replay import Selection
+
+    bounds = Bounds(
+        since=replaying.parse_time("--since", since),
+        until=replaying.parse_time("--until", until),
+        partition=partition,
+        from_offset=from_offset,
+        to_offset=to_offset,
+    )
+    if sum(map(bool, (apply, to_topic, export))) > 1:
+        raise typer.BadParameter("Choose one of --apply, --to-topic and --export.")
+    if import_from and (to_topic or export or bounds != Bounds()):
+        raise typer.BadParameter("--import reads a whole file. It goes with --apply, --provider, --tenant and --job.")
+    settings, selection = settings_for_command(config), Selection(provider=provider, tenant=tenant, job_id=job)
+    if to_topic:
+        asyncio.run(replaying.send_to_topic(settings, bounds, selection, to_topic))
+    elif export:
+        asyncio.run(replaying.export(settings, bounds, selection, export))
+    else:
+        asyncio.run(
+            replaying.replay(settings, import_from or bounds, selection, "apply" if apply else "report", as_json)
+        )
+
+
+def recover(
+    force: Annotated[bool, typer.Option("--force", help="Run although the ledger seems to fit the topics.")] = False,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Bring a ledger that was restored from a backup back in step with the topics. Safe to interrupt and rerun."""
+    import asyncio
+
+    from jobrelay.cli import replaying
+    from jobrelay.cli.setup import settings_for_command
+
+    asyncio.run(replaying.run_recovery(settings_for_command(config), force, as_json))

@@ -1,0 +1,163 @@
+"""The work of `jobrelay replay` and `jobrelay recover`."""
+
+import asyncio
+import gc
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from rich.progress import Progress
+
+from jobrelay.adapters.registry import open_adapters
+from jobrelay.cli.output import plain, print_fields, print_json, progress_bar, tell
+from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_spans
+from jobrelay.kafka.topics import COMPLETIONS, EVENTS, topic
+from jobrelay.ledger.events import Replay
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.migrate import check_migrated
+from jobrelay.ledger.recovery import standings
+from jobrelay.runtime.loops import supervise
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.observation import ProviderEvent
+from jobrelay.schemas.settings import Settings
+from jobrelay.storage.open import open_store
+from jobrelay.streams.backfill import Backfill
+from jobrelay.streams.publisher import check_marker
+from jobrelay.streams.recover import recover
+from jobrelay.streams.replay import Replayer, Selection, in_thread
+
+FILE_BATCH_BYTES = 4 * 1024 * 1024
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+
+def parse_time(option: str, text: str | None) -> datetime | None:
+    """A time without a zone is local."""
+    if text is None:
+        return None
+    if age := re.fullmatch(r"(\d{1,5})([smhd])", text):
+        return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: int(age[1])})
+    try:
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except ValueError:
+        raise JobrelayError(f"{option} takes a time such as 2030-01-31T12:00Z, or an age such as 12h.") from None
+
+
+@asynccontextmanager
+async def open_replayer(settings: Settings, selection: Selection) -> AsyncIterator[tuple[Ledger, Replayer]]:
+    adapters, store = open_adapters(settings), open_store(settings.storage)
+    if selection.provider not in (None, *adapters):
+        raise JobrelayError(f"No provider is named {selection.provider!r}. The settings have: {', '.join(adapters)}.")
+    ledger = Ledger(settings, {name: adapter.policy for name, adapter in adapters.items()})
+    await check_migrated(ledger.database)
+    await ledger.database.open()
+    # Batches hold many short-lived objects and no cycles, so collections would only walk them in vain.
+    gc.freeze()
+    gc.set_threshold(1_000_000)
+    stop = asyncio.Event()
+    signaling = asyncio.create_task(supervise({"signals": ledger.signals.run}, stop))
+    try:
+        if selection.job_id and not await standings(ledger.database, [selection.job_id]):
+            raise JobrelayError(f"There is no job {selection.job_id!r}.")
+        yield ledger, Replayer(ledger, store, adapters, selection)
+    finally:
+        stop.set()
+        await signaling
+        await asyncio.gather(ledger.database.close(), store.close())
+
+
+def _stage(progress: Progress, name: str, total: int) -> Callable[[int], None]:
+    return partial(progress.advance, progress.add_task(name, total=total))
+
+
+def _say_reach(settings: Settings, stream: str) -> None:
+    oldest = oldest_time(settings.kafka, topic(settings.kafka, stream))
+    tell(f"The log reaches back to {plain(oldest)}." if oldest else "The log is empty.")
+
+
+def _from_log(settings: Settings, bounds: Bounds, progress: Progress) -> Iterator[list[bytes]]:
+    spans = plan(settings.kafka, [topic(settings.kafka, EVENTS)], bounds)
+    advance = _stage(progress, "Events", sum(span.end - span.start for span in spans))
+    for batch in read_spans(settings.kafka, spans):
+        yield [message.value() or b"" for message in batch]
+        advance(len(batch))
+
+
+def _from_file(path: Path, progress: Progress) -> Iterator[list[bytes]]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            advance = _stage(progress, "Bytes", path.stat().st_size)
+            while lines := file.readlines(FILE_BATCH_BYTES):
+                yield [line.encode() for line in lines if not line.isspace()]
+                advance(sum(map(len, lines)))
+    except OSError as error:
+        raise JobrelayError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise JobrelayError(f"{path} is not UTF-8, so it is not as `replay --export` wrote it.") from None
+
+
+async def replay(settings: Settings, source: Bounds | Path, selection: Selection, mode: Replay, as_json: bool) -> None:
+    async with open_replayer(settings, selection) as (_, replayer):
+        with progress_bar() as progress:
+            batches = (
+                _from_file(source, progress) if isinstance(source, Path) else _from_log(settings, source, progress)
+            )
+            async for records in in_thread(batches):
+                for difference in await replayer.replay(records, mode):
+                    if as_json:
+                        print_json([difference])
+                    else:
+                        print(f"{difference.kind:10}  {difference.job_id or '-':30}  {plain(difference.detail)}")
+    if isinstance(source, Bounds):
+        _say_reach(settings, EVENTS)
+    counts = replayer.counts
+    found = ", ".join(f"{kind} {count}" for kind, count in sorted(counts.items()) if kind != "chosen")
+    ending = "" if mode == "apply" or not found else " Nothing was changed; --apply does that."
+    tell(f"{counts['chosen']} events replayed. Differences: {found or 'none'}.{ending}")
+
+
+async def export(settings: Settings, bounds: Bounds, selection: Selection, path: Path) -> None:
+    def write(event: ProviderEvent) -> None:
+        file.write(msgspec.json.format(msgspec.json.encode(event), indent=-1) + b"\n")
+
+    draft = path.with_name(f"{path.name}.part")
+    async with open_replayer(settings, selection) as (_, replayer):
+        try:
+            draft.touch(mode=0o600)
+            with draft.open("wb") as file, progress_bar() as progress:
+                async for records in in_thread(_from_log(settings, bounds, progress)):
+                    await replayer.export(records, write)
+            draft.replace(path)
+        except OSError as error:
+            raise JobrelayError(f"Cannot write {path}: {error.strerror}.") from None
+    _say_reach(settings, EVENTS)
+    tell(f"{replayer.counts['chosen']} events written to {path}.")
+
+
+async def send_to_topic(settings: Settings, bounds: Bounds, selection: Selection, target: str) -> None:
+    async with open_replayer(settings, selection) as (ledger, _):
+        backfill = Backfill(settings, ledger.database, target, bounds, selection)
+        with progress_bar() as progress:
+            sent = await backfill.run(_stage(progress, "Offsets", sum(it.end - it.start for it in backfill.spans)))
+    _say_reach(settings, COMPLETIONS)
+    tell(f"{sent} completions sent to {target}.")
+
+
+async def run_recovery(settings: Settings, force: bool, as_json: bool) -> None:
+    async with open_replayer(settings, Selection()) as (ledger, replayer):
+        *_, halted = await check_marker(ledger.database, settings.kafka)
+        if not halted and not force:
+            tell("The ledger fits the topics, so nothing was done. If it was restored all the same, add --force.")
+            return
+        with progress_bar() as progress:
+            outcome = await recover(ledger, replayer, partial(_stage, progress))
+    if as_json:
+        print_json([outcome])
+    else:
+        print_fields({name.replace("_", " "): value for name, value in msgspec.structs.asdict(outcome).items()})
+    tell(
+        "Recovered. Running processes go on by themselves. Creates without proof will appear in `jobrelay review list`."
+    )

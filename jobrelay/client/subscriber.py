@@ -1,0 +1,85 @@
+"""A completion subscriber with the Kafka settings that "exactly once" rests on."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.events import Completion
+
+if TYPE_CHECKING:
+    from confluent_kafka import Message
+
+POLL_SECONDS = 0.5
+_decode = msgspec.json.Decoder(Completion).decode
+
+
+class Subscriber:
+    """Iterate over it, with `for` or `async for`. An event counts as handled when the next one is asked for.
+
+    So after a crash the last events come again. Their `id` is stable, for a handler to skip them by.
+    `kafka` takes librdkafka's options, such as those for TLS and SASL.
+    """
+
+    def __init__(
+        self,
+        bootstrap_servers: str,
+        group: str,
+        topic: str = "jobrelay.completions",
+        kafka: Mapping[str, Any] | None = None,
+    ) -> None:
+        from confluent_kafka import Consumer
+
+        defaults = {"auto.offset.reset": "earliest", "auto.commit.interval.ms": 1000, "enable.metrics.push": False}
+        required = {
+            "bootstrap.servers": bootstrap_servers,
+            "group.id": group,
+            "isolation.level": "read_committed",  # Any other level also shows events that were aborted.
+            "enable.auto.offset.store": False,
+        }
+        self._consumer = Consumer({**defaults, **(kafka or {}), **required})
+        self._consumer.subscribe([topic])
+        self._poller = ThreadPoolExecutor(1)
+
+    def __iter__(self) -> Iterator[Completion]:
+        while True:
+            if (message := self._poll(POLL_SECONDS)) is not None:
+                yield _decode(message.value() or b"")
+                self._handled(message)
+
+    async def __aiter__(self) -> AsyncIterator[Completion]:
+        loop = asyncio.get_running_loop()
+        while True:
+            if (message := await loop.run_in_executor(self._poller, self._poll, POLL_SECONDS)) is not None:
+                yield _decode(message.value() or b"")
+                self._handled(message)
+
+    def _poll(self, seconds: float) -> "Message | None":
+        message = self._consumer.poll(seconds)
+        error = message.error() if message is not None else None
+        if error is None:
+            return message
+        if error.fatal() or "TOPIC" in error.name() or "AUTH" in error.name():
+            raise JobrelayError(f"Cannot read completions: {error.str()}")
+        return None
+
+    def _handled(self, message: "Message") -> None:
+        from confluent_kafka import KafkaException
+
+        with suppress(KafkaException):  # The partition has moved to another member, which reads the event again.
+            self._consumer.store_offsets(message)
+
+    def close(self) -> None:
+        """Commit what was handled, and leave the group."""
+        self._poller.shutdown()
+        self._consumer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

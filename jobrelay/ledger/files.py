@@ -1,0 +1,65 @@
+"""Assets, uploads, and the folders that wait to be swept."""
+
+import msgspec
+
+from jobrelay.ledger.database import Database
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.rules.copying import SWEEP_AGAIN_SECONDS
+
+_decode = msgspec.json.Decoder(AssetRow).decode
+
+
+async def assets(database: Database, asset_ids: list[str]) -> list[AssetRow]:
+    return [_decode(text) for (text,) in await database.rows("assets", asset_ids=asset_ids)]
+
+
+async def require_assets(database: Database, tenant: str, asset_ids: list[str]) -> list[AssetRow]:
+    found = [asset for asset in await assets(database, asset_ids) if asset.tenant == tenant]
+    if missing := set(asset_ids) - {asset.asset_id for asset in found}:
+        raise Refusal(400, "asset_not_found", f"The input names {min(missing)}, and the tenant has no such file.")
+    return found
+
+
+async def revoke_links(database: Database, asset_id: str) -> None:
+    await database.rows("revoke_links", asset_id=asset_id)
+
+
+async def upload_by_key(database: Database, tenant: str, key: str) -> AssetRow | None:
+    rows = await database.rows("upload_by_key", tenant=tenant, key=key)
+    return _decode(rows[0][0]) if rows else None
+
+
+async def set_garbage_due(database: Database, prefix: str, seconds: float) -> None:
+    await database.rows("set_garbage_due", prefix=prefix, seconds=float(seconds))
+
+
+async def renew_upload(database: Database, prefix: str, seconds: float) -> None:
+    await database.rows("renew_upload", prefix=prefix, seconds=float(seconds))
+
+
+async def add_upload(database: Database, asset: AssetRow, prefix: str, upload_key: str | None) -> bool:
+    """False if the key is taken or the upload's lease has run out. Its folder then stays garbage."""
+    async with database.transaction() as transaction:
+        if not await transaction.rows("lock_unclaimed_garbage", prefix=prefix):
+            return False
+        values = msgspec.structs.asdict(asset)
+        return bool(await transaction.rows("add_upload", prefix=prefix, upload_key=upload_key, **values))
+
+
+async def erase_uploads(
+    database: Database, limit: int, *, asset_id: str | None = None, tenant: str | None = None, days: float | None = None
+) -> int:
+    return len(await database.rows("erase_uploads", asset_id=asset_id, tenant=tenant, days=days, limit=limit))
+
+
+async def claim_garbage(database: Database, limit: int) -> list[tuple[str, int]]:
+    """Each folder, and how often it has been swept."""
+    return await database.rows("claim_garbage", limit=limit)
+
+
+async def garbage_swept(database: Database, prefix: str, sweeps_before: int) -> None:
+    if sweeps_before < len(SWEEP_AGAIN_SECONDS):
+        await database.rows("sweep_garbage_again", prefix=prefix, seconds=float(SWEEP_AGAIN_SECONDS[sweeps_before]))
+    else:
+        await database.rows("forget_garbage", prefix=prefix)

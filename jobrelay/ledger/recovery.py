@@ -1,0 +1,113 @@
+"""The ledger's side of a replay or a recovery."""
+
+from collections.abc import AsyncIterator, Callable, Collection
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from jobrelay.ledger.batch import as_json
+from jobrelay.ledger.database import Database
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import task_topic
+from jobrelay.schemas.events import Outgoing, Transition
+from jobrelay.schemas.facts import Erased, MayHaveBeenSent, Recovered, Superseded
+from jobrelay.schemas.marker import Marker
+from jobrelay.schemas.states import EndState
+
+PAGE = 500
+
+
+class Standing(NamedTuple):
+    job_id: str
+    tenant: str
+    provider_job_id: str | None
+    provider_status: str | None
+    latched: EndState | None
+    erased: bool
+
+
+async def standings(database: Database, job_ids: Collection[str]) -> dict[str, Standing]:
+    async with database.transaction() as transaction:
+        return {row[0]: Standing(*row) for row in await transaction.rows("job_standings", job_ids=list(job_ids))}
+
+
+async def record_gap(ledger: Ledger, partition: int, lost: range) -> int:
+    """Keep the alarm, and make every open job's poll due. Returns how many those are."""
+    counts = await ledger.database.rows("record_gap", partition=partition, first=lost[0], last=lost[-1])
+    for provider, _ in counts:
+        ledger.signals.emit(task_topic("poll", provider))
+    return sum(count for _, count in counts)
+
+
+async def begin(database: Database) -> None:
+    await database.rows("begin_recovery")
+
+
+async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> set[str]:
+    """Bring jobs up to what was published, announcing nothing. Returns the ids of those that moved."""
+    latest = {transition.job_id: transition.job for transition in transitions}
+    inputs = {transition.job_id: transition.input for transition in transitions if transition.input}
+    blank = {"state": "creating", "finished_at": None, "erased_at": None, "error": None, "output": None}
+    beginnings = {job_id: replace(row, **blank) for job_id, row in latest.items()}
+    async with ledger.batch() as batch:
+        transaction, published = batch.transaction, as_json(list(latest.values()))
+        await transaction.run("displace_jobs", jobs=published)
+        await transaction.run("undo_unpublished_ends", jobs=published)
+        new = {
+            job_id
+            for (job_id,) in await transaction.rows("insert_recovered_jobs", jobs=as_json(list(beginnings.values())))
+        }
+        for job_id in new:
+            batch.add_inserted(beginnings[job_id], inputs.get(job_id))
+        superseded = await transaction.rows("newly_superseded", jobs=published)
+        await batch.lock({*latest, *(job_id for job_id, _ in superseded)} - new)
+        for it in transitions:
+            batch.apply(Recovered(it.job_id, it.job, it.state, it.assets or ()), announce=False)
+            if it.job.erased_at:
+                batch.apply(Erased(it.job_id, "recover", "a published tombstone"), announce=False)
+        moved = {entry.job_id for entry in batch.timeline}
+        for job_id, highest in superseded:
+            batch.apply(Superseded(job_id, highest, may_have_been_sent=True))
+    return moved
+
+
+async def outbox_rows(database: Database) -> AsyncIterator[tuple[int, list[Outgoing]]]:
+    after = 0
+    while rows := await database.rows("outbox_rows", after=after, limit=20):
+        for after, events in rows:
+            yield after, msgspec.msgpack.decode(events, type=list[Outgoing])
+
+
+async def drop_from_outbox(database: Database, is_stale: Callable[[Outgoing], bool]) -> int:
+    """Drop these events, and those of jobs that were displaced. Returns how many."""
+    dropped = 0
+    async for row_id, events in outbox_rows(database):
+        known = await standings(database, {event.job_id for event in events})
+        kept = [event for event in events if event.job_id in known and not is_stale(event)]
+        if len(kept) < len(events):
+            await database.rows("rewrite_outbox_row", id=row_id, events=msgspec.msgpack.encode(kept))
+            dropped += len(events) - len(kept)
+    return dropped
+
+
+async def doubt_unsent(ledger: Ledger) -> int:
+    count = 0
+    while rows := await ledger.database.rows("unsent_jobs", limit=PAGE):
+        async with ledger.batch() as batch:
+            await batch.lock([job_id for (job_id,) in rows])
+            for job_id in list(batch.jobs):
+                batch.apply(MayHaveBeenSent(job_id))
+        count += len(rows)
+    return count
+
+
+async def oldest_open_job(database: Database) -> datetime | None:
+    created_at: datetime | None = (await database.rows("oldest_open_job"))[0][0]
+    return created_at
+
+
+async def finish(database: Database, marker: Marker) -> None:
+    """Go on from Kafka's marker, and lift the halt."""
+    await database.rows("finish_recovery", **asdict(marker))

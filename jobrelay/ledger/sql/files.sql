@@ -1,0 +1,68 @@
+-- name: assets
+SELECT row_to_json(a)::text FROM assets a WHERE asset_id = ANY(%(asset_ids)b::text[])
+
+-- name: upload_by_key
+SELECT row_to_json(a)::text FROM assets a WHERE job_id IS NULL AND tenant = %(tenant)s AND upload_key = %(key)s
+
+-- name: revoke_links
+UPDATE assets SET link_epoch = link_epoch + 1 WHERE asset_id = %(asset_id)s
+
+-- name: set_garbage_due
+-- An upload's folder is garbage from the start. The upload keeps putting that off, as a lease.
+INSERT INTO garbage (prefix, due_at) VALUES (%(prefix)s, now() + make_interval(secs => %(seconds)s))
+ON CONFLICT (prefix) DO UPDATE SET due_at = excluded.due_at
+
+-- name: renew_upload
+-- Never an insert: a renewal that lands after the commit must not mark a named object as garbage.
+UPDATE garbage SET due_at = now() + make_interval(secs => %(seconds)s) WHERE prefix = %(prefix)s AND claims = 0
+
+-- name: lock_unclaimed_garbage
+-- Once a sweeper has claimed the folder, its object may vanish at any time, so it can never be named.
+SELECT true FROM garbage WHERE prefix = %(prefix)s AND claims = 0 FOR UPDATE
+
+-- name: add_upload
+WITH added AS (
+    INSERT INTO assets (asset_id, tenant, key, content_type, size, sha256, link_epoch, upload_key, uploaded_at)
+    VALUES (%(asset_id)s, %(tenant)s, %(key)s, %(content_type)s, %(size)s, %(sha256)s, 0, %(upload_key)s, now())
+    ON CONFLICT (tenant, upload_key) WHERE job_id IS NULL DO NOTHING RETURNING true
+)
+DELETE FROM garbage WHERE prefix = %(prefix)s AND EXISTS (SELECT FROM added) RETURNING true
+
+-- name: erase_uploads
+WITH erased AS (
+    DELETE FROM assets WHERE asset_id IN (
+        SELECT asset_id FROM assets
+        WHERE job_id IS NULL AND (%(asset_id)s::text IS NULL OR asset_id = %(asset_id)s)
+          AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
+          AND (%(days)s::float8 IS NULL OR uploaded_at < now() - %(days)s * interval '1 day')
+        LIMIT %(limit)s)
+    RETURNING key
+)
+INSERT INTO garbage (prefix, due_at) SELECT regexp_replace(key, '[^/]*$', ''), now() FROM erased RETURNING true
+
+-- name: claim_garbage
+UPDATE garbage SET claims = claims + 1, due_at = now() + interval '30 seconds'
+WHERE prefix IN (
+    SELECT prefix FROM garbage WHERE due_at <= now() AND (SELECT halted IS NULL FROM publisher)
+    ORDER BY due_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED)
+RETURNING prefix, sweeps
+
+-- name: sweep_garbage_again
+UPDATE garbage SET sweeps = sweeps + 1, due_at = now() + make_interval(secs => %(seconds)s) WHERE prefix = %(prefix)s
+
+-- name: forget_garbage
+DELETE FROM garbage WHERE prefix = %(prefix)s
+
+-- name: jobs_to_erase
+SELECT job_id FROM jobs
+WHERE tenant = %(tenant)s AND erased_at IS NULL AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
+LIMIT %(limit)s
+
+-- name: jobs_past_retention
+SELECT job_id FROM jobs
+WHERE finished_at < now() - %(days)s * interval '1 day' AND erased_at IS NULL AND (SELECT halted IS NULL FROM publisher)
+ORDER BY finished_at LIMIT %(limit)s
+
+-- name: drop_events_past_retention
+WITH letters AS (DELETE FROM dead_letters WHERE created_at < now() - %(days)s * interval '1 day')
+DELETE FROM unmatched_events WHERE parked_at < now() - %(days)s * interval '1 day'

@@ -1,0 +1,46 @@
+"""Signed links: each opens one asset until its time, or until the asset's links are revoked."""
+
+import hmac
+import mimetypes
+import re
+
+from jobrelay.runtime.tokens import derived_key
+from jobrelay.schemas.names import ASSET_ID_PATTERN
+from jobrelay.schemas.records import AssetRow
+
+_TOKEN = re.compile(rf"({ASSET_ID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
+_ECHOED_LINK = re.compile(rf'"https?:[^"\s]{{1,300}}/links\\?/({ASSET_ID_PATTERN})\.[^"]*"'.encode())
+# Python 3.11 does not know these, and models often tell a file's type by its name.
+_EXTENSIONS = {"image/webp": ".webp", "audio/wav": ".wav", "audio/flac": ".flac", "audio/ogg": ".ogg"}
+
+
+def file_name(asset: AssetRow) -> str:
+    """From our id and the type of the bytes, never from a name that a provider or a caller gave."""
+    extension = _EXTENSIONS.get(asset.content_type) or mimetypes.guess_extension(asset.content_type)
+    return asset.asset_id + (extension or "")
+
+
+def read_token(token: str) -> tuple[str, int] | None:
+    """The asset and the expiry that a token claims. `is_genuine` checks the claim."""
+    parts = _TOKEN.fullmatch(token)
+    return (parts[1], int(parts[2])) if parts else None
+
+
+def without_links(echoed_input: bytes) -> bytes:
+    """An input as a provider echoes it, turned back into what the caller sent."""
+    return _ECHOED_LINK.sub(rb'{"$asset":"\1"}', echoed_input)
+
+
+class LinkSigner:
+    def __init__(self, secret_key: str) -> None:
+        self._key = derived_key(secret_key, "asset links")
+
+    def path(self, asset: AssetRow, expires_at: int) -> str:
+        return f"/v1/links/{self._token(asset, expires_at)}/{file_name(asset)}"
+
+    def is_genuine(self, token: str, asset: AssetRow, expires_at: int) -> bool:
+        return hmac.compare_digest(token, self._token(asset, expires_at))
+
+    def _token(self, asset: AssetRow, expires_at: int) -> str:
+        signature = hmac.digest(self._key, f"{asset.asset_id} {asset.link_epoch} {expires_at}".encode(), "sha256")
+        return f"{asset.asset_id}.{expires_at}.{signature[:16].hex()}"

@@ -1,0 +1,94 @@
+"""Facts from the topics, read again. None of them pays, changes an end or revives an erased job."""
+
+from msgspec.structs import replace
+
+from jobrelay.schemas.facts import Recovered, Replayed
+from jobrelay.schemas.records import Operation
+from jobrelay.schemas.rules import binding, canceling, sending
+from jobrelay.schemas.rules.draft import Draft
+from jobrelay.schemas.states import BLOCKING, RANK, OperationState, is_end
+
+_RECOVERED_FIELDS = ("attempt", "provider_job_id", "provider_status", "deadline_at")
+
+
+def observe_again(job: Draft, fact: Replayed) -> None:
+    row, seen = job.row, fact.observation
+    if row.erased_at or seen.state is None:
+        return
+    if job.ended and seen.provider_job_id == row.provider_job_id and (difference := _difference(job, fact)):
+        result = seen if is_end(seen.state) and not seen.partial else None
+        job.open_review("replay_differs", "replay", difference, "bind", result=result)
+        return
+    # An old event was counted when it came, and says nothing of the provider's status now.
+    duplicates, state, status = row.duplicates, row.state, row.provider_status
+    binding.observe(job, fact)
+    row.duplicates = duplicates
+    if row.state == state and not row.latch:
+        row.provider_status = status or row.provider_status
+
+
+def _difference(job: Draft, fact: Replayed) -> str | None:
+    row, seen = job.row, fact.observation
+    if row.latch is None:
+        if seen.state == "completed" and (seen.output or seen.payload_key):
+            return f"The job ended as {row.state}, and the log holds a result from its provider."
+    elif seen.status == row.provider_status and seen.state != row.latch.state:
+        return f"The status {seen.status} was read as {row.latch.state}. Today's adapter reads it as {seen.state}."
+    elif fact.output_changed and (fact.source, seen.state) == (row.latch.source, row.latch.state):
+        return "Today's adapter reads another output from the event that ended this job."
+    return None
+
+
+def recover(job: Draft, fact: Recovered) -> None:
+    """Bring a job up to a state that subscribers have already seen."""
+    row, published = job.row, fact.row
+    is_new = not job.operations
+    if not is_new and RANK[fact.state] <= RANK[row.state]:
+        return
+    for name in _RECOVERED_FIELDS:
+        setattr(row, name, getattr(published, name))
+    row.superseded |= published.superseded
+    row.cancel_requested |= published.cancel_requested
+    # An open job's latch was published without its output, so its end is read again.
+    row.latch = published.latch if is_end(fact.state) else None
+    _recover_create(job, has_ended=is_end(fact.state))
+    job.drop("submit", "lookup", "deadline", "copy")
+    job.settle_reviews(BLOCKING, "recover", "the topics know more")
+    if is_end(fact.state):
+        row.output, job.assets = published.output, fact.assets
+        job.end(fact.state, "recover", "as it was published", published.error)
+        row.finished_at = published.finished_at
+        if not is_new:
+            job.schedule("sweep", job.now)
+        return
+    job.enter(fact.state, "recover", "as it was published")
+    job.schedule("poll" if row.provider_job_id else "submit", job.now)
+    if row.provider_job_id and row.cancel_requested:
+        canceling.cancel_at_provider(job, row.attempt, "recover", "the caller had asked")
+
+
+def _recover_create(job: Draft, *, has_ended: bool) -> None:
+    row = job.row
+    for earlier in list(job.operations.values()):
+        if earlier.kind == "create" and earlier.attempt < row.attempt and earlier.resource_id is None:
+            job.put(replace(earlier, state="failed", uncertain_since=None))
+    state: OperationState = "failed" if has_ended else "pending"
+    if row.provider_job_id:
+        state = "confirmed" if row.latch else "accepted"
+    job.put(
+        Operation(
+            job_id=row.job_id,
+            kind="create",
+            attempt=row.attempt,
+            provider=row.provider,
+            state=state,
+            resource_id=row.provider_job_id,
+            borrowed=row.key_kind == "correction",
+        )
+    )
+
+
+def doubt_unsent(job: Draft) -> None:
+    if not job.ended and sending.is_unsent(job.create) and job.create.state == "pending":
+        job.put(replace(job.create, sent_at=job.row.created_at))
+        sending.become_uncertain(job, "recover", "the ledger was restored, and may have forgotten the send")

@@ -1,0 +1,42 @@
+"""Erasure on request."""
+
+from datetime import UTC, datetime
+
+from jobrelay.kafka.topics import copies_expire_at
+from jobrelay.ledger import erasure, files
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import GARBAGE
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.records import AssetRow, JobRecord
+from jobrelay.schemas.requests import ErasureRequest
+from jobrelay.schemas.views import ApiKey, Receipt
+from jobrelay.service.access import visible_tenant
+
+
+class Erasure:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    async def erase_job(self, caller: ApiKey, job: JobRecord) -> Receipt:
+        return self._receipt(*await erasure.erase_jobs(self._ledger, [job.row.job_id], "api", caller.key_id))
+
+    async def erase_upload(self, asset: AssetRow) -> Receipt:
+        if asset.job_id:
+            raise Refusal(409, "asset_of_job", f"This file is an output of {asset.job_id}. Erase the job.")
+        return self._receipt(0, await self._erase_uploads(asset_id=asset.asset_id))
+
+    async def erase_many(self, caller: ApiKey, request: ErasureRequest) -> Receipt:
+        visible_tenant(caller, request.tenant)
+        job_ids = await erasure.jobs_of(self._ledger, request.tenant, request.source_id)
+        jobs, outputs = await erasure.erase_jobs(self._ledger, job_ids, "api", caller.key_id)
+        uploads = 0 if request.source_id else await self._erase_uploads(tenant=request.tenant)
+        return self._receipt(jobs, outputs + uploads, has_more=erasure.JOBS_AT_ONCE in (len(job_ids), uploads))
+
+    async def _erase_uploads(self, asset_id: str | None = None, tenant: str | None = None) -> int:
+        count = await files.erase_uploads(self._ledger.database, erasure.JOBS_AT_ONCE, asset_id=asset_id, tenant=tenant)
+        self._ledger.signals.emit(GARBAGE)
+        return count
+
+    def _receipt(self, jobs: int, stored_files: int, *, has_more: bool = False) -> Receipt:
+        expire_at = copies_expire_at(self._ledger.settings.kafka, datetime.now(UTC))
+        return Receipt(jobs_erased=jobs, files_erased=stored_files, has_more=has_more, kafka_copies_expire_at=expire_at)

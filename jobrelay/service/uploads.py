@@ -1,0 +1,80 @@
+"""Input files. An upload's folder is garbage until its commit, so a killed upload leaves nothing for good."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from jobrelay.finalizer import media
+from jobrelay.finalizer.copying import FileWriter, Meter
+from jobrelay.finalizer.problems import FileRefused, FileTooLarge
+from jobrelay.ledger import files
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.signals import GARBAGE
+from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.schemas.identity import check_caller_key
+from jobrelay.schemas.names import job_prefix, new_id
+from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.views import ApiKey
+
+# Long, because losing it costs the caller the whole upload, and keeping it costs only a late sweep.
+LEASES_PER_UPLOAD = 4
+
+
+class Uploads:
+    def __init__(self, ledger: Ledger, writer: FileWriter) -> None:
+        self._ledger = ledger
+        self._database = ledger.database
+        self._writer = writer
+        self._renew_seconds = ledger.settings.timing.lease_seconds
+
+    async def upload(
+        self, caller: ApiKey, chunks: AsyncIterator[bytes], key: str | None, declared: str | None, length: int
+    ) -> tuple[AssetRow, bool]:
+        """The asset, and whether it is new. `length` is what the caller announced, or 0."""
+        try:
+            if length > self._writer.bytes_max:
+                raise FileTooLarge(self._writer.bytes_max)
+            if key is not None and (
+                earlier := await files.upload_by_key(self._database, caller.tenant, check_caller_key(key))
+            ):
+                meter = Meter(self._writer.bytes_max)
+                async for chunk in chunks:
+                    meter.add(chunk)
+                return _same_bytes(earlier, meter.digest.hexdigest()), False
+            return await self._store(caller.tenant, chunks, key, media.label(declared))
+        except FileTooLarge as refusal:
+            raise Refusal(413, "file_too_large", str(refusal)) from None
+        except FileRefused as refusal:
+            raise Refusal(422, "file_refused", str(refusal)) from None
+
+    async def _store(
+        self, tenant: str, chunks: AsyncIterator[bytes], key: str | None, declared: str | None
+    ) -> tuple[AssetRow, bool]:
+        asset_id = new_id("ast")
+        prefix = job_prefix(tenant, asset_id)
+        await files.set_garbage_due(self._database, prefix, self._renew_seconds * LEASES_PER_UPLOAD)
+        renewing = asyncio.create_task(self._keep_lease(prefix))
+        try:
+            stored = await self._writer.write(f"{prefix}upload", chunks, lambda head: media.sniff(head, declared))
+        finally:
+            renewing.cancel()
+        asset = stored.as_asset(asset_id, None, tenant, None)
+        if await files.add_upload(self._database, asset, prefix, key):
+            return asset, True
+        await files.set_garbage_due(self._database, prefix, 0)
+        self._ledger.signals.emit(GARBAGE)
+        if key is not None and (earlier := await files.upload_by_key(self._database, tenant, key)):
+            return _same_bytes(earlier, asset.sha256), False
+        raise Unavailable("The upload stalled past its lease")
+
+    async def _keep_lease(self, prefix: str) -> None:
+        while True:
+            await asyncio.sleep(self._renew_seconds)
+            with suppress(Unavailable):
+                await files.renew_upload(self._database, prefix, self._renew_seconds * LEASES_PER_UPLOAD)
+
+
+def _same_bytes(earlier: AssetRow, sha256: str) -> AssetRow:
+    if earlier.sha256 != sha256:
+        raise Refusal(409, "key_conflict", f"This key belongs to {earlier.asset_id}, which has other bytes.")
+    return earlier

@@ -1,0 +1,111 @@
+import asyncio
+import json
+import subprocess
+
+import pytest
+from confluent_kafka.admin import AdminClient
+
+from jobrelay.client import ApiError, AsyncClient, calls
+from tests.support.relay import MODEL, without
+from tests.support.waiting import each_at_once, eventually
+
+
+async def dump(relay):
+    command = [relay.cluster.postgres.program("pg_dump"), "--no-owner", relay.database_url]
+    return (await asyncio.to_thread(subprocess.run, command, capture_output=True, check=True)).stdout
+
+
+async def restore(relay, backup):
+    await relay.stop_all()
+    await relay.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    command = [relay.cluster.postgres.program("psql"), "-v", "ON_ERROR_STOP=1", relay.database_url]
+    await asyncio.to_thread(subprocess.run, command, input=backup, capture_output=True, check=True)
+
+
+async def halted(relay):
+    return (await relay.http.get("/readyz")).json().get("publisher") == "halted"
+
+
+async def recover(relay):
+    return json.loads((await relay.command("recover", "--json")).stdout)
+
+
+def request(relay, number, client=None, **script):
+    job_input = {"n": number, "sim": {"file_bytes": 1000, **script}}
+    return (client or relay.client).submit("replicate", MODEL, job_input, key=f"k{number}")
+
+
+async def test_a_restored_ledger_halts_and_recover_brings_a_thousand_jobs_back(relay, caplog):
+    jobs = await relay.assert_promises([await request(relay, number) for number in range(5)])
+    backup = await dump(relay)
+    jobs = await relay.assert_promises(jobs + await each_at_once(lambda it: request(relay, it), range(5, 1005)))
+
+    await restore(relay, backup)
+    await relay.start()
+    await eventually(lambda: halted(relay))
+    assert "jobrelay recover" in caplog.text
+    async with AsyncClient(relay.url, relay.api_key, retry_seconds=0) as impatient:
+        with pytest.raises(ApiError, match="jobrelay recover"):
+            await request(relay, 500, impatient)
+
+    assert (await recover(relay))["jobs_imported"] == 1000
+    assert await each_at_once(lambda it: request(relay, it), range(1005)) == jobs
+    assert (await relay.http.get(jobs[-1].output[0])).status_code == 200
+    await relay.assert_promises([*jobs, await request(relay, "new")])
+    assert "nothing was done" in (await relay.command("recover")).stderr
+
+
+async def test_jobs_in_every_phase_at_the_backup_are_paid_and_announced_once(idle_relay):
+    relay = idle_relay
+    relay.configure({"timing.poll_first_with_webhooks_seconds": 0.5})
+    await relay.start(without("publisher", "submitter"))
+    publisher, submitter = await relay.start(["publisher"]), await relay.start(["submitter"])
+    ends_later, stays_open, erased_later = await relay.held(), await relay.held(), await relay.run()
+    await publisher.stop()
+    unpublished = await relay.run()
+    await submitter.stop()
+    sent_later, never_sent = await relay.submit(), await relay.submit(source={"id": "doc", "version": 1})
+    backup = await dump(relay)
+
+    await relay.sql("UPDATE tasks SET due_at = now() + interval '1 day' WHERE job_id = %s", never_sent.job_id)
+    await relay.start(["publisher", "submitter"])
+    await relay.sim.finish(ends_later.provider_job_id)
+    announced = await relay.all_ended([ends_later, sent_later, unpublished])
+    new_and_open = await relay.held()
+    await relay.client.send(calls.erase_job(erased_later.job_id))
+    await eventually(lambda: tombstone_published(relay))
+
+    await restore(relay, backup)
+    # Before any process has seen the misfit, a lost job's request comes again.
+    await relay.start(["api"])
+    repeat = ("replicate", MODEL, relay.sim.predictions[new_and_open.provider_job_id].input)
+    assert (await relay.client.submit(*repeat, key=new_and_open.request_key)).job_id != new_and_open.job_id
+    await relay.restart()
+    await eventually(lambda: halted(relay))
+    second_end = await relay.ended(ends_later)
+    assert second_end.output != announced[0].output and len(relay.sim.bills) == 6
+
+    outcome = await recover(relay)
+    assert outcome["creates_made_uncertain"] == 1 and outcome["events_already_published"] >= 5
+    assert await relay.all_ended(announced) == announced
+    assert (await relay.client.submit(*repeat, key=new_and_open.request_key)).job_id == new_and_open.job_id
+    assert (await relay.client.get(erased_later.job_id)).erased_at
+    await relay.resolve(await relay.review("no_proof"), "resend")
+    await relay.sim.finish()
+    await relay.assert_promises([*announced, stays_open, new_and_open, never_sent, erased_later])
+
+
+async def tombstone_published(relay):
+    return any(event["job"]["erased_at"] for event in await relay.events("transitions"))
+
+
+async def test_a_recreated_marker_topic_halts_until_recover(relay):
+    jobs = await relay.assert_promises(await relay.submit_many(3))
+    await relay.stop_all()
+    admin = AdminClient({"bootstrap.servers": relay.settings.kafka.bootstrap_servers})
+    await asyncio.gather(*map(asyncio.wrap_future, admin.delete_topics([f"{relay.name}.publisher-markers"]).values()))
+    await relay.command("migrate")
+    await relay.start()
+    await eventually(lambda: halted(relay))
+    await recover(relay)
+    await relay.assert_promises([*jobs, await relay.submit()])
