@@ -17,7 +17,6 @@ app = faust.App(
     processing_guarantee="exactly_once",
     topic_allow_declare=False,
     topic_disable_leader=True,
-    table_standby_replicas=0,
     web_enabled=False,
     worker_redirect_stdouts=False,
 )

@@ -173,7 +173,9 @@ class Process:
 
         async def run(stop: asyncio.Event) -> None:
             async def step() -> float:
-                await consume(self.settings.kafka, Processor(self.ledger).process, stop)
+                processor = Processor(self.ledger)
+                await processor.check_for_gaps()
+                await consume(self.settings.kafka, processor.process, stop)
                 return 0
 
             await repeat("The processor", step, Alarm(), stop)

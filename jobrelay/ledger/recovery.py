@@ -33,12 +33,15 @@ async def standings(database: Database, job_ids: Collection[str]) -> dict[str, S
         return {row[0]: Standing(*row) for row in await transaction.rows("job_standings", job_ids=list(job_ids))}
 
 
-async def record_gap(ledger: Ledger, partition: int, lost: range) -> int:
-    """Keep the alarm, and make every open job's poll due. Returns how many those are."""
-    counts = await ledger.database.rows("record_gap", partition=partition, first=lost[0], last=lost[-1])
-    for provider, _ in counts:
+async def record_gap(ledger: Ledger, partition: int, lost: range) -> bool:
+    """Keep the alarm, and make every open job's poll due. False if this gap is already known."""
+    async with ledger.database.transaction() as transaction:
+        if not await transaction.rows("record_gap", partition=partition, first=lost[0], last=lost[-1]):
+            return False
+        await transaction.run("poll_every_job")
+    for provider in ledger.settings.providers:
         ledger.signals.emit(task_topic("poll", provider))
-    return sum(count for _, count in counts)
+    return True
 
 
 async def begin(database: Database) -> None:

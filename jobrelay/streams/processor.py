@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from jobrelay.kafka.reader import unread_and_deleted
+from jobrelay.kafka.reader import plan, unread_and_deleted
 from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
 from jobrelay.ledger import dead_letters, recovery
 from jobrelay.ledger.dead_letters import NewLetter
@@ -43,7 +43,7 @@ class Processor:
 
     async def process(self, records: Sequence[LogRecord]) -> None:
         """Once this returns, every record is applied, parked or a dead letter. Safe to repeat."""
-        await self._notice_gaps(records)
+        await self._notice_jumps(records)
         readable: list[tuple[bytes, Seen]] = []
         letters: list[NewLetter] = []
         for _, _, record in records:
@@ -64,19 +64,28 @@ class Processor:
             await dead_letters.add(self._ledger.database, letters)
             log.warning("Events kept as dead letters: %d. See `jobrelay dead-letters list`.", len(letters))
 
-    async def _notice_gaps(self, records: Sequence[LogRecord]) -> None:
+    async def check_for_gaps(self) -> None:
+        """For a start, since a log that has expired whole brings no record to jump to."""
+        kafka = self._ledger.settings.kafka
+        for span in await asyncio.to_thread(plan, kafka, [topic(kafka, EVENTS)]):
+            if span.start > 0:
+                await self._check_for_gap(span.partition)
+
+    async def _notice_jumps(self, records: Sequence[LogRecord]) -> None:
         """This log has no holes of its own. A jump is a rebalance, or retention overtaking us: Kafka says which."""
-        kafka, next_offsets, jumped = self._ledger.settings.kafka, dict(self._next_offsets), set()
+        next_offsets, jumped = dict(self._next_offsets), set()
         for partition, offset, _ in records:
             if offset > next_offsets.get(partition, 0):
                 jumped.add(partition)
             next_offsets[partition] = offset + 1
         for partition in jumped:
-            group, name = topic(kafka, PROCESSOR_GROUP), topic(kafka, EVENTS)
-            if lost := await asyncio.to_thread(unread_and_deleted, kafka, group, name, partition):
-                polled = await recovery.record_gap(self._ledger, partition, lost)
-                log.error(
-                    "Gap in the log: offsets %d to %d of %s, partition %d, expired unread. Polling %d open jobs again.",
-                    *(lost[0], lost[-1], name, partition, polled),
-                )
+            await self._check_for_gap(partition)
         self._next_offsets = next_offsets
+
+    async def _check_for_gap(self, partition: int) -> None:
+        kafka = self._ledger.settings.kafka
+        name = topic(kafka, EVENTS)
+        lost = await asyncio.to_thread(unread_and_deleted, kafka, topic(kafka, PROCESSOR_GROUP), name, partition)
+        if lost and await recovery.record_gap(self._ledger, partition, lost):
+            gap = f"offsets {lost[0]} to {lost[-1]} of {name}, partition {partition}"
+            log.error("Gap in the log: %s expired unread. Polling every open job again.", gap)

@@ -29,7 +29,8 @@ async def piled_up(relay, monkeypatch, count, script=None, **options):
     """Jobs whose ends came while the adapter did not know `succeeded`."""
     with monkeypatch.context() as broken:
         broken.delitem(payloads.STATES, "succeeded")
-        jobs = await relay.submit_many(count, script, **options)
+        jobs = await asyncio.gather(*(relay.held(script, **options) for _ in range(count)))
+        await relay.sim.finish()
         return [await relay.when(job, lambda it: it.provider_status == "succeeded") for job in jobs]
 
 

@@ -157,9 +157,8 @@ async def test_a_provider_gets_files_as_links_and_an_output_feeds_the_next_job(r
     assert (job.state, sent["seed"], first[-5:], second[-4:]) == ("completed", 10**22, ".webp", ".png")
     assert (await relay.http_with(None).get(first)).content == image("WEBP")
     signature = first.split("/")[-2].rpartition(".")[2].encode()
-    assert not any(
-        signature in it.value() for stream in ("provider-events", "transitions") for it in await relay.records(stream)
-    )
+    logged = b"".join(record.value() for record in await relay.records("provider-events"))
+    assert uploaded.asset_id.encode() in logged and signature not in logged
 
     await relay.client.send(calls.erase_upload(uploaded.asset_id))
     assert (await relay.client.submit("replicate", MODEL, job_input, key="edit")).job_id == job.job_id

@@ -48,7 +48,7 @@ def breaks(old, new, old_root=None, new_root=None, path="$"):
 
 def test_the_documents_in_docs_are_the_generated_ones():
     on_disk = {path.name: json.loads(path.read_text()) for path in FOLDER.iterdir()}
-    assert on_disk == documents(), "Run `make contracts`."
+    assert on_disk == json.loads(json.dumps(documents())), "Run `make contracts`."
 
 
 def test_no_event_breaks_its_released_schema():

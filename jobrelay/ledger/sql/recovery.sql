@@ -1,13 +1,10 @@
 -- name: record_gap
-WITH gap AS (
-    INSERT INTO log_gaps (partition, first_offset, last_offset) VALUES (%(partition)s, %(first)s, %(last)s)
-    ON CONFLICT DO NOTHING
-), polled AS (
-    UPDATE tasks SET due_at = least(due_at, now()) WHERE (job_id, kind) IN (
-        SELECT job_id, kind FROM tasks WHERE kind = 'poll' AND lease_id IS NULL FOR NO KEY UPDATE SKIP LOCKED)
-    RETURNING provider
-)
-SELECT provider, count(*) FROM polled GROUP BY provider
+INSERT INTO log_gaps (partition, first_offset, last_offset) VALUES (%(partition)s, %(first)s, %(last)s)
+ON CONFLICT DO NOTHING RETURNING true
+
+-- name: poll_every_job
+UPDATE tasks SET due_at = least(due_at, now()) WHERE (job_id, kind) IN (
+    SELECT job_id, kind FROM tasks WHERE kind = 'poll' AND lease_id IS NULL FOR NO KEY UPDATE SKIP LOCKED)
 
 -- name: job_standings
 -- Enough to tell which replayed events could change anything, at a fraction of the cost of whole jobs.
@@ -42,7 +39,9 @@ ON CONFLICT DO NOTHING
 -- name: undo_unpublished_ends
 -- The restored ledger ended these jobs a second time. The end that subscribers saw is the one that stands.
 WITH reopened AS (
-    UPDATE jobs j SET state = 'creating', finished_at = NULL, error = NULL, output = NULL
+    UPDATE jobs j SET finished_at = NULL, error = NULL, output = NULL, state = (
+        SELECT state FROM timeline t WHERE t.job_id = j.job_id AND t.state IN ('creating', 'queued', 'running')
+        ORDER BY id DESC LIMIT 1)
     FROM json_to_recordset(%(jobs)b::json) n(job_id text, finished_at timestamptz)
     WHERE j.job_id = n.job_id AND j.finished_at <> n.finished_at AND j.erased_at IS NULL
     RETURNING j.job_id

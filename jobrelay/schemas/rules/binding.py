@@ -47,8 +47,9 @@ def _keep_lead(job: Draft, create: Operation, lead: Lead) -> None:
         job.hasten("lookup")
 
 
-def _reach(seen: Observation) -> tuple[int, bool]:
-    return RANK[seen.state or "creating"], not seen.partial
+def _reach(seen: Observation) -> tuple[int, bool, bool]:
+    """An unknown status may well be an end, so it outranks any progress."""
+    return RANK[seen.state or "running"], seen.state is None, not seen.partial
 
 
 def _report_duplicate(job: Draft, seen: Observation, source: Source) -> None:
