@@ -1,6 +1,7 @@
 """A whole installation in one directory, for `jobrelay dev` and `jobrelay demo`."""
 
 import asyncio
+import hashlib
 import os
 import shlex
 import signal
@@ -23,6 +24,8 @@ from jobrelay.runtime.logs import start_logging
 from jobrelay.schemas.settings import Settings
 
 TENANT = "default"
+# Marks what a run added to its `env` file, as opposed to what the user had set.
+ADDED = "JOBRELAY_ADDED_BY_DEV"
 _NOT_YET_RUNNING = {
     "JOBRELAY_DATABASE__URL": "postgresql://",
     "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS": "127.0.0.1",
@@ -52,6 +55,7 @@ def local_installation(
         for name, value in environ.items()
         if (name.startswith(PREFIX) or name == "REPLICATE_API_TOKEN") and name.isidentifier() and value
     }
+    users_own = set(variables)
     given = read_tables(config, variables)
     own = {} if "storage" in given else {"JOBRELAY_STORAGE__URL": (directory / "store").as_uri()}
     # Checked and bound first, so that a typo or a taken port is refused before any server starts.
@@ -79,6 +83,7 @@ def local_installation(
         settings = load_settings(config, variables | {"JOBRELAY_SERVER__PORT": str(bound.server.port)})
         start_logging(settings)
         variables["JOBRELAY_API_KEY"] = asyncio.run(_prepare(settings, directory / "api_key"))
+        variables[ADDED] = ",".join(_fingerprint(name, variables[name]) for name in sorted(set(variables) - users_own))
         try:
             yield Installation(settings, listener, variables["JOBRELAY_API_KEY"], env_file, variables)
         finally:
@@ -95,12 +100,16 @@ async def _prepare(settings: Settings, key_file: Path) -> str:
     return key_file.read_text()
 
 
+def _fingerprint(name: str, value: str) -> str:
+    return hashlib.sha256(os.fsencode(f"{name}={value}")).hexdigest()[:8]
+
+
 def run_dev(config: Path | None, directory: Path, port: int | None) -> None:
-    environ = dict(os.environ)
-    # A shell that sourced an earlier `env` file names that run's port, which may have changed.
-    if environ.get("JOBRELAY_SERVER__URL") == environ.get("JOBRELAY_URL"):
-        environ.pop("JOBRELAY_SERVER__URL", None)
-    with local_installation(find_file(config), directory, port, environ) as installation:
+    # A shell that sourced an earlier `env` file names that run's store, secret and port, which are not this run's.
+    added = os.environ.get(ADDED, "").split(",")
+    environ = {name: value for name, value in os.environ.items() if _fingerprint(name, value) not in added}
+    environ.pop(ADDED, None)
+    with local_installation(find_file(config, environ), directory, port, environ) as installation:
         run_to_end(run_roles(installation.settings, ROLES, installation.listener, lambda: _announce(installation)))
 
 
