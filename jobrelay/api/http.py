@@ -22,7 +22,7 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 Text = Annotated[str | None, Query(max_length=1024, pattern=r"^[^\x00]*$")]
 Tenant = Annotated[str | None, Query(pattern=f"^{NAME_PATTERN}$", description="For operators.")]
 
-_PREFER_WAIT = re.compile(r'(?:^|,)\s*wait\s*(?:=\s*"?(\d{1,9})"?\s*)?(?:[,;]|$)', re.IGNORECASE)
+_PREFER_WAIT = re.compile(r'(?:^|,)\s*wait\s*(?:=\s*"?(\d{1,40})"?\s*)?(?:[,;]|$)', re.IGNORECASE)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -53,7 +53,7 @@ async def body_of(request: Request, shape: type[Body]) -> Body:
 
 def wait_seconds_of(request: Request) -> int:
     """RFC 7240's `Prefer: wait=N`."""
-    asked = _PREFER_WAIT.search(request.headers.get("prefer", ""))
+    asked = _PREFER_WAIT.search(",".join(request.headers.getlist("prefer")))
     return min(int(asked[1] or WAIT_SECONDS_DEFAULT), WAIT_SECONDS_MAX) if asked else 0
 
 

@@ -14,7 +14,7 @@ from jobrelay.schemas.records import AssetRow
 from jobrelay.service.services import Services
 from jobrelay.storage.base import ObjectMissing
 
-_RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})")
+_RANGE = re.compile(r"bytes=(\d{0,40})-(\d{0,40})")  # Some clients write "to the end" as 2**63 - 1.
 _SHOWN_INLINE = re.compile(r"(image|audio|video)/(?!.*xml).*|text/plain|application/json")
 
 
@@ -24,7 +24,8 @@ async def send_asset(services: Services, request: Request, asset: AssetRow) -> R
         tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")
     }:
         return Response(status_code=304, headers={"etag": headers["etag"], "cache-control": headers["cache-control"]})
-    span = _span(request, asset, headers["etag"])
+    is_unchanged = request.headers.get("if-range", headers["etag"]) == headers["etag"]
+    span = requested_span(request.headers.get("range", ""), asset.size) if is_unchanged else None
     if span is not None and not span:
         return Response(status_code=416, headers={"content-range": f"bytes */{asset.size}"})
     status = 200 if span is None else 206
@@ -61,17 +62,17 @@ def _headers(asset: AssetRow) -> dict[str, str]:
     }
 
 
-def _span(request: Request, asset: AssetRow, etag: str) -> range | None:
+def requested_span(range_header: str, size: int) -> range | None:
     """The bytes asked for: None for all, empty if there are none such. Several ranges get the whole file."""
-    asked = _RANGE.fullmatch(request.headers.get("range", "").strip())
-    if not asked or request.headers.get("if-range", etag) != etag:
+    asked = _RANGE.fullmatch(range_header.strip())
+    if not asked:
         return None
     first, last = asked.groups()
     if not first:
-        return range(max(asset.size - int(last), 0), asset.size) if last else None
+        return range(max(size - int(last), 0), size) if last else None
     if last and int(last) < int(first):
         return None
-    return range(int(first), min(int(last) + 1, asset.size) if last else asset.size)
+    return range(int(first), min(int(last) + 1, size) if last else size)
 
 
 async def _joined(first: bytes, rest: AsyncGenerator[bytes]) -> AsyncIterator[bytes]:

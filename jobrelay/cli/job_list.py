@@ -1,5 +1,6 @@
 """Reads a JSON Lines file of requests."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,9 @@ import msgspec
 
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.identity import check_caller_key, request_hash, request_key
+from jobrelay.schemas.inputs import referenced_assets
 from jobrelay.schemas.requests import JobRequest, complete_request
+from jobrelay.schemas.text import json_text
 
 PROBLEMS_SHOWN_MAX = 20
 
@@ -24,14 +27,17 @@ def check_file(path: Path, defaults: Mapping[str, Any]) -> int:
     problems, count = [], 0
     first_with_key: dict[tuple[str, str], tuple[int, str]] = {}
     for number, text in _texts(path):
+        if not count and text.lstrip().startswith("["):
+            raise JobrelayError(f"{path} starts as a JSON array. Write one object a line, as `jq -c '.[]'` does.")
         count += 1
         try:
             line = _parse(number, text, defaults)
             digest = request_hash(line.request)
+            referenced_assets(json_text(line.request.input))  # Refuses a malformed one.
             first, first_digest = first_with_key.setdefault(request_key(line.request, line.key), (number, digest))
             if first_digest != digest:
                 raise JobrelayError(f"It has the key of line {first}, with another request.")
-        except JobrelayError as error:
+        except (JobrelayError, RecursionError) as error:
             problems.append(f"  line {number}: {error}")
     if problems:
         more = len(problems) - PROBLEMS_SHOWN_MAX
@@ -66,10 +72,17 @@ def _parse(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
     except msgspec.ValidationError as error:
         raise JobrelayError(f"{error}.") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise JobrelayError(f"{error}. Each line must be one whole JSON object.") from None
+        raise JobrelayError(f"{error}{_quote_at(text, str(error))}. Each line must be one whole JSON object.") from None
     if key is None and not (request.source or request.provider_job_id):
         raise JobrelayError("It needs a `key` or a `source`, so that a rerun cannot pay twice.")
     if type(key) not in (str, int, type(None)):
         raise JobrelayError("Its `key` must be text or a whole number.")
     complete_request(request)
     return Line(number, request, None if key is None else check_caller_key(str(key)))
+
+
+def _quote_at(text: str, complaint: str) -> str:
+    """Nobody can count to byte 149, and `NaN` or a curly quote explains itself."""
+    place = re.search(r"\(byte (\d+)\)", complaint)
+    rest = text.encode()[int(place[1]) :].decode(errors="ignore").rstrip("\n") if place else ""
+    return f", at {rest[:20]!r}" if rest else ""

@@ -19,7 +19,9 @@ def plain(value: object) -> str:
         return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
     if isinstance(value, msgspec.Raw):
         value = bytes(value).decode()
-    return _CONTROL.sub(lambda control: ascii(control[0])[1:-1], "" if value is None else str(value))
+    text = _CONTROL.sub(lambda control: ascii(control[0])[1:-1], "" if value is None else str(value))
+    # A terminal that cannot show a letter must not end a command that has already paid.
+    return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
 
 
 def tell(line: str) -> None:
@@ -28,8 +30,10 @@ def tell(line: str) -> None:
 
 
 def print_json(items: Iterable[Any]) -> None:
+    """In UTF-8, whatever the locale."""
     for item in items:
-        print(msgspec.json.encode(item).decode(), flush=True)
+        sys.stdout.buffer.write(msgspec.json.encode(item) + b"\n")
+        sys.stdout.flush()
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "", indent: str = "") -> None:

@@ -121,7 +121,7 @@ class Retries:
         if response.status_code not in _RETRIED_STATUSES:
             return None
         asked = response.headers.get("retry-after", "")
-        return self._next_wait(int(asked) if asked.isdecimal() else 0)
+        return self._next_wait(float(asked) if asked.isdecimal() else 0)
 
     def _next_wait(self, at_least: float) -> float | None:
         now = time.monotonic()

@@ -4,6 +4,7 @@ import asyncio
 import mimetypes
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing
+from typing import Any
 
 import msgspec
 
@@ -23,7 +24,7 @@ from jobrelay.schemas.names import job_prefix, new_id
 from jobrelay.schemas.records import AssetRow, Latch
 from jobrelay.schemas.render import absolute_links, asset_path
 from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.text import JsonText, parse_exactly
+from jobrelay.schemas.text import JsonText, nests_deeper_than, parse_exactly
 from jobrelay.storage.base import one_chunk
 
 FILES_AT_ONCE = 4
@@ -46,7 +47,7 @@ class OutputCopy:
     async def run(self, text: JsonText | None) -> FilesCopied:
         if text is None:
             raise LinkDead("the stored copy of its reply is missing", is_gone=True)
-        output = parse_exactly(text)
+        output = self._parse(text)
         files = [file for file in self._adapter.files(output) if self._is_ours_to_copy(file)]
         if len(files) > self._limits.job_files_max:
             raise FileRefused(f"The output has over limits.job_files_max ({self._limits.job_files_max}) files.")
@@ -66,6 +67,15 @@ class OutputCopy:
             inline = None
         has_strays = self._written > len(assets)
         return FilesCopied(self._claim.job_id, self._claim.lease_id, inline, tuple(assets), has_strays)
+
+    def _parse(self, text: JsonText) -> Any:
+        """A status read brings outputs that no webhook check has seen, and that subscribers could not decode."""
+        if nests_deeper_than(text.encode(), self._limits.json_depth_max):
+            raise FileRefused(f"The output nests deeper than limits.json_depth_max ({self._limits.json_depth_max}).")
+        try:
+            return parse_exactly(text)
+        except msgspec.ValidationError:
+            raise FileRefused("The output has a whole number of thousands of digits.") from None
 
     def _is_ours_to_copy(self, file: OutputFile) -> bool:
         """Checks every host before any download starts."""

@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -49,13 +51,21 @@ def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> T
 
 def _read_file(path: Path) -> Table:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8, as TOML requires.") from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}.") from None
+        raise SettingsError(f"{path} is not valid TOML: {error}.{_odd_character(text, str(error))}") from None
+
+
+def _odd_character(text: str, complaint: str) -> str:
+    """Names a curly quote or a no-break space, which the eye misses. The line itself may hold a secret."""
+    place = re.search(r"line (\d+), column (\d+)", complaint)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f" There is a {unicodedata.name(found, 'special character').lower()} there."
 
 
 def _is_setting(variable: str) -> bool:
@@ -104,6 +114,8 @@ def _explain(section: tuple[str, ...], problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         place += tuple(_fields_at(place)[:1])
         return f"{'.'.join(place)}: missing. Set it in the settings file, or as {PREFIX}{'__'.join(place).upper()}."
+    if problem["type"] == "too_short":
+        return f"{name}: must have at least {problem['ctx']['min_length']} characters."
     return f"{name}: {problem['msg'].removeprefix('Value error, ')}."
 
 

@@ -41,7 +41,12 @@ def request_key(request: JobRequest, header: str | None) -> tuple[KeyKind, str]:
 
 def request_hash(request: JobRequest) -> str:
     """Of the request as the caller gave it, whatever its spacing, escapes and order of keys."""
-    return hashlib.sha256(_sorted_json(parse_exactly(msgspec.json.encode(request)))).hexdigest()
+    try:
+        return hashlib.sha256(_sorted_json(parse_exactly(msgspec.json.encode(request)))).hexdigest()
+    except msgspec.ValidationError:
+        raise Refusal(400, "invalid_request", "A whole number has thousands of digits. Send it as text.") from None
+    except RecursionError:
+        raise Refusal(400, "json_too_deep", "The JSON nests deeper than limits.json_depth_max can allow.") from None
 
 
 def same_json(one: bytes | str, other: bytes | str) -> bool:

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Mapping
 from datetime import datetime
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 import msgspec
 import orjson
@@ -84,11 +84,9 @@ class ReplicateAdapter(Adapter):
     async def find(self, after: datetime, before: datetime, cursor: str | None) -> Listing:
         query = cursor or urlencode({"created_after": after.isoformat(), "created_before": before.isoformat()})
         try:
-            records, next_url = parse_page(await self._call("GET", f"/predictions?{query}"))
+            return Listing(*parse_page(await self._call("GET", f"/predictions?{query}")))
         except Unreadable as error:
             raise CallFailed(f"Replicate's reply cannot be read. {error}") from None
-        # Only the query of `next` is used, so a reply can never send the key elsewhere.
-        return Listing(records, urlsplit(next_url).query if next_url else None)
 
     async def _call(self, method: str, path: str, body: bytes | None = None) -> bytes:
         reply = await self.api.call(

@@ -4,6 +4,7 @@ import contextlib
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Raw, Struct
@@ -30,8 +31,8 @@ RETENTION = timedelta(hours=1)
 _NULL = Raw(b"null")
 _ID = re.compile(PROVIDER_JOB_ID_PATTERN)
 _RESETS_IN = re.compile(r"resets in ~?(\d+)s")
-# An escaped backslash, a surrogate pair, or half of one, as a model that cuts its text mid-character leaves.
-_ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+# Half of a surrogate pair, as a model that cuts its text mid-character leaves.
+_HALF_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})")
 
 
 class _Prediction(Struct, gc=False):
@@ -57,7 +58,13 @@ _decode_prediction = msgspec.json.Decoder(_Prediction).decode
 
 
 def _mend(payload: bytes) -> bytes:
-    return _ESCAPE.sub(lambda escape: escape[1] or b"\\ufffd", payload) if b"\\u" in payload else payload
+    if b"\\ud" not in payload and b"\\uD" not in payload:
+        return payload
+    mended = bytearray(payload)
+    # An escaped backslash starts no escape, so it is masked for the search.
+    for half in _HALF_PAIR.finditer(payload.replace(b"\\\\", b"__")):
+        mended[half.start() : half.end()] = b"\\ufffd"
+    return bytes(mended)
 
 
 def parse_prediction(payload: bytes) -> Record:
@@ -119,12 +126,13 @@ def without_inputs(payload: bytes) -> bytes:
 
 
 def parse_page(payload: bytes) -> tuple[list[Record], str | None]:
-    """The predictions of a list reply, and the URL of the next page."""
+    """The predictions of a list reply, and the query of the next page: no reply can send the key elsewhere."""
     try:
         page = msgspec.json.decode(_mend(payload), type=_Page)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        next_query = urlsplit(page.next).query if page.next else None
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Unreadable(f"It is not a list of predictions: {error}.") from None
-    return [parse_prediction(bytes(item)) for item in page.results], page.next
+    return [parse_prediction(bytes(item)) for item in page.results], next_query
 
 
 def parse_error(payload: bytes) -> tuple[str, float | None]:

@@ -1,0 +1,164 @@
+"""Job lists and settings as editors, scripts and shells leave them: the same result, or an error with the cause."""
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jobrelay.adapters.registry import open_adapters
+from jobrelay.cli.job_list import check_file, read_file
+from jobrelay.runtime.config import load_settings
+from jobrelay.schemas.errors import JobrelayError, SettingsError
+from jobrelay.schemas.settings import ProviderSettings, Settings
+from tests.support.nodes import clean_environment
+from tests.support.values import JSON_VALUES
+
+DEFAULTS = {"provider": "replicate", "model": "acme/painter"}
+ENVIRONMENT = {
+    "JOBRELAY_SECRET_KEY": "a key for tests, and for nothing else",
+    "JOBRELAY_DATABASE__URL": "postgresql://nowhere",
+    "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS": "127.0.0.1:1",
+    "JOBRELAY_STORAGE__URL": "file:///nowhere",
+    "REPLICATE_API_TOKEN": "r8_test",
+}
+NAMES = [
+    *(f"providers__replicate__{name}" for name in ProviderSettings.model_fields),
+    *(
+        f"{section}__{name}"
+        for section, field in Settings.model_fields.items()
+        for name in getattr(field.annotation, "model_fields", ())
+    ),
+    *Settings.model_fields,
+]
+ODD_VALUES = ["nan", "inf", "-1", "1e999", "9" * 400, "true", '"', "[]", "http://[", "http://a:x", "http://xn--a", "é"]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "file"
+
+    def save(content):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def load(saved):
+    return lambda text="", **variables: load_settings(saved(text), ENVIRONMENT | variables)
+
+
+@given(
+    st.lists(st.dictionaries(st.text() | st.just("\u2028\x85"), JSON_VALUES, max_size=2), min_size=1, max_size=3),
+    st.sampled_from(["", "\ufeff", "\n"]),
+    st.sampled_from(["\n", "\r\n", "\r", " \t\n\n"]),
+    st.booleans(),
+)
+def test_a_job_list_reads_the_same_however_it_is_saved(saved, inputs, start, ending, plain):
+    lines = [json.dumps({"key": key, "input": it}, ensure_ascii=plain) for key, it in enumerate(inputs)]
+    path = saved(start + ending.join(lines) + ending * plain)
+    assert check_file(path, DEFAULTS) == len(inputs)
+    read = [(line.key, json.loads(bytes(line.request.input))) for line in read_file(path, DEFAULTS)]
+    assert read == [(str(key), it) for key, it in enumerate(inputs)]
+
+
+@given(
+    st.binary(max_size=20)
+    | st.dictionaries(st.sampled_from(["key", "input", "source", "metadata", "deadline_seconds"]), JSON_VALUES).map(
+        lambda fields: json.dumps({"key": "a", "input": {}} | fields)
+    )
+)
+def test_a_job_list_that_passes_the_check_can_be_read_to_its_end(saved, content):
+    path = saved(content)
+    try:
+        count = check_file(path, DEFAULTS)
+    except JobrelayError as error:
+        assert str(path) in str(error)
+    else:
+        assert len(list(read_file(path, DEFAULTS))) == count
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (json.dumps([{"key": "a", "input": {}}], indent=2), "starts as a JSON array"),
+        ('{"key": "é", "input": {"scale": NaN}}', "at 'NaN}}'"),
+        ('{"key": “a”, "input": {}}', "at '“a”"),
+        ('{"key": 1.0, "input": {}}', "text or a whole number"),
+        ('{"key": "a", "input": {"seed": ' + "9" * 5000 + "}}", "line 1: A whole number has thousands of digits"),
+        ('{"key": "a", "input": {"image": {"$asset": "fox.png"}}}', "line 1: A file in `input` is"),
+        ('{"key": "a", "input": {}}'.encode("utf-16"), "Save it as UTF-8"),
+        ('{"key": "a", "input": {"prompt": "é"}}'.encode("cp1252"), "Save it as UTF-8"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_job_list_that_cannot_be_read_names_the_cause(saved, content, cause):
+    with pytest.raises(JobrelayError) as error:
+        check_file(saved(content), DEFAULTS)
+    assert cause in str(error.value)
+
+
+def test_output_survives_a_terminal_that_is_not_utf_8():
+    program = "from jobrelay.cli.output import *; print_json(['\\u72d0']); print_table((), [['\\u72d0']])"
+    environment = clean_environment() | {"PYTHONIOENCODING": "latin-1"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == '"狐"\n\\u72d0\n'.encode()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('log_level =\u00a0"info"', "line 1, column 12). There is a no-break space there."),
+        ("\r\nlog_level = “info”", "line 2, column 13). There is a left double quotation mark there."),
+        ("log_level =", "not valid TOML"),
+        ('[providers.other]\nkind = "replicate"\napi_key = "é"', "api_key: must be the key alone"),
+    ],
+)
+def test_a_settings_file_that_cannot_be_read_names_the_cause(load, text, cause):
+    with pytest.raises(SettingsError) as error:
+        load(text)
+    assert cause in str(error.value)
+
+
+def test_a_short_secret_is_measured_in_characters(load):
+    with pytest.raises(SettingsError, match="secret_key: must have at least 16 characters"):
+        load(JOBRELAY_SECRET_KEY="short")
+
+
+def assert_usable_or_refused(load, name, value):
+    with suppress(SettingsError):
+        settings = load(**{f"JOBRELAY_{name.upper()}": value})
+        assert set(open_adapters(settings)) == set(settings.providers)
+
+
+def test_each_setting_takes_or_refuses_each_odd_value(load):
+    for name in NAMES:
+        for value in ODD_VALUES:
+            assert_usable_or_refused(load, name, value)
+
+
+@given(st.lists(st.sampled_from(NAMES) | st.text("a_1", max_size=3), min_size=1, max_size=3).map("__".join), st.text())
+def test_any_variable_is_taken_ignored_or_refused(load, name, value):
+    assert_usable_or_refused(load, name, value)
+
+
+@given(
+    st.floats(0.001, 1e9),
+    st.integers(1, 2**62),
+    st.lists(st.sampled_from(["cdn.test", "*.b.test", "::1", "127.0.0.1"]), min_size=1),
+    st.sampled_from([",".join, ", ".join, " ".join, json.dumps, str]),
+)
+def test_variables_and_the_file_give_the_same_settings(load, rate, size, hosts, spell):
+    in_file = load(
+        f"[limits]\nfile_bytes_max = {size}\n"
+        f"[providers.replicate]\ncreates_per_second = {rate}\nasset_hosts = {json.dumps(hosts)}"
+    )
+    assert in_file == load(
+        JOBRELAY_LIMITS__FILE_BYTES_MAX=str(size),
+        JOBRELAY_PROVIDERS__REPLICATE__CREATES_PER_SECOND=str(rate),
+        JOBRELAY_PROVIDERS__REPLICATE__ASSET_HOSTS=spell(hosts),
+    )
