@@ -89,9 +89,9 @@ class ReplicateAdapter(Adapter):
             raise CallFailed(f"Replicate's reply cannot be read. {error}") from None
 
     async def _call(self, method: str, path: str, body: bytes | None = None) -> bytes:
-        reply = await self.api.call(
-            method, self.base_url + path, self._headers, body, bytes_max=self.limits.body_bytes_max
-        )
+        # A reply echoes the input, which may fill a whole body, and adds the result.
+        bytes_max = 2 * self.limits.body_bytes_max
+        reply = await self.api.call(method, self.base_url + path, self._headers, body, bytes_max=bytes_max)
         if 200 <= reply.status < 300:
             return reply.body
         detail, wait_seconds = parse_error(reply.body)
