@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jobrelay.cli import admin, dead_letters, demo, erase, jobs, providers, replay, review, servers, sim, tail
+from jobrelay.cli import admin, audit, dead_letters, demo, erase, jobs, providers, replay, review, servers, sim, tail
 from jobrelay.schemas.errors import JobrelayError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for command in (
     tail.tail,
     replay.replay,
     replay.recover,
+    audit.audit,
     erase.erase,
     sim.sim,
 ):

@@ -69,7 +69,7 @@ async def open_replayer(settings: Settings, selection: Selection) -> AsyncIterat
         await asyncio.gather(ledger.database.close(), store.close())
 
 
-def _stage(progress: Progress, name: str, total: int) -> Callable[[int], None]:
+def add_stage(progress: Progress, name: str, total: int | None) -> Callable[[int], None]:
     return partial(progress.advance, progress.add_task(name, total=total))
 
 
@@ -80,7 +80,7 @@ def _say_reach(settings: Settings, stream: str) -> None:
 
 def _from_log(settings: Settings, bounds: Bounds, progress: Progress) -> Iterator[list[bytes]]:
     spans = plan(settings.kafka, [topic(settings.kafka, EVENTS)], bounds)
-    advance = _stage(progress, "Events", sum(span.end - span.start for span in spans))
+    advance = add_stage(progress, "Events", sum(span.end - span.start for span in spans))
     for batch in read_spans(settings.kafka, spans):
         yield [message.value() or b"" for message in batch]
         advance(len(batch))
@@ -89,7 +89,7 @@ def _from_log(settings: Settings, bounds: Bounds, progress: Progress) -> Iterato
 def _from_file(path: Path, progress: Progress) -> Iterator[list[bytes]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            advance = _stage(progress, "Bytes", path.stat().st_size)
+            advance = add_stage(progress, "Bytes", path.stat().st_size)
             while lines := file.readlines(FILE_BATCH_BYTES):
                 yield [line.encode() for line in lines if not line.isspace()]
                 advance(sum(map(len, lines)))
@@ -141,7 +141,7 @@ async def send_to_topic(settings: Settings, bounds: Bounds, selection: Selection
     async with open_replayer(settings, selection) as (ledger, _):
         backfill = Backfill(settings, ledger.database, target, bounds, selection)
         with progress_bar() as progress:
-            sent = await backfill.run(_stage(progress, "Offsets", sum(it.end - it.start for it in backfill.spans)))
+            sent = await backfill.run(add_stage(progress, "Offsets", sum(it.end - it.start for it in backfill.spans)))
     _say_reach(settings, COMPLETIONS)
     tell(f"{sent} completions sent to {target}.")
 
@@ -153,7 +153,7 @@ async def run_recovery(settings: Settings, force: bool, as_json: bool) -> None:
             tell("The ledger fits the topics, so nothing was done. If it was restored all the same, add --force.")
             return
         with progress_bar() as progress:
-            outcome = await recover(ledger, replayer, partial(_stage, progress))
+            outcome = await recover(ledger, replayer, partial(add_stage, progress))
     if as_json:
         print_json([outcome])
     else:

@@ -34,19 +34,19 @@ class Span(Struct, frozen=True):
 
 
 @contextmanager
-def _reading(kafka: KafkaSettings) -> Iterator[Consumer]:
+def _reading(kafka: KafkaSettings, *, committed: bool = True, group: str | None = None) -> Iterator[Consumer]:
     try:
-        with closing(open_reader(kafka)) as reader:
+        with closing(open_reader(kafka, committed=committed, group=group)) as reader:
             yield reader
     except KafkaException as error:
         raise unavailable(error) from None
 
 
 def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = None) -> list[Span]:
-    """What each partition holds now, within the bounds."""
+    """What each partition holds now, within the bounds. That includes a transaction whose commit is under way."""
     bounds = bounds or Bounds()
     spans = []
-    with _reading(kafka) as reader:
+    with _reading(kafka, committed=False) as reader:
         for name in names:
             found = reader.list_topics(name, timeout=ADMIN_SECONDS).topics[name]
             if found.error:
@@ -118,18 +118,29 @@ def read_topics(
         yield from batch
 
 
+def _first_times(kafka: KafkaSettings, spans: Sequence[Span]) -> dict[tuple[str | None, int | None], datetime]:
+    firsts = [Span(it.topic, it.partition, it.start, min(it.end, it.start + 16)) for it in spans]
+    times: dict[tuple[str | None, int | None], datetime] = {}
+    for batch in read_spans(kafka, firsts):
+        for it in batch:
+            times.setdefault((it.topic(), it.partition()), datetime.fromtimestamp(it.timestamp()[1] / 1000, UTC))
+    return times
+
+
 def oldest_time(kafka: KafkaSettings, name: str) -> datetime | None:
     """How far back a topic reaches: the time of its oldest record."""
-    firsts = [Span(name, it.partition, it.start, min(it.end, it.start + 16)) for it in plan(kafka, [name])]
-    stamps = [message.timestamp()[1] for batch in read_spans(kafka, firsts) for message in batch]
-    return datetime.fromtimestamp(min(stamps) / 1000, UTC) if stamps else None
+    return min(_first_times(kafka, plan(kafka, [name])).values(), default=None)
 
 
-def unread_and_deleted(kafka: KafkaSettings, group: str, name: str, partition: int) -> range:
-    """The offsets that retention removed before this group had read them."""
-    try:
-        with closing(open_reader(kafka, group=group)) as reader:
-            committed = reader.committed([TopicPartition(name, partition)], timeout=ADMIN_SECONDS)[0].offset
-            return range(max(committed, 0), _watermarks(reader, name, partition)[0])
-    except KafkaException as error:
-        raise unavailable(error) from None
+def whole_since(kafka: KafkaSettings, names: Sequence[str]) -> datetime | None:
+    """The time after which retention has taken nothing from these topics. None if it has taken nothing at all."""
+    cut = [span for span in plan(kafka, names) if span.start > 0]
+    times = _first_times(kafka, cut)
+    return max((times.get((it.topic, it.partition), datetime.now(UTC)) for it in cut), default=None)
+
+
+def committed_and_first(kafka: KafkaSettings, group: str, name: str, partition: int) -> tuple[int, int]:
+    """The next offset that a group is to read, and the first that retention has left."""
+    with _reading(kafka, group=group) as reader:
+        committed = reader.committed([TopicPartition(name, partition)], timeout=ADMIN_SECONDS)[0].offset
+        return max(committed, 0), _watermarks(reader, name, partition)[0]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from jobrelay.kafka.reader import plan, unread_and_deleted
+from jobrelay.kafka.reader import committed_and_first, plan
 from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
 from jobrelay.ledger import dead_letters, recovery
 from jobrelay.ledger.dead_letters import NewLetter
@@ -24,6 +24,10 @@ _decode = msgspec.json.Decoder(ProviderEvent).decode
 
 class NotAnEvent(JobrelayError):
     pass
+
+
+class RecordsSkipped(JobrelayError):
+    """The consumer passed over records that nobody has applied."""
 
 
 def decode_event(record: bytes) -> ProviderEvent:
@@ -72,20 +76,21 @@ class Processor:
                 await self._check_for_gap(span.partition)
 
     async def _notice_jumps(self, records: Sequence[LogRecord]) -> None:
-        """This log has no holes of its own. A jump is a rebalance, or retention overtaking us: Kafka says which."""
-        next_offsets, jumped = dict(self._next_offsets), set()
+        """This log has no holes of its own. A jump must be over another member's work, or over what has expired."""
+        next_offsets = dict(self._next_offsets)
         for partition, offset, _ in records:
-            if offset > next_offsets.get(partition, 0):
-                jumped.add(partition)
+            if offset > next_offsets.get(partition, 0) and offset > (unread := await self._check_for_gap(partition)):
+                raise RecordsSkipped(f"it passed from offset {unread} to {offset} of partition {partition}")
             next_offsets[partition] = offset + 1
-        for partition in jumped:
-            await self._check_for_gap(partition)
         self._next_offsets = next_offsets
 
-    async def _check_for_gap(self, partition: int) -> None:
+    async def _check_for_gap(self, partition: int) -> int:
+        """Returns the first offset that is neither applied nor expired."""
         kafka = self._ledger.settings.kafka
-        name = topic(kafka, EVENTS)
-        lost = await asyncio.to_thread(unread_and_deleted, kafka, topic(kafka, PROCESSOR_GROUP), name, partition)
+        name, group = topic(kafka, EVENTS), topic(kafka, PROCESSOR_GROUP)
+        committed, first = await asyncio.to_thread(committed_and_first, kafka, group, name, partition)
+        lost = range(committed, first)
         if lost and await recovery.record_gap(self._ledger, partition, lost):
             gap = f"offsets {lost[0]} to {lost[-1]} of {name}, partition {partition}"
             log.error("Gap in the log: %s expired unread. Polling every open job again.", gap)
+        return max(committed, first)

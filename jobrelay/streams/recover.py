@@ -20,8 +20,8 @@ from jobrelay.streams.replay import Replayer, in_thread
 CLOCK_MARGIN = timedelta(minutes=10)
 IMPORT_BATCH = 1000
 
-# Starts a stage with a name and a number of records, and returns what to call as records are done.
-Stage = Callable[[str, int], Callable[[int], None]]
+# Starts a stage with a name and a number of records, if known, and returns what to call as records are done.
+Stage = Callable[[str, int | None], Callable[[int], None]]
 
 _decode = msgspec.json.Decoder(Transition).decode
 
