@@ -9,8 +9,10 @@ import orjson
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jobrelay.runtime import asgi
+from jobrelay.runtime import asgi, watchdog
+from jobrelay.runtime.admission import Admission
 from jobrelay.schemas.errors import JobrelayError, Refusal
+from jobrelay.schemas.settings import LimitSettings
 from jobrelay.streams import receiver
 
 # Longer than load balancers keep an idle connection, so that we are never the one to close it mid-request.
@@ -21,15 +23,20 @@ Readiness = Callable[[], Awaitable[dict[str, str]]]
 
 
 class Front:
-    def __init__(self, api: ASGIApp | None, webhooks: ASGIApp | None, readiness: Readiness) -> None:
-        self._api = api
-        self._webhooks = webhooks
+    def __init__(
+        self, api: ASGIApp | None, webhooks: ASGIApp | None, readiness: Readiness, limits: LimitSettings
+    ) -> None:
+        # Each has its own room, so that callers who wait never cost a webhook.
+        self._api = api and Admission(api, limits)
+        self._webhooks = webhooks and Admission(webhooks, limits)
         self._readiness = readiness
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         if path == "/healthz":
-            # A loop that dies ends the process, so an answer is proof enough.
+            # A loop that dies ends the process, which leaves those that hang.
+            if stuck := watchdog.stuck():
+                return await asgi.respond(send, 503, orjson.dumps({"status": "stuck", "stuck": stuck}))
             return await asgi.respond(send, 200, b'{"status":"alive"}')
         if path == "/readyz":
             checks = await self._readiness()

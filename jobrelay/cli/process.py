@@ -125,7 +125,7 @@ class Process:
         if "api" in roles:
             services = Services(settings, self.ledger, self._writer, self._accounts)
             api, loops["waiter"] = create_app(services), services.waiter.run
-        loops["http"] = partial(serve_http, Front(api, webhooks, self._readiness), listener)
+        loops["http"] = partial(serve_http, Front(api, webhooks, self._readiness, settings.limits), listener)
         if "processor" in roles:
             loops["processor"] = self._processor()
         if "publisher" in roles:
@@ -178,7 +178,7 @@ class Process:
                 await consume(self.settings.kafka, processor.process, stop)
                 return 0
 
-            await repeat("The processor", step, Alarm(), stop)
+            await repeat("The processor", step, Alarm(), stop, endless=True)
 
         return run
 

@@ -12,10 +12,14 @@ from jobrelay.runtime.loops import IDLE_SECONDS
 from jobrelay.schemas.facts import Claimed
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.settings import MIB
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import JsonText
 
 log = logging.getLogger(__name__)
+
+# One claim loads, and one loop holds, about this much, however big the inputs are.
+INPUT_BYTES_MAX = 64 * MIB
 
 _NEED_INPUT: tuple[TaskKind, ...] = ("submit", "lookup")
 _ORDERS: dict[TaskKind, str] = {
@@ -74,10 +78,12 @@ async def claim_tasks(
             job_ids, is_probe = job_ids[: grant.count], grant.is_probe
         if not job_ids:
             return [], wait_seconds
+        inputs: dict[str, JsonText | None] = {}
+        if kind in _NEED_INPUT:
+            inputs = dict(await transaction.rows("load_inputs", job_ids=job_ids, bytes_max=INPUT_BYTES_MAX))
+            if len(inputs) < len(job_ids):
+                job_ids, wait_seconds = list(inputs), 0
         await batch.load(job_ids)
-        inputs: dict[str, JsonText] = (
-            dict(await transaction.rows("load_inputs", job_ids=job_ids)) if kind in _NEED_INPUT else {}
-        )
         claims = []
         for job_id in job_ids:
             if lease_id := await _lease(batch, job_id, kind):

@@ -10,6 +10,7 @@ from jobrelay.ledger.creation import Created, NewJob, create_jobs
 from jobrelay.ledger.database import Database, isolating_bad_data
 from jobrelay.ledger.signals import Signals
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
+from jobrelay.runtime.watchdog import watched
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.facts import Fact
 from jobrelay.schemas.policy import Policy
@@ -46,12 +47,13 @@ class Ledger:
 
     @asynccontextmanager
     async def batch(self, *, dry_run: bool = False) -> AsyncIterator[JobBatch]:
-        async with self.database.transaction() as transaction:
-            batch = JobBatch(transaction, self._policy_of, self.settings)
-            yield batch
-            if dry_run:
-                return
-            await batch.write()
+        with watched("A write to the ledger"):
+            async with self.database.transaction() as transaction:
+                batch = JobBatch(transaction, self._policy_of, self.settings)
+                yield batch
+                if dry_run:
+                    return
+                await batch.write()
         batch.signal(self.signals)
 
     def _policy_of(self, provider: str) -> Policy:

@@ -42,7 +42,7 @@ async def current_job_id(database: Database, tenant: str, source_id: str, action
 
 
 async def job_input(database: Database, job_id: str) -> JsonText | None:
-    rows = await database.rows("load_inputs", job_ids=[job_id])
+    rows = await database.rows("load_inputs", job_ids=[job_id], bytes_max=1)
     return rows[0][1] if rows else None
 
 

@@ -1,5 +1,6 @@
 """Reading bodies and writing errors, the same way for the API and the webhook receiver."""
 
+import asyncio
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -13,6 +14,9 @@ from jobrelay.schemas.text import clean_message, nests_deeper_than
 from jobrelay.schemas.views import Problem
 
 PROBLEM_TYPE = b"application/problem+json"
+# In a scope: what to tell of the bytes held so far. It raises `Unavailable` when there is no room for them.
+HOLD_BODY = "jobrelay.hold_body"
+BODY_SECONDS = 120
 _PROBLEM_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"2")]}
 
 
@@ -24,6 +28,14 @@ def header(scope: Scope, name: bytes) -> bytes | None:
 
 
 async def read_body(scope: Scope, receive: Receive, bytes_max: int) -> bytes:
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            return await _read_body(scope, receive, bytes_max)
+    except TimeoutError:
+        raise Refusal(408, "body_too_slow", f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+
+
+async def _read_body(scope: Scope, receive: Receive, bytes_max: int) -> bytes:
     size = int(header(scope, b"content-length") or 0)
     chunks: list[bytes] = []
     received = 0
@@ -34,8 +46,10 @@ async def read_body(scope: Scope, receive: Receive, bytes_max: int) -> bytes:
         chunks.append(message.get("body", b""))
         received += len(chunks[-1])
         size = max(size, received)
-        if size <= bytes_max and not message.get("more_body"):
-            return b"".join(chunks)
+        if size <= bytes_max:
+            scope[HOLD_BODY](received)
+            if not message.get("more_body"):
+                return b"".join(chunks)
     raise Refusal(413, "body_too_large", f"The body is over limits.body_bytes_max ({bytes_max} bytes).")
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
+from jobrelay.runtime.watchdog import watched
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 
@@ -73,15 +74,21 @@ async def until_stopped(work: Awaitable[object], stop: asyncio.Event) -> bool:
         stopping.cancel()
 
 
-async def repeat(name: str, step: Callable[[], Awaitable[float]], alarm: Alarm, stop: asyncio.Event) -> None:
-    """Call `step`, which returns how long it may sleep, until `stop`. An outage is waited out; a bug is raised."""
+async def repeat(
+    name: str, step: Callable[[], Awaitable[float]], alarm: Alarm, stop: asyncio.Event, *, endless: bool = False
+) -> None:
+    """Call `step`, which returns how long it may sleep, until `stop`. An outage is waited out; a bug is raised.
+
+    A step that hangs fails `/healthz`, unless it is meant to be `endless`.
+    """
     stopping = asyncio.create_task(stop.wait())
     stopping.add_done_callback(lambda _: alarm.ring())
     failures = 0
     try:
         while not stop.is_set():
             try:
-                seconds = await step()
+                with contextlib.nullcontext() if endless else watched(name):
+                    seconds = await step()
             except Unavailable as error:
                 log.warning("%s is waiting: %s", name, error)
                 await pause(stop, outage_backoff_seconds(failures))

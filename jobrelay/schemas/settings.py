@@ -103,7 +103,7 @@ class KafkaSettings(Section):
     replicas: Count | None = None
     retention_days: Positive = 90
     keep_inputs: bool = True
-    session_timeout_seconds: Annotated[float, Field(ge=1)] = 10
+    session_timeout_seconds: Annotated[float, Field(ge=1)] = 8
 
 
 class StorageSettings(Section):
@@ -126,10 +126,12 @@ class LimitSettings(Section):
     file_bytes_max: Count = 10 * 1024 * MIB
     job_files_max: Count = 1000
     signature_age_seconds_max: Positive = 300
+    requests_max: Count = 5000
+    buffered_bytes_max: Count = 64 * MIB
 
 
 class TimingSettings(Section):
-    lease_seconds: Annotated[float, Field(ge=1)] = 15
+    lease_seconds: Annotated[float, Field(ge=1)] = 10
     call_timeout_seconds: Positive = 60
     poll_first_seconds: Positive = 1
     poll_first_with_webhooks_seconds: Positive = 20

@@ -2,28 +2,34 @@
 
 Faust's usual ways of consuming ack an event whose handling raised, and a missing ack does not hold
 its commit back. So events are acked by hand, in order, after the ledger has them, and nothing is
-ever skipped: a batch is retried until it is written, or the process exits.
+ever skipped: a batch is retried until it is written, or the consumer starts again from its last commit.
 """
 
 import asyncio
 import tempfile
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import faust
 from faust.streams import _CStreamIterator
+from faust.transport.drivers.aiokafka import Consumer
 from mode.threads import ServiceThread, WorkerThread
 
 from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import despite_outages
 from jobrelay.schemas.errors import JobrelayError, Unavailable
-from jobrelay.schemas.settings import KafkaSettings
-from jobrelay.streams.processor import LogRecord
+from jobrelay.schemas.settings import MIB, KafkaSettings
+from jobrelay.streams.processor import LogRecord, RecordsSkipped
 
-BATCH_MAX = 1000
+BATCH_RECORDS = 1000
+BACKLOG_BYTES = 4 * MIB
 STOP_SECONDS = 4
+SILENT_SESSIONS_MAX = 4
 
 Write = Callable[[Sequence[LogRecord]], Awaitable[None]]
 
@@ -39,9 +45,83 @@ class _DaemonThread(WorkerThread):
 ServiceThread.Worker = _DaemonThread
 
 
-def _app(kafka: KafkaSettings, folder: str) -> Any:
+class _Backlog:
+    """Events that the agent has taken and the ledger has not. Fetching waits while they are many."""
+
+    def __init__(self) -> None:
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+        self.polled_at = time.monotonic()
+        self._events: deque[Any] = deque()
+        self._has_events = asyncio.Event()
+        self._bytes = 0
+
+    def add(self, event: Any) -> None:
+        self._events.append(event)
+        self._count(event, 1)
+
+    async def write_to(self, write: Write) -> None:
+        """Our own batching, because Faust's either waits a fixed time or wakes that often while idle."""
+        pacer = Pacer(items_per_job=3)
+        while True:
+            await self._has_events.wait()
+            await pacer.wait()
+            events: list[Any] = []
+            records: list[LogRecord] = []
+            while self._events and len(records) < BATCH_RECORDS:
+                events.append(self._events.popleft())
+                records += events[-1].message.value
+                self._count(events[-1], -1)
+            pacer.count(len(records), full=bool(self._events))
+            await despite_outages("The processor", partial(write, records))
+            for event in events:
+                event.ack()
+
+    def _count(self, event: Any, sign: int) -> None:
+        self._bytes += sign * sum(len(value) + 100 for _, _, value in event.message.value)
+        for flag, holds in ((self.has_room, self._bytes < BACKLOG_BYTES), (self._has_events, bool(self._events))):
+            flag.set() if holds else flag.clear()
+
+
+class _RunConsumer(Consumer):
+    """Makes one event of each partition's run of fetched records, under the offset of the last.
+
+    Faust spends four tasks and several turns of the event loop on an event, and bounds its buffer by count alone.
+    """
+
+    backlog: _Backlog
+
+    async def _wait_next_records(self, timeout: float) -> Any:
+        self.backlog.polled_at = time.monotonic()
+        return await super()._wait_next_records(timeout)
+
+    async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
+        if not self.backlog.has_room.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.backlog.has_room.wait(), timeout)
+            return {}
+        fetched = await super()._getmany(active_partitions, timeout)
+        return {partition: [run] for partition, run in fetched.items() if run}
+
+    def _to_message(self, tp: Any, record: Any) -> Any:
+        message: Any = super()._to_message(tp, record[-1])
+        message.value = [(it.partition, it.offset, it.value or b"") for it in record]
+        return message
+
+    async def _add_gap(self, tp: Any, offset_from: int, offset_to: int) -> None:
+        """The offsets between two events are the second one's own."""
+
+    def _new_offset(self, tp: Any) -> int | None:
+        """The processor takes no record before all earlier ones, so the highest ack vouches for them."""
+        highest = max(self._acked[tp], default=None)
+        self._acked[tp].clear()
+        self._acked_index[tp].clear()
+        return None if highest is None else highest + 1
+
+
+def _app(kafka: KafkaSettings, folder: str, backlog: _Backlog) -> Any:
     session = kafka.session_timeout_seconds
-    return faust.App(
+    app: Any = faust.App(
         topic(kafka, PROCESSOR_GROUP),
         broker=[f"kafka://{server.strip()}" for server in kafka.bootstrap_servers.split(",")],
         loop=asyncio.get_running_loop(),
@@ -55,13 +135,15 @@ def _app(kafka: KafkaSettings, folder: str) -> Any:
         table_standby_replicas=0,
         consumer_auto_offset_reset="earliest",
         stream_wait_empty=False,
-        stream_buffer_maxsize=16384,
         broker_commit_interval=1.0,
         broker_session_timeout=session,
-        broker_heartbeat_interval=session / 6,
+        broker_heartbeat_interval=session / 8,
         broker_rebalance_timeout=session,
         broker_request_timeout=session + 5,
     )
+    app.transport.Consumer = _RunConsumer
+    app.consumer.backlog = backlog
+    return app
 
 
 async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> None:
@@ -69,8 +151,7 @@ async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> No
     if _CStreamIterator is None:
         # The pure-Python iterator acks the events that it discards during a rebalance.
         raise JobrelayError("Faust's compiled extensions are missing. Install faust-streaming from a wheel.")
-    waiting: asyncio.Queue[tuple[Any, Any]] = asyncio.Queue(BATCH_MAX)
-    reentered = asyncio.Event()
+    backlog, reentered = _Backlog(), asyncio.Event()
     entries = 0
 
     async def agent(stream: Any) -> None:
@@ -80,28 +161,38 @@ async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> No
             # Faust restarts a failed agent without seeking back, which would skip events.
             reentered.set()
             await asyncio.Future()
-        manual = stream.noack()
-        async for event in manual.events():
-            await waiting.put((manual, event))
+        async for event in stream.noack().events():
+            backlog.add(event)
 
     with tempfile.TemporaryDirectory(prefix="jobrelay-faust-") as folder:
-        app = _app(kafka, folder)
+        app = _app(kafka, folder, backlog)
         app.agent(app.topic(topic(kafka, EVENTS), key_type=bytes, value_type=bytes), name="processor")(agent)
         app.finalize()
-        writing = asyncio.create_task(_write_batches(waiting, write))
         starting = asyncio.create_task(app.start())
-        ends = [writing, *map(asyncio.create_task, (_until_failed(app, starting), stop.wait(), reentered.wait()))]
+        failing = [asyncio.create_task(backlog.write_to(write)), asyncio.create_task(_notice_silence(kafka, backlog))]
+        ends = [*failing, *map(asyncio.create_task, (_until_failed(app, starting), stop.wait(), reentered.wait()))]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            if writing.done():
-                writing.result()
+            for task in failing:
+                if task.done():
+                    task.result()
+        except RecordsSkipped as error:
+            raise Unavailable(f"The Kafka consumer starts again: {error}") from None
         finally:
-            for task in ends:
-                task.cancel()
+            for end in ends:
+                end.cancel()
             await _shut_down(app, starting)
     cause = app.crash_reason or (starting.exception() if starting.done() and not starting.cancelled() else None)
     if not stop.is_set():
         raise Unavailable(f"The Kafka consumer stopped: {cause!r}")
+
+
+async def _notice_silence(kafka: KafkaSettings, backlog: _Backlog) -> None:
+    """Faust polls every second, except in a rebalance, which it can wait on for good."""
+    limit = max(SILENT_SESSIONS_MAX * kafka.session_timeout_seconds, 20)
+    while time.monotonic() - backlog.polled_at < limit:
+        await asyncio.sleep(limit / 4)
+    raise Unavailable(f"The Kafka consumer starts again: it has not polled for {limit:g} seconds")
 
 
 async def _until_failed(app: Any, starting: asyncio.Task[None]) -> None:
@@ -115,17 +206,3 @@ async def _shut_down(app: Any, starting: asyncio.Task[None]) -> None:
     await asyncio.wait([starting], timeout=STOP_SECONDS)
     await asyncio.wait([asyncio.create_task(app.stop())], timeout=STOP_SECONDS)
     starting.cancel()
-
-
-async def _write_batches(waiting: asyncio.Queue[tuple[Any, Any]], write: Write) -> None:
-    """Our own batching, because Faust's either waits a fixed time or wakes that often while idle."""
-    pacer = Pacer(items_per_job=3)
-    while True:
-        batch = [await waiting.get()]
-        await pacer.wait()
-        batch += [waiting.get_nowait() for _ in range(waiting.qsize())]
-        pacer.count(len(batch), full=len(batch) >= BATCH_MAX)
-        records = [(it.partition, it.offset, it.value or b"") for it in (event.message for _, event in batch)]
-        await despite_outages("The processor", partial(write, records))
-        for stream, event in batch:
-            await stream.ack(event)

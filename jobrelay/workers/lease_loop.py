@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from jobrelay.ledger.database import BadData
-from jobrelay.ledger.leases import Claim, Lanes, claim_tasks, renew_leases
+from jobrelay.ledger.leases import INPUT_BYTES_MAX, Claim, Lanes, claim_tasks, renew_leases
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate
 from jobrelay.ledger.signals import task_topic
@@ -53,6 +53,7 @@ class LeaseLoop:
         self._alarm = Alarm()
         self._pacer = Pacer()
         self._was_full = False
+        self._input_bytes = 0
         self._active: dict[asyncio.Task[None], tuple[Claim, float]] = {}
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -60,8 +61,14 @@ class LeaseLoop:
         topic = task_topic(self._kind, self._provider)
         self._ledger.signals.subscribe(topic, self._alarm)
         renewing = asyncio.create_task(self._keep_leases())
+
+        async def step() -> float:
+            if renewing.done():
+                renewing.result()  # Without renewals, every slow task would be done twice.
+            return await self.run_once()
+
         try:
-            await repeat(f"The {self.name} loop", self.run_once, self._alarm, stop)
+            await repeat(f"The {self.name} loop", step, self._alarm, stop)
             self._ledger.signals.unsubscribe(topic, self._alarm)
             if self._active:
                 await asyncio.wait(self._active)
@@ -84,11 +91,14 @@ class LeaseLoop:
             for claim in claims:
                 task = asyncio.create_task(self._work(self._handle, claim))
                 self._active[task] = claim, claimed_at
+                self._input_bytes += len(claim.input or "")
                 task.add_done_callback(self._finished)
         return wait_seconds
 
     def _room(self) -> int:
         """A slow task stops counting against the limit, so that stalled ones hold up no others."""
+        if self._input_bytes >= INPUT_BYTES_MAX:
+            return 0
         slow_before = time.monotonic() - SLOW_SECONDS
         recent = sum(since > slow_before for _, since in self._active.values())
         return min(self._concurrency - recent, self._concurrency * SLOW_FACTOR - len(self._active))
@@ -102,6 +112,7 @@ class LeaseLoop:
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         claim, _ = self._active.pop(task)
+        self._input_bytes -= len(claim.input or "")
         if not task.cancelled() and (error := task.exception()):
             # Its lease runs out, and the task falls due again.
             log.error("Could not record the %s of %s", self.name, claim.job_id, exc_info=error)

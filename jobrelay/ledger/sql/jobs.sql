@@ -17,7 +17,11 @@ SELECT convert_to(array_to_json(ARRAY(
 ))::text, 'UTF8')
 
 -- name: load_inputs
-SELECT job_id, input FROM job_inputs WHERE job_id = ANY(%(job_ids)b::text[])
+-- In the order given, until they pass a size. Asking for a length reads no input.
+SELECT job_id, input FROM (
+    SELECT job_id, input, sum(octet_length(input)) OVER (ORDER BY place) - octet_length(input) AS bytes_before
+    FROM unnest(%(job_ids)b::text[]) WITH ORDINALITY n(job_id, place) LEFT JOIN job_inputs USING (job_id)
+) sized WHERE coalesce(bytes_before, 0) < %(bytes_max)s
 
 -- name: write_changes
 -- Everything that a batch of decisions changed, and its events, in one round trip.
