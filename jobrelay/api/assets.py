@@ -19,7 +19,7 @@ router = APIRouter(prefix="/v1", tags=["files"])
 
 SILENCE_SECONDS = 60
 _BYTES = described(None, statuses=(200, 206, 304, 416), headers=(header("Range", "One range."),))
-_BYTES_WITHOUT_KEY: dict[str, Any] = _BYTES | {"openapi_extra": {"security": []}}
+_BYTES_WITHOUT_KEY: dict[str, Any] = _BYTES | {"openapi_extra": _BYTES["openapi_extra"] | {"security": []}}
 _KEY = header("Idempotency-Key", "The same key and bytes return the same asset.")
 
 

@@ -20,6 +20,8 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 
 _KEY = header("Idempotency-Key", "The same key and request return the same job. Required without `source`.")
 _LAST_EVENT = header("Last-Event-ID", "Resumes an event stream after this event.")
+_TIMELINE = described(Timeline, statuses=(200, 204), headers=(_LAST_EVENT,))
+_TIMELINE["responses"][200]["content"]["text/event-stream"] = {}
 
 
 async def _job(services: Services, request: Request, job: JobRecord) -> Response:
@@ -75,7 +77,7 @@ async def get_job(request: Request, job_id: str) -> Response:
     return await _job(services, request, await services.jobs.get(caller, job_id))
 
 
-@router.get("/jobs/{job_id}/events", **described(Timeline, headers=(_LAST_EVENT,)))
+@router.get("/jobs/{job_id}/events", **_TIMELINE)
 async def get_job_events(request: Request, job_id: str) -> Response:
     """Each state and decision, with who made it and why. With `Accept: text/event-stream`, live until the end."""
     services, caller = await caller_of(request)

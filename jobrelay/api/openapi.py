@@ -9,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from jobrelay.schemas.views import Problem
 
 _REFERENCE = "#/components/schemas/{name}"
+_EMPTY = (204, 304, 416)
 _components: dict[str, Any] = {}
 
 
@@ -34,7 +35,7 @@ def described(
 ) -> dict[str, Any]:
     """Keyword arguments for a route. `answer` is None for one that sends bytes."""
     content = _content(answer) if answer else {"content": {"*/*": {}}}
-    responses: dict[int | str, Any] = dict.fromkeys(statuses, content)
+    responses: dict[int | str, Any] = {status: {} if status in _EMPTY else content for status in statuses}
     responses["default"] = {
         "description": "An RFC 9457 problem",
         **_content(Problem, "application/problem+json"),

@@ -69,6 +69,14 @@ def exercise(relay, real, examples):
         headers = {"Authorization": f"Bearer {relay.api_key}", "Prefer": "wait=0"}
         statuses[case.operation.label].add(case.call_and_validate(headers=headers, checks=CHECKS).status_code)
 
+    get_asset, get_events = (schema[path]["GET"] for path in ("/v1/assets/{asset_id}", "/v1/jobs/{job_id}/events"))
+    for headers in ({"Range": "bytes=1-2"}, {"Range": "bytes=999999-"}, {"If-None-Match": "*"}):
+        send(get_asset.Case(path_parameters={"asset_id": real["asset_id"][0]}, headers=headers))
+    for last in ("0", "end"):
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": last}
+        send(get_events.Case(path_parameters={"job_id": real["job_id"][0]}, headers=headers))
+    assert (statuses[get_asset.label], statuses[get_events.label]) == ({206, 304, 416}, {200, 204})
+
     operations = [result.ok() for result in schema.get_all_operations()]
     # What erases goes last.
     operations.sort(key=lambda it: (it.path == "/v1/erasures", it.method.upper() == "DELETE", -len(it.path)))
