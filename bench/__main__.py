@@ -1,27 +1,42 @@
-"""`python -m bench [row ...]`"""
+"""`python -m bench [ROW ...]`"""
 
 import importlib
 import os
 import platform
+import shutil
+import signal
 import sys
-import tempfile
-from pathlib import Path
+import time
 
-import uvloop
-
-from jobrelay.local.servers import LocalServers
-from tests.support.relay import Cluster
-
-ROWS = ("throughput", "latency")
+from bench.checks import Failed
+from bench.options import parse_options
+from bench.rig import open_rig
+from jobrelay.schemas.errors import JobrelayError
 
 
-def main(rows):
-    if unknown := set(rows) - set(ROWS):
-        sys.exit(f"No such row: {', '.join(unknown)}. The rows are: {', '.join(ROWS)}.")
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}", flush=True)
-    with tempfile.TemporaryDirectory(prefix="jobrelay-bench-") as folder, LocalServers(Path(folder)) as servers:
-        for row in rows or ROWS:
-            uvloop.run(importlib.import_module(f"bench.{row}").run(Cluster(servers)))
+def main() -> None:
+    options = parse_options()
+    if options.profile and not shutil.which("py-spy"):
+        sys.exit("--profile needs py-spy on PATH: pip install py-spy")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit("Stopped."))  # Unwinding is what stops the servers.
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    print(f"Scale {options.scale:g}, repeats {options.repeats}")
+    print(f"jobrelay's processes: {' / '.join(','.join(roles) for roles in options.layout)}", flush=True)
+    failed = []
+    with open_rig(options) as rig:
+        for name in options.rows:
+            row, began = importlib.import_module(f"bench.rows.{name.replace('-', '_')}"), time.monotonic()
+            print(f"\n== {name}: {row.__doc__.splitlines()[0]}", flush=True)
+            try:
+                row.run(rig)
+            except (Failed, JobrelayError) as error:
+                print(f"FAILED: {error}")
+                failed.append(name)
+            print(f"\n({time.monotonic() - began:.0f} s)", flush=True)
+    if failed:
+        sys.exit(f"Failed rows: {', '.join(failed)}")
 
 
-main(sys.argv[1:])
+if __name__ == "__main__":
+    main()

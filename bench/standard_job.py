@@ -1,113 +1,106 @@
 """The standard job: one submit, one create, three signed webhooks, one 64 KiB file, one completion read."""
 
-import asyncio
-import itertools
-import tempfile
-import threading
-import time
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
-import aiohttp
 import orjson
-import psutil
-from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 
-from jobrelay.cli.roles import ROLES
-from jobrelay.kafka.clients import open_reader
-from tests.support.relay import MODEL, Relay
+from bench.checks import expect
+from bench.load import open_driver
+from bench.processes import CpuMeter
+from bench.profiles import profiled
+from bench.rig import Rig
+from bench.stores import Store, directory
+from bench.subscriber import subscribed
+from bench.systems.base import Serving, Setting, System
+from bench.tables import Runs
 
-# Every setting is at its default but the account's rates.
-RATES = {"providers.replicate.creates_per_second": 100_000, "providers.replicate.reads_per_second": 100_000}
-RUN_SECONDS = 0.2
-FRONT = ["api", "receiver", "submitter"]
-LAYOUTS = {1: [ROLES], 2: [FRONT, [role for role in ROLES if role not in FRONT]]}
-# In memory where there is such a folder, so that the disk does not decide.
-MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
+WARM_UP_SECONDS = 6
+RUN_SECONDS = 10
 
-
-@asynccontextmanager
-async def installation(cluster):
-    with tempfile.TemporaryDirectory(prefix="jobrelay-bench-", dir=MEMORY) as folder:
-        async with Relay(cluster, Path(folder), tuning=RATES, run_seconds=RUN_SECONDS) as relay:
-            yield relay
+OpenStore = Callable[[Rig], AbstractContextManager[Store]]
 
 
-def cpu_seconds(pid):
-    parent = psutil.Process(pid)
-    total = sum(parent.cpu_times()[:4])
-    for child in parent.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            total += sum(child.cpu_times()[:2])
-    return total
+@dataclass(frozen=True)
+class Trial:
+    """A system that is ready for the driver's jobs."""
+
+    system: System
+    setting: Setting
+    pids: dict[str, int]
+
+    @property
+    def in_flight(self) -> int:
+        options = self.setting.rig.options
+        return options.in_flight or min(self.system.in_flight, options.count(self.system.in_flight * 4, least=10))
+
+    def warm_up(self) -> None:
+        # The first job waits for connections and consumer groups.
+        self.setting.driver.jobs(0, in_flight=1)
+        self.setting.driver.jobs(self.setting.rig.options.seconds(WARM_UP_SECONDS), in_flight=self.in_flight)
+
+    def throughput(self, label: str) -> Runs:
+        """Jobs a second and CPU ms a job, from the first submit to the last completion."""
+        options, runs = self.setting.rig.options, Runs()
+        self.warm_up()
+        with profiled(options.profile, label, self.pids):
+            for _ in range(options.repeats):
+                meter = CpuMeter(self.pids)
+                outcome = self.setting.driver.jobs(options.seconds(RUN_SECONDS), in_flight=self.in_flight)
+                runs.add(outcome.count / outcome.seconds, meter.spent(per=outcome.count / 1000))
+        return runs
 
 
-class Load:
-    """Submits jobs, and learns of their ends as a subscriber does."""
+@contextmanager
+def open_setting(rig: Rig, open_store: OpenStore = directory) -> Iterator[Setting]:
+    with rig.space() as space, open_driver(space.folder) as driver, open_store(rig) as store:
+        yield Setting(rig, space, driver, store)
 
-    def __init__(self, relay):
-        self.relay = relay
-        self.read_at = {}  # Provider job id to the time that its completion was read.
-        self._numbers = itertools.count()
-        self._waiting = {}
-        self._events = 0
-        self._closing = False
 
-    async def __aenter__(self):
-        self.relay.sim.faults.repeat_terminal_webhook = True
-        headers = {"Authorization": f"Bearer {self.relay.api_key}", "Content-Type": "application/json"}
-        self._session = aiohttp.ClientSession(headers=headers, connector=aiohttp.TCPConnector(limit=256))
-        self._reader = threading.Thread(target=self._read, args=[asyncio.get_running_loop()])
-        self._reader.start()
-        return self
+@contextmanager
+def attached(system: System, setting: Setting, serving: Serving) -> Iterator[Trial]:
+    setting.driver.aim(serving.target)
+    with subscribed(setting.rig.topics, setting.completions_topic, setting.driver):
+        pids = serving.pids | setting.rig.pids | setting.store.pids | {"driver": setting.driver.pid}
+        yield Trial(system, setting, pids)
 
-    async def __aexit__(self, *exception):
-        self._closing = True
-        await asyncio.to_thread(self._reader.join)
-        await self._session.close()
 
-    async def one_job(self):
-        key = f"job-{next(self._numbers)}"
-        self._waiting[key] = ended = asyncio.get_running_loop().create_future()
-        body = orjson.dumps({"provider": "replicate", "model": MODEL, "input": {"prompt": key}})
-        async with self._session.post(
-            f"{self.relay.url}/v1/jobs", data=body, headers={"Idempotency-Key": key}
-        ) as reply:
-            await reply.read()
-            reply.raise_for_status()
-        return await ended
+@contextmanager
+def checked_trial(rig: Rig, system: System, open_store: OpenStore = directory) -> Iterator[Trial]:
+    with open_setting(rig, open_store) as setting, system.serve(setting) as serving:
+        with attached(system, setting, serving) as trial:
+            yield trial
+        check(system.name, setting)
 
-    async def closed_loop(self, count, in_flight):
-        turns = iter(range(count))
 
-        async def caller():
-            for _ in turns:
-                await self.one_job()
+def compare_throughput(rig: Rig, label: str, systems: Sequence[System], open_store: OpenStore) -> dict[str, Runs]:
+    results = {}
+    for system in systems:
+        if rig.options.wants(system.name):
+            with checked_trial(rig, system, open_store) as trial:
+                results[system.name] = trial.throughput(label)
+    return results
 
-        await asyncio.gather(*(caller() for _ in range(in_flight)))
 
-    async def check(self):
-        """A figure counts only if each job was billed, stored and announced once."""
-        submitted = next(self._numbers)
-        found = (len(self.relay.sim.bills), self._events, len(await self.relay.objects()))
-        if found != (submitted,) * 3:
-            raise RuntimeError(f"{submitted} jobs gave {found} bills, completions and objects")
+def check(name: str, setting: Setting, other_jobs: int = 0, left_open: int = 0) -> None:
+    """Each job was billed once and announced once, and the store has its file, byte for byte, and no other.
 
-    def _read(self, loop):
-        kafka = self.relay.settings.kafka
-        reader = open_reader(kafka)
-        name = f"{kafka.topic_prefix}.completions"
-        reader.assign([TopicPartition(name, partition, OFFSET_BEGINNING) for partition in range(kafka.partitions)])
-        while not self._closing:
-            if (first := reader.poll(0.2)) is not None:
-                values = [message.value() for message in (first, *reader.consume(1000, 0)) if not message.error()]
-                if values:
-                    loop.call_soon_threadsafe(self._note, values, time.time())
-        reader.close()
-
-    def _note(self, values, now):
-        for value in values:
-            job = orjson.loads(value)["data"]
-            self._events += 1
-            self.read_at[job["provider_job_id"]] = now
-            self._waiting.pop(job["request_key"]).set_result(job["provider_job_id"])
+    `other_jobs` were submitted beside the driver's, and `left_open` of those never ended.
+    """
+    submitted, billed = setting.driver.jobs_run + other_jobs, setting.driver.bills()
+    bills = {bill.id: bill for bill in billed}
+    expect(f"{name}'s bills, and the jobs billed", (len(billed), len({it.key for it in billed})), (submitted,) * 2)
+    jobs = [orjson.loads(record.value())["data"] for record in setting.rig.topics.read(setting.completions_topic)]
+    ended = (len(jobs), len({job["provider_job_id"] for job in jobs} & bills.keys()))
+    expect(f"{name}'s completions, and the jobs announced", ended, (submitted - left_open,) * 2)
+    keys = set()
+    for job in jobs:
+        bill = bills[job["provider_job_id"]]
+        found = (job["request_key"].partition(":")[0], job["state"], [it["sha256"] for it in job["output_assets"]])
+        expect(f"{name}'s completion of {bill.id}", found, (bill.key, "completed", [bill.sha256]))
+        keys.add(job["output_assets"][0]["key"])
+    expect(f"{name}'s objects that are missing or unannounced", sorted(keys ^ setting.store.keys())[:5], [])
+    for job in jobs:
+        (asset,) = job["output_assets"]
+        expect(f"{name}'s object {asset['key']}", setting.store.sha256(asset["key"]), asset["sha256"])

@@ -1,0 +1,1 @@
+"""Starts and stops each system that runs the standard job."""
