@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.cli.output import plain, print_fields, print_json, progress_bar, tell
-from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_spans
+from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_in_stage
 from jobrelay.kafka.topics import COMPLETIONS, EVENTS, topic
 from jobrelay.ledger.events import Replay
 from jobrelay.ledger.ledger import Ledger
@@ -80,10 +80,8 @@ def _say_reach(settings: Settings, stream: str) -> None:
 
 def _from_log(settings: Settings, bounds: Bounds, progress: Progress) -> Iterator[list[bytes]]:
     spans = plan(settings.kafka, [topic(settings.kafka, EVENTS)], bounds)
-    advance = add_stage(progress, "Events", sum(span.end - span.start for span in spans))
-    for batch in read_spans(settings.kafka, spans):
+    for batch in read_in_stage(settings.kafka, spans, partial(add_stage, progress), "Events"):
         yield [message.value() or b"" for message in batch]
-        advance(len(batch))
 
 
 def _from_file(path: Path, progress: Progress) -> Iterator[list[bytes]]:
@@ -115,7 +113,11 @@ async def replay(settings: Settings, source: Bounds | Path, selection: Selection
         _say_reach(settings, EVENTS)
     counts = replayer.counts
     found = ", ".join(f"{kind} {count}" for kind, count in sorted(counts.items()) if kind != "chosen")
-    ending = "" if mode == "apply" or not found else " Nothing was changed; --apply does that."
+    ending = (
+        ""
+        if mode == "apply" or counts.keys() <= {"chosen", "unreadable"}
+        else " Nothing was changed; --apply does that."
+    )
     tell(f"{counts['chosen']} events replayed. Differences: {found or 'none'}.{ending}")
 
 
@@ -141,7 +143,7 @@ async def send_to_topic(settings: Settings, bounds: Bounds, selection: Selection
     async with open_replayer(settings, selection) as (ledger, _):
         backfill = Backfill(settings, ledger.database, target, bounds, selection)
         with progress_bar() as progress:
-            sent = await backfill.run(add_stage(progress, "Offsets", sum(it.end - it.start for it in backfill.spans)))
+            sent = await backfill.run(partial(add_stage, progress))
     _say_reach(settings, COMPLETIONS)
     tell(f"{sent} completions sent to {target}.")
 

@@ -1,6 +1,6 @@
 """Reads committed records outside any consumer group. Every call here blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 
@@ -16,6 +16,9 @@ BATCH_RECORDS = 4000
 POLL_SECONDS = 0.1
 QUIET_POLLS_MAX = 300
 _NEVER = 2**62
+
+# Starts a stage with a name and a number of records, if known, and returns what to call as records are done.
+Stage = Callable[[str, int | None], Callable[[int], None]]
 
 
 class Bounds(Struct, frozen=True, kw_only=True):
@@ -105,6 +108,17 @@ def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Mes
                     reader.pause([TopicPartition(*place)])
             if batch:
                 yield batch
+
+
+def read_in_stage(kafka: KafkaSettings, spans: Sequence[Span], stage: Stage, name: str) -> Iterator[list[Message]]:
+    """Progress is in offsets, of which transactions use more than they have records."""
+    left = sum(span.end - span.start for span in spans)
+    advance = stage(name, left)
+    for batch in read_spans(kafka, spans):
+        yield batch
+        advance(len(batch))
+        left -= len(batch)
+    advance(left)
 
 
 def read_topics(

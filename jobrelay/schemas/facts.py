@@ -140,7 +140,7 @@ class Recovered(Fact, frozen=True):
 
     row: JobRow
     state: State
-    assets: tuple[AssetRow, ...]
+    assets: tuple[AssetRow, ...] | None  # None if they were too many for an event.
 
 
 class MayHaveBeenSent(Fact, frozen=True):

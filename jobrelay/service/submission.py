@@ -126,7 +126,9 @@ class Submission:
         account = self._providers.account(old.provider, old.tenant)
         job_input = await reads.job_input(self._ledger.database, old.job_id)
         if job_input is None:
-            raise Refusal(409, "not_retryable", "This job's input is not known: it was adopted.")
+            raise Refusal(
+                409, "not_retryable", "This job's input is not known: it was adopted, or recovered without it."
+            )
         row = _successor(old, "retry")
         await self._check_assets(account, row, job_input)
         return await self._record(NewJob(row, job_input))

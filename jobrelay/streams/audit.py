@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from jobrelay.kafka.reader import whole_since
+from jobrelay.kafka.reader import Stage, whole_since
 from jobrelay.ledger import auditing, files, outbox
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import standings
@@ -22,7 +22,6 @@ from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.states import RANK
 from jobrelay.storage.base import ObjectMissing, Store
 from jobrelay.streams.audit_evidence import Evidence, Published, announcing_topics
-from jobrelay.streams.recover import Stage
 
 CLOCK_MARGIN = timedelta(minutes=1)
 READS_AT_ONCE = 8

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import msgspec
 from confluent_kafka import Message
 
-from jobrelay.kafka.reader import Bounds, plan, read_spans
+from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage
 from jobrelay.kafka.topics import TRANSITIONS, completion_topics, topic
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import outbox_rows
 from jobrelay.schemas.settings import Settings
 from jobrelay.storage.base import Store
-from jobrelay.streams.recover import Stage
 from jobrelay.streams.replay import in_thread
 
 PAGE = 1000
@@ -54,12 +53,10 @@ class Evidence:
         async for _, events in outbox_rows(database):
             self._index.executemany("INSERT INTO events VALUES (?, 'outbox', '')", ((it.job_id,) for it in events))
         spans = await asyncio.to_thread(plan, settings.kafka, announcing_topics(settings), Bounds(since=since))
-        advance = stage("Events", sum(span.end - span.start for span in spans))
         transitions = topic(settings.kafka, TRANSITIONS)
-        async for batch in in_thread(read_spans(settings.kafka, spans)):
+        async for batch in in_thread(read_in_stage(settings.kafka, spans, stage, "Events")):
             rows = (_row(message, "state" if message.topic() == transitions else "end") for message in batch)
             self._index.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
-            advance(len(batch))
 
     async def list_objects(self, store: Store) -> None:
         async for key in store.keys("assets/"):

@@ -2,13 +2,12 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable
 
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from jobrelay.kafka.clients import producer_options
-from jobrelay.kafka.reader import Bounds, plan, read_spans
+from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage, read_spans
 from jobrelay.kafka.topics import completion_topics, create_topics, own_topics, unavailable
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import standings
@@ -36,15 +35,16 @@ class Backfill:
         self._run = hashlib.sha256(msgspec.json.encode(selection)).hexdigest()[:12]
         self.spans = plan(settings.kafka, completion_topics(settings), bounds)
 
-    async def run(self, on_progress: Callable[[int], None]) -> int:
+    async def run(self, stage: Stage) -> int:
         """Returns how many it sent."""
         kafka = self._settings.kafka
         await asyncio.to_thread(create_topics, self._settings, self._target)
         partitions, copied = await asyncio.to_thread(self._read_target)
         # Gapless, so that what has arrived from a partition is always an unbroken run.
-        producer = Producer(producer_options(kafka) | {"enable.gapless.guarantee": True, "message.timeout.ms": 30_000})
+        gapless = {"enable.gapless.guarantee": True, "message.timeout.ms": 30_000}
+        producer = Producer(producer_options(kafka) | gapless | {"log_level": 3})  # It warns of that option.
         sent = 0
-        async for batch in in_thread(read_spans(kafka, self.spans)):
+        async for batch in in_thread(read_in_stage(kafka, self.spans, stage, "Offsets")):
             fresh = [it for it in batch if not any(it.offset() in run for run in copied.get(_place(it), ()))]
             jobs = await standings(self._database, {(it.key() or b"").decode() for it in fresh})
             chosen = [
@@ -54,7 +54,6 @@ class Backfill:
             ]
             await asyncio.to_thread(self._send, producer, chosen, partitions)
             sent += len(chosen)
-            on_progress(len(batch))
         return sent
 
     def _of_provider(self, message: Message) -> bool:

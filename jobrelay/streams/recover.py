@@ -1,13 +1,13 @@
 """Brings a ledger that was restored from a backup back in step with the topics."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from datetime import datetime, timedelta
 
 import msgspec
 from msgspec import Struct
 
-from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_spans
+from jobrelay.kafka.reader import Bounds, Stage, oldest_time, plan, read_in_stage
 from jobrelay.kafka.topics import EVENTS, TRANSITIONS, topic
 from jobrelay.kafka.transactions import TransactionalWriter, read_marker
 from jobrelay.ledger import outbox, recovery
@@ -19,9 +19,6 @@ from jobrelay.streams.replay import Replayer, in_thread
 
 CLOCK_MARGIN = timedelta(minutes=10)
 IMPORT_BATCH = 1000
-
-# Starts a stage with a name and a number of records, if known, and returns what to call as records are done.
-Stage = Callable[[str, int | None], Callable[[int], None]]
 
 _decode = msgspec.json.Decoder(Transition).decode
 
@@ -51,10 +48,8 @@ async def recover(ledger: Ledger, replayer: Replayer, stage: Stage) -> Recovery:
     # In place of moving the processor's offsets, which would need every process stopped.
     if since := await recovery.oldest_open_job(database):
         spans = await asyncio.to_thread(plan, kafka, [topic(kafka, EVENTS)], Bounds(since=since - CLOCK_MARGIN))
-        advance = stage("Replaying events", sum(span.end - span.start for span in spans))
-        async for batch in in_thread(read_spans(kafka, spans)):
+        async for batch in in_thread(read_in_stage(kafka, spans, stage, "Replaying events")):
             await replayer.replay([message.value() or b"" for message in batch], "apply")
-            advance(len(batch))
     await recovery.finish(database, marker)
     return Recovery(
         topics_reach_back_to=await asyncio.to_thread(oldest_time, kafka, topic(kafka, TRANSITIONS)),
@@ -68,11 +63,9 @@ async def recover(ledger: Ledger, replayer: Replayer, stage: Stage) -> Recovery:
 async def _transitions(ledger: Ledger, stage: Stage, name: str) -> AsyncIterator[list[Transition]]:
     kafka = ledger.settings.kafka
     spans = await asyncio.to_thread(plan, kafka, [topic(kafka, TRANSITIONS)])
-    advance = stage(name, sum(span.end - span.start for span in spans))
-    async for batch in in_thread(read_spans(kafka, spans)):
+    async for batch in in_thread(read_in_stage(kafka, spans, stage, name)):
         for start in range(0, len(batch), IMPORT_BATCH):
             yield [_decode(message.value() or b"") for message in batch[start : start + IMPORT_BATCH]]
-        advance(len(batch))
 
 
 async def _drop_published(ledger: Ledger, stage: Stage) -> int:

@@ -73,14 +73,14 @@ class Lookup:
         return Finding(create.attempt, tuple(proofs), tuple(candidates), tuple(false_leads), error)
 
     def _names(self, record: Record, create: Operation) -> bool | None:
-        """Whether the record's webhook URL is this attempt's. None if it shows no URL."""
+        """Whether the record's webhook URL is this attempt's. None if that cannot be told."""
         if record.webhook_url is None:
             return None
         token = token_in(record.webhook_url)
-        return token is not None and self._tokens.read(create.provider, token) == (
-            create.job_id,
-            create.attempt,
-        )
+        if token is None or not token.startswith(f"{create.job_id}.{create.attempt}."):
+            return False
+        # A token that does not verify may be from an earlier `secret_key`. That makes a candidate, never proof.
+        return True if self._tokens.read(create.provider, token) else None
 
     async def _check_lead(self, create: Operation, job_input: JsonText | None, lead: Lead) -> Observation | Candidate:
         claimed = lead.observation

@@ -6,6 +6,7 @@ import pytest
 from confluent_kafka.admin import AdminClient
 
 from jobrelay.client import ApiError, AsyncClient, calls
+from jobrelay.schemas import events
 from tests.support.relay import MODEL, without
 from tests.support.waiting import each_at_once, eventually
 
@@ -109,3 +110,20 @@ async def test_a_recreated_marker_topic_halts_until_recover(relay):
     await eventually(lambda: halted(relay))
     await recover(relay)
     await relay.assert_promises([*jobs, await relay.submit()])
+
+
+async def test_files_that_were_too_many_for_an_event_are_not_swept(idle_relay, monkeypatch):
+    relay = idle_relay
+    monkeypatch.setattr(events, "EVENT_BYTES_MAX", 4000)
+    await relay.start()
+    job = await relay.held({"files": 20, "shape": "list", "file_bytes": 1000})
+    backup = await dump(relay)
+    await relay.sim.finish()
+    await relay.completions()
+
+    await restore(relay, backup)
+    await recover(relay)
+    await relay.start()
+    assert "too many for an event" in str(await relay.timeline(job))
+    assert await relay.sql("SELECT kind FROM tasks") == []
+    assert len(await relay.objects()) == 20

@@ -245,3 +245,17 @@ async def test_triple_submits_with_lost_replies_and_killed_submitters(idle_relay
         await relay.resolve(review, "resend")
     await relay.assert_promises(jobs)
     print(f"{count} jobs, {kills} kills, {len(reviews)} reviews")
+
+
+async def test_a_create_from_before_a_change_of_secret_key_is_a_candidate(idle_relay):
+    relay = idle_relay
+    relay.configure({"timing.proof_grace_seconds": 3})
+    relay.sim.faults.update({"lost_create_reply": 1, "missing_webhook": 1, "list_delay_seconds": 600})
+    await relay.start()
+    await relay.submit()
+    await eventually(lambda: relay.sim.bills)
+    await relay.restart({"secret_key": "another key for these tests"})
+    relay.sim.faults.update({"list_delay_seconds": 0})
+
+    review = await relay.review("no_proof")
+    assert (review.recommended, [it.provider_job_id for it in review.candidates]) == ("bind", [relay.sim.bills[0][0]])

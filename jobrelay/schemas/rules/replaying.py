@@ -55,10 +55,13 @@ def recover(job: Draft, fact: Recovered) -> None:
     job.drop("submit", "lookup", "deadline", "copy")
     job.settle_reviews(BLOCKING, "recover", "the topics know more")
     if is_end(fact.state):
-        row.output, job.assets = published.output, fact.assets
+        row.output, job.assets = published.output, fact.assets or ()
         job.end(fact.state, "recover", "as it was published", published.error)
         row.finished_at = published.finished_at
-        if not is_new:
+        if fact.assets is None:
+            # A sweep would delete every object that the ledger does not name.
+            job.note("recover", "its files were too many for an event; they stay in the store, unnamed")
+        elif not is_new:
             job.schedule("sweep", job.now)
         return
     job.enter(fact.state, "recover", "as it was published")
