@@ -1,8 +1,9 @@
 PYTHON ?= python3
+SEED ?= 1
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-long lint bench contracts
+.PHONY: demo test test-long chaos lint bench contracts
 
 demo: .venv/product
 	$(BIN)/jobrelay demo
@@ -12,6 +13,10 @@ test: lint
 
 test-long: .venv/tools
 	$(BIN)/pytest -m long
+
+chaos: .venv/tools
+	$(BIN)/python -m tests.chaos --seed $(SEED)
+	$(BIN)/python -m tests.chaos --seed $(SEED) --brokers 3 --jobs 3000 --faults 41
 
 lint: .venv/tools
 	$(BIN)/ruff check .

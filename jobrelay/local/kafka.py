@@ -3,6 +3,7 @@
 import logging
 import shutil
 import uuid
+from functools import cached_property
 
 from confluent_kafka import KafkaException, Producer
 
@@ -65,6 +66,14 @@ class LocalKafka(LocalServer):
     def bootstrap_servers(self) -> str:
         return f"{LOOPBACK}:{self.port}"
 
+    @cached_property
+    def cluster_id(self) -> str:
+        """For a first start."""
+        return uuid.uuid4().hex[:21] + "A"  # 16 bytes as base64, and never with a leading dash
+
+    def properties(self, logs: str) -> str:
+        return PROPERTIES.format(host=LOOPBACK, logs=logs, **self._ports)
+
     def _spawn(self) -> None:
         jars = fetch_jars(f"kafka-{KAFKA_VERSION}", COORDINATES, self._report)
         java: Command = [find_java(self._report), *JAVA_OPTIONS, "-cp", jars / "*"]
@@ -76,14 +85,13 @@ class LocalKafka(LocalServer):
     def _format(self, java: Command) -> None:
         draft = self.data_dir / "data.new"
         shutil.rmtree(draft, ignore_errors=True)
-        cluster_id = uuid.uuid4().hex[:21] + "A"  # 16 bytes as base64, and never with a leading dash
         tool = ["-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool"]
-        self._child.run([*java, *tool, "format", "-t", cluster_id, "-c", self._write_properties(draft.name)])
+        self._child.run([*java, *tool, "format", "-t", self.cluster_id, "-c", self._write_properties(draft.name)])
         draft.rename(self.data_dir / "data")
 
     def _write_properties(self, logs: str) -> str:
         file = self.data_dir / "server.properties"
-        file.write_text(PROPERTIES.format(host=LOOPBACK, logs=logs, **self._ports))
+        file.write_text(self.properties(logs))
         return file.name
 
     def _serves(self) -> bool:

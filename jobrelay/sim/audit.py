@@ -4,21 +4,24 @@ import asyncio
 import hashlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
 from jobrelay.kafka.reader import read_topics
-from jobrelay.kafka.topics import COMPLETIONS, TRANSITIONS, topic
+from jobrelay.kafka.topics import COMPLETIONS, EVENTS, TRANSITIONS, topic
 from jobrelay.schemas.events import Completion, Transition
+from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.settings import KafkaSettings
-from jobrelay.schemas.states import RANK, State
+from jobrelay.schemas.states import RANK, State, is_end
 from jobrelay.schemas.views import Job
 from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.storage.base import ObjectMissing, Store
 
 SETTLE_SECONDS = 20
+READS_AT_ONCE = 4
 
 
 class Finding(NamedTuple):
@@ -30,7 +33,10 @@ class Finding(NamedTuple):
 class Evidence(NamedTuple):
     bills: Sequence[tuple[str, Any]]  # Provider job id and input. Each job's input must be its own.
     provider_files: Mapping[str, list[str]]  # Provider job id to its files' hashes.
+    acknowledged: Counter[tuple[str, str]]  # Webhooks answered with 2xx, by provider job id and status.
+    logged: Sequence[tuple[str, Observation]]  # The event log, as each event's source and content.
     states: Mapping[str, list[State]]
+    end_sources: Mapping[str, str]  # Provider job id to who told of the end that its job took.
     completions: Sequence[Job]
     objects: Mapping[str, str]  # Key to hash.
 
@@ -38,6 +44,7 @@ class Evidence(NamedTuple):
 def check(jobs: Sequence[Job], evidence: Evidence) -> list[Finding]:
     return [
         _paid_once(jobs, evidence),
+        _webhooks_kept(evidence),
         _forward(jobs, evidence),
         _kept(jobs, evidence),
         _announced_once(jobs, evidence),
@@ -50,6 +57,26 @@ def _paid_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
     breaches = [f"billed {count} times: {text}" for text, count in by_input.items() if count > 1]
     breaches += [f"{billed} was billed, and is no job's" for billed, _ in evidence.bills if billed not in owned]
     return Finding("P1 paid once", f"{len(jobs)} keys, {len(evidence.bills)} bills", breaches)
+
+
+def _webhooks_kept(evidence: Evidence) -> Finding:
+    logged = Counter((seen.provider_job_id, seen.status) for source, seen in evidence.logged if source == "webhook")
+    breaches = [
+        f"{job}: an acknowledged {status} webhook is not in the log" for job, status in evidence.acknowledged - logged
+    ]
+    # A provider job's events share a partition, so a poll wins only if the webhook before it was never applied.
+    first_told_by: dict[str, str] = {}
+    for source, seen in evidence.logged:
+        if is_end(seen.state) and not seen.partial:
+            first_told_by.setdefault(seen.provider_job_id, source)
+    breaches += [
+        f"{job}: its last webhook is in the log, and was never applied"
+        for job, source in evidence.end_sources.items()
+        if source == "poll" and first_told_by.get(job) == "webhook"
+    ]
+    return Finding(
+        "P2 webhooks kept", f"{evidence.acknowledged.total()} acknowledged, {logged.total()} logged", breaches
+    )
 
 
 def _forward(jobs: Sequence[Job], evidence: Evidence) -> Finding:
@@ -96,32 +123,53 @@ def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
 
 
 async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evidence:
-    def read(stream: str, shape: type[Any]) -> list[Any]:
-        return [msgspec.json.decode(it.value() or b"", type=shape) for it in read_topics(kafka, [topic(kafka, stream)])]
+    def read(stream: str, shape: type[Any]) -> Iterator[Any]:
+        return (msgspec.json.decode(it.value() or b"", type=shape) for it in read_topics(kafka, [topic(kafka, stream)]))
 
-    completions = [event.data for event in await asyncio.to_thread(read, COMPLETIONS, Completion)]
+    def read_log() -> list[tuple[str, Observation]]:
+        return [(it.source, it.observation) for it in read(EVENTS, ProviderEvent) if it.observation]
+
+    def read_transitions() -> None:
+        for it in read(TRANSITIONS, Transition):
+            if not it.job.erased_at or it.state not in states[it.job_id]:  # Not a tombstone.
+                states[it.job_id].append(it.state)
+                if is_end(it.state) and it.job.provider_job_id:
+                    end_sources[it.job.provider_job_id] = it.source
+
+    # Before the log is read, so that the log must have them all.
+    acknowledged = Counter((job, status) for job, status, answer in sim.deliveries if answer == 200)
     states: defaultdict[str, list[State]] = defaultdict(list)
-    for transition in await asyncio.to_thread(read, TRANSITIONS, Transition):
-        if not transition.job.erased_at or transition.state not in states[transition.job_id]:  # Not a tombstone.
-            states[transition.job_id].append(transition.state)
-    objects = {}
-    for key in [key async for key in store.keys("assets/")]:
-        digest = hashlib.sha256()
-        try:
-            async for chunk in store.read(key):
-                digest.update(chunk)
-        except ObjectMissing:
-            continue  # Swept since it was listed.
-        objects[key] = digest.hexdigest()
+    end_sources: dict[str, str] = {}
+    completions = await asyncio.to_thread(lambda: [event.data for event in read(COMPLETIONS, Completion)])
+    await asyncio.to_thread(read_transitions)
+    logged = await asyncio.to_thread(read_log)
     files = {prediction.id: list(prediction.file_sha256s) for prediction in sim.predictions.values()}
-    return Evidence(sim.bills, files, states, completions, objects)
+    return Evidence(sim.bills, files, acknowledged, logged, states, end_sources, completions, await _hashes(store))
 
 
-async def from_outside(sim: ReplicateSim, kafka: KafkaSettings, store: Store, jobs: Sequence[Job]) -> list[Finding]:
+async def _hashes(store: Store) -> dict[str, str]:
+    keys, hashes = iter([key async for key in store.keys("assets/")]), {}
+
+    async def hash_some() -> None:
+        for key in keys:
+            with suppress(ObjectMissing):  # Swept since it was listed.
+                digest = hashlib.sha256()
+                async for chunk in store.read(key):
+                    digest.update(chunk)
+                hashes[key] = digest.hexdigest()
+
+    await asyncio.gather(*(hash_some() for _ in range(READS_AT_ONCE)))
+    return hashes
+
+
+async def from_outside(
+    sim: ReplicateSim, kafka: KafkaSettings, store: Store, jobs: Sequence[Job], settle_seconds: float = SETTLE_SECONDS
+) -> list[Finding]:
     """The promises hold at rest, so the publisher and the sweeper get a little time to finish."""
-    give_up_at = time.monotonic() + SETTLE_SECONDS
+    give_up_at = time.monotonic() + settle_seconds
     while True:
+        is_last_try = time.monotonic() > give_up_at
         findings = check(jobs, await gather(sim, kafka, store))
-        if not any(finding.breaches for finding in findings) or time.monotonic() > give_up_at:
+        if is_last_try or not any(finding.breaches for finding in findings):
             return findings
         await asyncio.sleep(0.5)

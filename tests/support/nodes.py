@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -66,7 +68,7 @@ class SpawnedNode:
     async def start(self):
         self.launch()
         await eventually(lambda: b"Listening on" in self.log.read_bytes()[self._log_start :] or not self.running, 60)
-        assert self.running, self.log.read_text()
+        assert b"Listening on" in self.log.read_bytes()[self._log_start :], self.log.read_text()
         return self
 
     @property
@@ -87,9 +89,18 @@ class SpawnedNode:
     def resume(self):
         self.child.send_signal(signal.SIGCONT)
 
+    async def exit_within(self, seconds):
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self.child.wait, seconds)
+
     async def terminate(self):
         self.child.terminate()
         return await asyncio.to_thread(self.child.wait)
 
     async def stop(self):
         self.kill()
+
+
+def tampered(*orders):
+    """The command for a process that `tests/chaos/tampered.py` changes."""
+    return [sys.executable, str(Path(__file__).parents[1] / "chaos" / "tampered.py"), ";".join(orders)]

@@ -22,6 +22,7 @@ from jobrelay.local.ports import free_port
 from jobrelay.runtime.config import load_settings
 from jobrelay.sim import audit
 from jobrelay.sim.faults import Faults
+from jobrelay.sim.operator import resolve_from_records
 from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.storage.open import open_store
 from tests.support.nodes import JOBRELAY, InlineNode, SpawnedNode, clean_environment
@@ -59,12 +60,12 @@ class Cluster:
 
 
 class Relay:
-    def __init__(self, cluster, folder, tuning=QUICK, run_seconds=0.02):
+    def __init__(self, cluster, folder, tuning=QUICK, run_seconds=0.02, seed=0):
         self.cluster, self.folder = cluster, folder
         self.name = f"t{secrets.token_hex(5)}"
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.sim = ReplicateSim(Faults(), run_seconds=run_seconds)
+        self.sim = ReplicateSim(Faults(), seed, run_seconds=run_seconds)
         self.variables = {}
         self.nodes = []
         self._s3 = None
@@ -135,7 +136,7 @@ class Relay:
     # Processes. The first one takes the public port.
 
     def _port_for(self, port):
-        return port or (0 if self.nodes else self.port)
+        return (0 if self.nodes else self.port) if port is None else port
 
     async def start(self, roles=ROLES, port=None):
         self.nodes.append(await InlineNode().start(self.settings, roles, self._port_for(port)))
@@ -167,7 +168,7 @@ class Relay:
             capture_output=True,
             text=True,
         )
-        assert done.returncode == expect and "Traceback" not in done.stderr, done.stdout + done.stderr
+        assert expect in (None, done.returncode) and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done
 
     # Callers
@@ -238,6 +239,14 @@ class Relay:
     async def resolve(self, review, action, provider_job_id=None):
         return await self.client.send(calls.resolve(review.review_id, action, "a test decided", provider_job_id))
 
+    @asynccontextmanager
+    async def operator(self):
+        resolving = asyncio.create_task(resolve_from_records(self.client, self.sim, []))
+        try:
+            yield
+        finally:
+            resolving.cancel()
+
     async def foreign_prediction(self, script=None, **fields):
         """A prediction that another application of the same account makes."""
         body = {"input": {"prompt": f"foreign {next(self._numbers)}", "sim": script or {}}, **fields}
@@ -284,6 +293,9 @@ class Relay:
             return os.listdir(self.folder / "store" / ".unfinished")
         return (await asyncio.to_thread(self._s3.client()._list_multipart_uploads, self.name)).uploads
 
+    async def nothing_unfinished(self):
+        return not await self.unfinished()
+
     def store(self):
         store = open_store(self.settings.storage)
         self._cleanup.push_async_callback(store.close)
@@ -295,9 +307,12 @@ class Relay:
     def calls(self, kind):
         return [call for call in self.sim.calls if call[1] == kind]
 
+    async def breaches(self, ended_jobs, **options):
+        findings = await audit.from_outside(self.sim, self.settings.kafka, self.store(), ended_jobs, **options)
+        return {finding.promise[:2]: finding.breaches[:10] for finding in findings if finding.breaches}
+
     async def assert_promises(self, jobs):
         """`jobs` is every job of this installation."""
         jobs = await self.all_ended(jobs)
-        findings = await audit.from_outside(self.sim, self.settings.kafka, self.store(), jobs)
-        assert [breach for finding in findings for breach in finding.breaches][:10] == []
+        assert await self.breaches(jobs) == {}
         return jobs

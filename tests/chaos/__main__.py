@@ -1,0 +1,37 @@
+"""The command behind `make chaos`."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from jobrelay.cli.output import print_table, tell
+from tests.chaos.run import Run
+
+parser = argparse.ArgumentParser(prog="python -m tests.chaos")
+parser.add_argument("--jobs", type=int, default=50_000)
+parser.add_argument("--faults", type=int, default=200)
+parser.add_argument("--brokers", type=int, default=1, choices=(1, 3))
+parser.add_argument("--seed", type=int, default=1)
+options = parser.parse_args()
+
+folder = Path(tempfile.mkdtemp(prefix="jobrelay-chaos-"))
+tell(f"Logs and data are in {folder}. They stay if the run fails.")
+outcome = uvloop.run(Run(folder, say=tell, **vars(options)).outcome())
+
+for title, counts in (
+    ("Faults", outcome.faults),
+    ("Faults of the provider's calls, webhooks and files", outcome.provider_faults),
+    ("Ends", outcome.ends),
+):
+    print(f"\n{title}: {counts.total()}")
+    print_table((), sorted(counts.items()), indent="  ")
+print(f"\nReviews resolved from the provider's records, as an operator would: {outcome.reviews_resolved}")
+print(f"Seconds under load: {outcome.seconds:.0f}\n")
+print_table((), [("BROKEN" if it.breaches else "ok", it.promise, it.summary) for it in outcome.findings])
+if outcome.breaches:
+    sys.exit("\n".join(outcome.breaches[:50]))
+shutil.rmtree(folder)

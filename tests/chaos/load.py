@@ -1,0 +1,52 @@
+"""An application that submits, repeats and cancels, and retries every request until it is answered."""
+
+import asyncio
+import random
+
+import aiohttp
+
+from tests.support.relay import MODEL
+
+SCRIPTS = {7: {"status": "failed"}, 13: {"files": 3, "shape": "nested"}, 23: {"shape": "text"}, 31: {"run_seconds": 2}}
+CANCELED = 31
+REPEAT_CHANCE = 0.1
+FILE_BYTES = 4096
+
+
+class Application:
+    def __init__(self, relay):
+        self.answers = {}  # Each key's job ids, as the API gave them.
+        self._url = relay.url
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {relay.api_key}"},
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=4),  # Shorter than some faults, so that it gives up on slow creates.
+        )
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *exception):
+        await self._session.close()
+
+    async def run_job(self, number):
+        script = {"file_bytes": FILE_BYTES, **SCRIPTS.get(number % 50, {})}
+        body = {"provider": "replicate", "model": MODEL, "input": {"prompt": f"job {number}", "sim": script}}
+        key, dice = f"key-{number}", random.Random(number)
+        copies = 2 if dice.random() < REPEAT_CHANCE else 1
+        jobs = await asyncio.gather(*(self._post("/v1/jobs", body, {"Idempotency-Key": key}) for _ in range(copies)))
+        self.answers[key] = {job["job_id"] for job in jobs}
+        if number % 50 == CANCELED:
+            await asyncio.sleep(dice.uniform(0, 3) ** 2 / 3)
+            await self._post(f"/v1/jobs/{jobs[0]['job_id']}/cancel", None, {})
+
+    async def _post(self, path, body, headers):
+        while True:
+            try:
+                async with self._session.post(self._url + path, json=body, headers=headers) as response:
+                    if response.status != 503:
+                        assert response.status in (200, 201), await response.text()
+                        return await response.json()
+            except (aiohttp.ClientError, TimeoutError):
+                pass
+            await asyncio.sleep(0.5)

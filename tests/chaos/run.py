@@ -1,0 +1,193 @@
+"""One run: a seeded schedule of faults, kept in step with the load, and then the checks."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter, defaultdict
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+from jobrelay.client import AsyncClient, calls
+from jobrelay.sim import audit
+from jobrelay.sim.audit import Finding
+from jobrelay.sim.operator import resolve_from_records
+from tests.chaos.faults import LAYOUT, PAUSE_SECONDS_MAX, PROVIDER_CHANCES, Missed, all_faults
+from tests.chaos.load import Application
+from tests.chaos.proxy import Proxy
+from tests.chaos.servers import ChaosCluster
+from tests.support.relay import QUICK, Relay
+from tests.support.waiting import eventually
+
+FAULTS_AT_ONCE = 2
+REQUESTS_AT_ONCE = 300
+UNSENT_MAX = 2000
+FAULT_SECONDS = 2.5  # A fault's share of the run. It sets the load's pace.
+STALL_SECONDS = 180
+# A copy that was cut short may leave an object after the first sweep. The second comes a minute later.
+SETTLE_SECONDS = 90
+
+TUNING = QUICK | {
+    "kafka.partitions": 4,
+    "timing.poll_first_with_webhooks_seconds": 8,
+    "timing.poll_interval_seconds_max": 5,
+    "timing.call_timeout_seconds": 10,
+    # No operator can know of a create that a paused submitter has yet to send.
+    "timing.proof_grace_seconds": 2 * PAUSE_SECONDS_MAX,
+}
+PROVIDER_ENDS = {"succeeded": "completed", "failed": "failed", "canceled": "canceled", "aborted": "canceled"}
+
+
+class Outcome(NamedTuple):
+    findings: list[Finding]
+    ends: Counter
+    faults: Counter
+    provider_faults: Counter
+    reviews_resolved: int
+    seconds: float
+
+    @property
+    def breaches(self):
+        return [breach for finding in self.findings for breach in finding.breaches]
+
+
+class Run:
+    def __init__(self, folder, *, jobs, faults, seed, brokers=1, say=lambda line: None):
+        self._folder = folder
+        self._job_count, self._fault_count, self._seed, self._broker_count = jobs, faults, seed, brokers
+        self._say = say
+        self._struck = Counter()
+        self._faults_begun = self._jobs_begun = 0
+        self._busy = set()
+        self._open_jobs = None
+
+    async def outcome(self):
+        async with AsyncExitStack() as stack:
+            cluster = await stack.enter_async_context(ChaosCluster(self._folder, self._broker_count))
+            relay = self._relay = await stack.enter_async_context(Relay(cluster, self._folder, TUNING, 0.3, self._seed))
+            relay.configure({"kafka.bootstrap_servers": cluster.bootstrap_servers})
+            await relay.use_s3(cluster.s3)
+            direct = dict(relay.variables)
+            relay.configure(cluster.through_proxies(relay.database_url))
+            balancer = Proxy(lambda: [node.port for node in relay.nodes if "api" in node.roles], relay.port)
+            await stack.enter_async_context(balancer)
+            await asyncio.gather(*(relay.spawn(roles, 0) for roles in [*LAYOUT.values()] * 2))
+            relay.sim.faults.update(PROVIDER_CHANCES)
+
+            started_at, resolved = time.monotonic(), []
+            application = await stack.enter_async_context(Application(relay))
+            operator = await stack.enter_async_context(AsyncClient(relay.url, relay.api_key, retry_seconds=600))
+            async with asyncio.TaskGroup() as group:
+                watching = [
+                    group.create_task(resolve_from_records(operator, relay.sim, resolved)),
+                    group.create_task(self._watch()),
+                ]
+                await asyncio.gather(
+                    group.create_task(self._load(application)), group.create_task(self._strike(cluster))
+                )
+                await eventually(self._all_ended, 86_400)
+                for task in watching:
+                    task.cancel()
+            seconds = time.monotonic() - started_at
+
+            self._say("Checking")
+            relay.variables = direct
+            jobs = [job async for job in operator.each(calls.jobs(limit=1000))]
+            findings = await self._check(jobs, application)
+            ends = Counter(job.error.code if job.error else job.state for job in jobs)
+            return Outcome(findings, ends, self._struck, relay.sim.injected, len(resolved), seconds)
+
+    async def _load(self, application):
+        """Steady, and never ahead of the faults, so that each of them meets jobs in flight."""
+        jobs_per_fault = self._job_count / self._fault_count
+        places = asyncio.Semaphore(REQUESTS_AT_ONCE)
+        async with asyncio.TaskGroup() as group:
+            for number in range(self._job_count):
+                while (
+                    number > (self._faults_begun + 0.5) * jobs_per_fault and self._faults_begun < self._fault_count
+                ) or number * 0.98 - len(self._relay.sim.bills) > UNSENT_MAX:
+                    await asyncio.sleep(0.05)
+                await places.acquire()
+                group.create_task(application.run_job(number)).add_done_callback(lambda _: places.release())
+                self._jobs_begun += 1
+                if number % 4 == 0:
+                    await asyncio.sleep(4 * FAULT_SECONDS / jobs_per_fault)
+
+    async def _strike(self, cluster):
+        """Faults are dealt from shuffled decks, so that every kind comes up before any comes twice."""
+        dice, deck = random.Random(self._seed), all_faults(self._relay, cluster)
+        dealt = itertools.chain.from_iterable(dice.sample(deck, len(deck)) for _ in itertools.count())
+        places, targets = asyncio.Semaphore(FAULTS_AT_ONCE), defaultdict(asyncio.Lock)
+
+        async def strike(fault, own_dice):
+            try:
+                await fault.strike(own_dice)
+                self._struck[fault.name] += 1
+            except Missed:
+                self._faults_begun -= 1
+            finally:
+                self._busy.remove(fault.target)
+                targets[fault.target].release()
+                places.release()
+
+        async with asyncio.TaskGroup() as group:
+            while self._struck.total() < self._fault_count:
+                if self._faults_begun >= min(self._fault_count, self._jobs_begun * self._fault_count / self._job_count):
+                    await asyncio.sleep(0.05)
+                    continue
+                fault = next(dealt)
+                await places.acquire()
+                await targets[fault.target].acquire()
+                self._busy.add(fault.target)
+                self._faults_begun += 1
+                self._say(f"fault {self._faults_begun}, at job {self._jobs_begun}: {fault.name}")
+                group.create_task(strike(fault, random.Random(dice.random())))
+
+    async def _watch(self):
+        """No process may die by itself, and the run may not stand still."""
+        progress, moved_at = None, time.monotonic()
+        nodes = list(self._relay.nodes)
+        while True:
+            await asyncio.sleep(1)
+            for node in nodes:
+                assert node.running or node in self._busy, node.log.read_text()[-5000:]
+            now = self._jobs_begun, len(self._relay.sim.bills), self._struck.total(), self._open_jobs
+            if now != progress:
+                progress, moved_at = now, time.monotonic()
+            assert time.monotonic() - moved_at < STALL_SECONDS, f"No progress, with {self._open_jobs} jobs open."
+
+    async def _all_ended(self):
+        [(self._open_jobs,)] = await self._relay.sql(
+            "SELECT count(*) FROM jobs WHERE state = ANY('{creating,queued,running}')"
+        )
+        return self._open_jobs == 0
+
+    async def _check(self, jobs, application):
+        relay = self._relay
+        findings = await audit.from_outside(relay.sim, relay.settings.kafka, relay.store(), jobs, SETTLE_SECONDS)
+        listed = {job.request_key: {job.job_id} for job in jobs}
+        lost = [f"{key} was answered with {ids}" for key, ids in application.answers.items() if listed.get(key) != ids]
+        wrong = [f"{job.job_id} is {job.state}: {job.error}" for job in jobs if not self._fits_provider(job)]
+        audited = await relay.command("audit", "--deep", expect=None)
+        logs = sorted(self._folder.glob("node-*.log"))
+        return [
+            *findings,
+            Finding("Creates kept", f"{len(application.answers)} answered keys", lost),
+            Finding("Ends true", f"{len(jobs)} ends, against the provider's", wrong),
+            Finding("jobrelay audit --deep", "from inside", [audited.stdout] if audited.returncode else []),
+            Finding("No crash", f"{len(logs)} logs", [f"a traceback in {it}" for it in logs if _crashed(it)]),
+        ]
+
+    def _fits_provider(self, job):
+        prediction = self._relay.sim.predictions.get(job.provider_job_id)
+        if prediction is None:
+            return job.state == "canceled" and job.cancel_requested
+        if job.error and job.error.code == "output_expired":
+            return prediction.data_removed
+        return job.state == PROVIDER_ENDS.get(prediction.status)
+
+
+def _crashed(log):
+    """Faust logs a traceback when its broker goes away. Our own code must have no cause to."""
+    records = log.read_text().split("\n20")
+    return any("Traceback" in it and " jobrelay." in it.partition("\n")[0] for it in records)

@@ -1,0 +1,162 @@
+"""`jobrelay`, with a kill at an exact point or a safeguard taken out. The product has no switch for either.
+
+python tampered.py "kill before commit lock_jobs; remove marker" serve ...
+"""
+
+import asyncio
+import os
+import signal
+import sys
+from contextlib import asynccontextmanager
+
+from jobrelay.cli.main import main
+from jobrelay.finalizer import output_copy
+from jobrelay.kafka import transactions
+from jobrelay.kafka.producer import AsyncProducer
+from jobrelay.ledger import leases, outbox
+from jobrelay.ledger.database import Database, Transaction
+from jobrelay.runtime.http import GuardedClient
+from jobrelay.schemas import facts
+from jobrelay.storage.directory import _FileUpload
+from jobrelay.streams import publisher
+from jobrelay.streams.processor import Processor
+from jobrelay.workers.submitter import Submitter
+
+WRITES = {"write_changes", "move_publisher_position"}
+
+
+def die_if(condition):
+    if condition:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_at_commit(moment, statement):
+    """In the first transaction that runs this statement and changes something."""
+    begin = Database.transaction
+
+    def recording(execute):
+        def recorded(self, name, /, **values):
+            self.ran.add(name)
+            return execute(self, name, **values)
+
+        return recorded
+
+    @asynccontextmanager
+    async def transaction(self):
+        async with begin(self) as begun:
+            begun.ran = set()
+            yield begun
+            is_chosen = statement in begun.ran and bool(WRITES & begun.ran)
+            die_if(is_chosen and moment == "before")
+        die_if(is_chosen)
+
+    Transaction.run, Transaction.rows = recording(Transaction.run), recording(Transaction.rows)
+    Database.transaction = transaction
+
+
+def kill_at_send(moment):
+    call = GuardedClient.call
+
+    async def calling(self, method, *arguments, **options):
+        die_if(method == "POST" and moment == "before")
+        reply = await call(self, method, *arguments, **options)
+        die_if(method == "POST")
+        return reply
+
+    GuardedClient.call = calling
+
+
+def kill_at_upload(moment):
+    """During: the bytes are written, and the object does not have its name yet."""
+    finish, place = _FileUpload.finish, _FileUpload._place
+    _FileUpload.finish = lambda self, block: (die_if(moment == "before"), finish(self, block), die_if(True))
+    _FileUpload._place = lambda self: (die_if(moment == "during"), place(self))
+
+
+def kill_at_publish(moment):
+    """During: the brokers have the events, and the transaction is open."""
+
+    class Producer(transactions.Producer):
+        has_completion = False
+
+        def produce(self, topic, *arguments, **options):
+            self.has_completion |= topic.endswith(".completions")
+            die_if(self.has_completion and moment == "before")
+            super().produce(topic, *arguments, **options)
+
+        def commit_transaction(self, seconds):
+            self.flush()
+            die_if(self.has_completion and moment == "during")
+            super().commit_transaction(seconds)
+            die_if(self.has_completion)
+
+    transactions.Producer = Producer
+
+
+def pause_before_upload():
+    """Once, and with one file at a time, so that the order of its objects is known."""
+    output_copy.FILES_AT_ONCE = 1
+    finish = _FileUpload.finish
+
+    def pausing(self, block):
+        _FileUpload.finish = finish
+        os.kill(os.getpid(), signal.SIGSTOP)
+        finish(self, block)
+
+    _FileUpload.finish = pausing
+
+
+def remove_marker():
+    """A plain outbox: what the ledger has not retired is sent."""
+
+    async def trust_the_ledger(database, kafka):
+        position = await outbox.position(database)
+        return position.retired, position, None
+
+    publisher.check_marker = trust_the_ledger
+
+
+def remove_fencing():
+    """Every lease looks the same, so a stale holder passes for the current one."""
+    leases.new_id = lambda prefix: f"{prefix}_of_anyone"
+
+
+def remove_commit_before_ack():
+    process, writes = Processor.process, set()
+
+    async def process_later(self, records):
+        writes.add(asyncio.create_task(process(self, records)))
+
+    Processor.process = process_later
+
+
+def remove_ack_before_answer():
+    async def send(self, *record):
+        sends.add(wait_for_ack(self, *record))
+
+    wait_for_ack, sends = AsyncProducer.send, set()
+    AsyncProducer.send = send
+
+
+def remove_lookup():
+    """An unanswered create is taken to be unsent."""
+    create = Submitter.create
+
+    async def resend_blind(self, claim):
+        report = await create(self, claim)
+        is_uncertain = isinstance(report, facts.CreateUncertain)
+        return facts.CreateNotSent(report.job_id, report.lease_id, report.reason) if is_uncertain else report
+
+    Submitter.create = resend_blind
+
+
+if __name__ == "__main__":
+    for order in filter(str.strip, sys.argv.pop(1).split(";")):
+        match order.split():
+            case ["kill", moment, point, *details]:
+                globals()[f"kill_at_{point}"](moment, *details)
+            case ["pause", "before", "upload"]:
+                pause_before_upload()
+            case ["remove", safeguard]:
+                globals()[f"remove_{safeguard}"]()
+    main()
