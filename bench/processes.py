@@ -25,6 +25,7 @@ class Program:
     def __init__(self, name: str, process: psutil.Popen, log: Path) -> None:
         self.name, self.process, self.log = name, process, log
         self.pid: int = process.pid
+        self.started_at = time.monotonic()
         self._resident: list[int] = []
 
     @property
@@ -51,9 +52,10 @@ class Program:
         if self.process.returncode != 0:
             raise self.failure(f"exited with {self.process.returncode}")
 
-    def peak_megabytes(self, share: float = 1) -> float:
-        """Resident memory, over this first share of the time that we waited on it."""
-        return max(self._resident[: int(len(self._resident) * share) + 1], default=0) / MEGABYTE
+    def peak_megabytes(self) -> dict[str, float]:
+        """Resident memory while we waited on it. Where memory is flat, the two are alike."""
+        spans = {"the first half": self._resident[: len(self._resident) // 2], "the whole run": self._resident}
+        return {span: max(samples, default=0) / MEGABYTE for span, samples in spans.items()}
 
 
 @contextmanager
@@ -85,7 +87,9 @@ def environment(variables: Mapping[str, str] | None = None) -> dict[str, str]:
 
 
 def cpu_seconds(pid: int) -> float:
-    """With its children, living or ended."""
+    """With its children, living or ended, unless it is this process: its children are the others."""
+    if pid == os.getpid():
+        return time.process_time()
     parent = psutil.Process(pid)
     total = sum(parent.cpu_times()[:4])
     for child in parent.children(recursive=True):
@@ -104,4 +108,4 @@ class CpuMeter:
         return {name: (now - self._before[name]) / per for name, now in self._read().items()}
 
     def _read(self) -> dict[str, float]:
-        return {name: cpu_seconds(pid) for name, pid in self._pids.items()} | {"subscriber": time.process_time()}
+        return {name: cpu_seconds(pid) for name, pid in self._pids.items()}

@@ -1,5 +1,6 @@
 """The standard job: one submit, one create, three signed webhooks, one 64 KiB file, one completion read."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -62,7 +63,12 @@ def open_setting(rig: Rig, open_store: OpenStore = directory) -> Iterator[Settin
 def attached(system: System, setting: Setting, serving: Serving) -> Iterator[Trial]:
     setting.driver.aim(serving.target)
     with subscribed(setting.rig.topics, setting.completions_topic, setting.driver):
-        pids = serving.pids | setting.rig.pids | setting.store.pids | {"driver": setting.driver.pid}
+        pids = (
+            serving.pids
+            | setting.rig.pids
+            | setting.store.pids
+            | {"driver": setting.driver.pid, "subscriber": os.getpid()}
+        )
         yield Trial(system, setting, pids)
 
 

@@ -9,7 +9,7 @@ Cell = str | float | None
 
 @dataclass
 class Runs:
-    """One system's repeats: a rate for each, and what each process spent on it."""
+    """One system's repeats: a rate for each, and what it cost in CPU time or memory."""
 
     rates: list[float] = field(default_factory=list)
     costs: list[dict[str, float]] = field(default_factory=list)
@@ -21,6 +21,10 @@ class Runs:
     @property
     def rate(self) -> float:
         return statistics.median(self.rates)
+
+    @property
+    def cost(self) -> dict[str, float]:
+        return {name: statistics.median(costs[name] for costs in self.costs) for name in self.costs[0]}
 
 
 def figure(cell: Cell) -> str:
@@ -57,9 +61,13 @@ def print_rates(unit: str, results: Mapping[str, Runs]) -> None:
 def print_costs(unit: str, results: Mapping[str, Runs]) -> None:
     rows: list[tuple[Cell, ...]] = []
     for name, runs in results.items():
-        medians = {process: statistics.median(costs[process] for costs in runs.costs) for process in runs.costs[0]}
-        rows += [(name, "all", sum(medians.values())), *(("", *pair) for pair in medians.items())]
+        rows += [(name, "all", sum(runs.cost.values())), *(("", *pair) for pair in runs.cost.items())]
     print_table(("System", "Process", unit), rows)
+
+
+def print_memory(results: Mapping[str, Runs]) -> None:
+    rows = [(name, *runs.cost.values()) for name, runs in results.items()]
+    print_table(("System", "Peak MB, first half", "Peak MB, whole run"), rows)
 
 
 def print_ratios(results: Mapping[str, Runs], targets: Mapping[tuple[str, str], float | None]) -> None:

@@ -33,6 +33,7 @@ type prediction struct {
 	id, model, webhook, createdAt string
 	input                         input
 	rawInput                      []byte
+	sha256                        string // Of its file. Worked out only for the check, after the timed runs.
 	status                        atomic.Value
 	succeededAt                   atomic.Int64
 }

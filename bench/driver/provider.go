@@ -109,9 +109,13 @@ type bill struct {
 func listBills(struct{}) ([]bill, error) {
 	bills := []bill{}
 	byID.Range(func(_, value any) bool {
-		p, digest := value.(*prediction), sha256.New()
-		p.writeFile(digest)
-		bills = append(bills, bill{p.input.Prompt, p.id, hex.EncodeToString(digest.Sum(nil))})
+		p := value.(*prediction)
+		if p.sha256 == "" {
+			digest := sha256.New()
+			p.writeFile(digest)
+			p.sha256 = hex.EncodeToString(digest.Sum(nil))
+		}
+		bills = append(bills, bill{p.input.Prompt, p.id, p.sha256})
 		return true
 	})
 	return bills, nil
