@@ -39,6 +39,7 @@ func main() {
 	http.HandleFunc("GET /v1/predictions/{id}", readStatus)
 	http.HandleFunc("POST /v1/predictions/{id}/cancel", cancel)
 	http.HandleFunc("GET /files/{id}/output.png", serveFile)
+	http.HandleFunc("POST /callbacks", func(http.ResponseWriter, *http.Request) {})
 	http.HandleFunc("POST /control/aim", control(aim))
 	http.HandleFunc("POST /control/jobs", control(runJobs))
 	http.HandleFunc("POST /control/webhooks", control(flood))
