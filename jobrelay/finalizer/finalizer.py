@@ -6,7 +6,7 @@ from jobrelay.adapters.base import Adapter, Record
 from jobrelay.finalizer.copying import FileWriter
 from jobrelay.finalizer.output_copy import OutputCopy
 from jobrelay.finalizer.problems import FileRefused, LinkDead
-from jobrelay.ledger.leases import Claim
+from jobrelay.ledger.claims import Claim
 from jobrelay.runtime.http import CallFailed, HostRefused
 from jobrelay.schemas.facts import HostNotAllowed, OutputLost, Report
 from jobrelay.schemas.records import JobError, Latch

@@ -15,7 +15,7 @@ from jobrelay.finalizer.copying import FileWriter, Stored
 from jobrelay.finalizer.download import Download
 from jobrelay.finalizer.inline import decode_inline
 from jobrelay.finalizer.problems import FileRefused, LinkDead
-from jobrelay.ledger.leases import Claim
+from jobrelay.ledger.claims import Claim
 from jobrelay.runtime.http import CallFailed, HostRefused
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.events import INLINE_BYTES_MAX

@@ -19,6 +19,7 @@ from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
 
 OUTBOX_ROW_BYTES = 1024 * 1024
+TRANSITION_DELAY_SECONDS = 0.1
 
 decode_jobs = msgspec.json.Decoder(list[JobRecord]).decode
 _encode_json = msgspec.json.Encoder().encode
@@ -38,7 +39,7 @@ class JobBatch:
         self.timeline: list[TimelineEntry] = []
         self._settings = settings
         self._stored: dict[str, JobRecord] = {}
-        self._inputs: dict[str, JsonText] = {}
+        self.new_inputs: dict[str, JsonText] = {}
         self._events: list[Outgoing] = []
 
     async def lock(self, job_ids: Collection[str]) -> None:
@@ -56,7 +57,7 @@ class JobBatch:
         """Take in a new job whose row, and nothing else yet, this transaction has inserted."""
         self._stored[row.job_id] = self.jobs[row.job_id] = JobRecord(row)
         if job_input is not None:
-            self._inputs[row.job_id] = job_input
+            self.new_inputs[row.job_id] = job_input
 
     def apply(self, fact: Fact, *, announce: bool = True) -> JobRecord:
         """Raises what `decide` raises, and then changes nothing."""
@@ -75,7 +76,7 @@ class JobBatch:
         row, keep_inputs = job.row, self._settings.kafka.keep_inputs
         for entry in entries:
             if entry.state:
-                job_input = self._inputs.get(row.job_id) if entry.state == "creating" else None
+                job_input = self.new_inputs.get(row.job_id) if entry.state == "creating" else None
                 yield transition_event(job, entry, job_input, keep_inputs=keep_inputs)
                 if is_end(entry.state):
                     yield completion_event(job, self._settings.api_url)
@@ -100,7 +101,7 @@ class JobBatch:
             changed["finished_tasks"] += [old for old in stored.tasks if job.task(old.kind) is None]
             changed["reviews"] += [new for new in job.reviews if new not in stored.reviews]
             changed["assets"] += job.assets[len(stored.assets) :]
-        changed["inputs"] = [{"job_id": job_id, "input": text} for job_id, text in self._inputs.items()]
+        changed["inputs"] = [{"job_id": job_id, "input": text} for job_id, text in self.new_inputs.items()]
         changed["timeline"] = self.timeline
         if any(changed.values()):
             values = {name: as_json(rows) for name, rows in changed.items()}
@@ -128,5 +129,7 @@ class JobBatch:
         for (kind, provider), seconds in soonest.items():
             bus.emit(signals.task_topic(kind, provider), seconds)
         if self._events:
-            bus.emit(signals.OUTBOX)
-            bus.emit(signals.JOB_MOVED, to_all=True)
+            # Other transitions can wait for company, and so keep the publisher free for completions.
+            delay = 0 if any(event.stream == "completions" for event in self._events) else TRANSITION_DELAY_SECONDS
+            bus.emit(signals.OUTBOX, delay)
+            bus.emit(signals.JOB_MOVED, delay, to_all=True)

@@ -1,22 +1,17 @@
 """Claiming due tasks, and keeping their leases alive. Time is always the database's."""
 
-import logging
 from collections.abc import Collection
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from jobrelay.ledger.batch import JobBatch
+from jobrelay.ledger.claims import Claim, lease_tasks
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate, take_tokens
 from jobrelay.runtime.loops import IDLE_SECONDS
-from jobrelay.schemas.facts import Claimed
-from jobrelay.schemas.names import new_id
-from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.settings import MIB
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import JsonText
-
-log = logging.getLogger(__name__)
 
 # One claim loads, and one loop holds, about this much, however big the inputs are.
 INPUT_BYTES_MAX = 64 * MIB
@@ -34,31 +29,24 @@ class Lanes(Struct, frozen=True):
     busy: list[str]
 
 
-class Claim(Struct, frozen=True, gc=False):
-    """`lease_id` is the fencing token: a report that carries a lost one changes nothing."""
-
-    job: JobRecord
-    lease_id: str
-    input: JsonText | None
-    is_probe: bool
-
-    @property
-    def job_id(self) -> str:
-        return self.job.row.job_id
+class Claims(NamedTuple):
+    leased: list[Claim]
+    wait_seconds: float  # Before it is worth asking again.
+    left_none: bool
 
 
 async def claim_tasks(
     ledger: Ledger, provider: str, kind: TaskKind, limit: int, rate: Rate | None = None, lanes: Lanes | None = None
-) -> tuple[list[Claim], float]:
-    """Lease up to `limit` due tasks. Also returns how long to wait before asking again."""
+) -> Claims:
+    """Lease up to `limit` due tasks."""
     limit = min(limit, int(rate.burst)) if rate else limit
     # Twice the limit, so that a lane still fills a claim while another process has its oldest tasks locked.
     lanes = lanes or Lanes(limit * 2, [])
-    async with ledger.batch() as batch:
+    async with ledger.batch(hand_over=False) as batch:
         transaction = batch.transaction
         # A restored ledger may not name every object that was announced.
         if kind == "sweep" and await transaction.rows("halted") != [(None,)]:
-            return [], IDLE_SECONDS
+            return Claims([], IDLE_SECONDS, False)
         ((job_ids, next_due),) = await transaction.rows(
             _ORDERS.get(kind, "lock_oldest_due"),
             provider=provider,
@@ -67,9 +55,9 @@ async def claim_tasks(
             lane_limit=lanes.claims_max,
             busy_lanes=lanes.busy,
         )
-        wait_seconds = (
-            0 if len(job_ids) >= min(limit, lanes.claims_max) else IDLE_SECONDS if next_due is None else next_due
-        )
+        found = len(job_ids)
+        is_full = found >= min(limit, lanes.claims_max)
+        wait_seconds = 0 if is_full else IDLE_SECONDS if next_due is None else next_due
         is_probe = False
         if job_ids and rate:
             grant = await take_tokens(transaction, rate, len(job_ids))
@@ -77,31 +65,15 @@ async def claim_tasks(
                 wait_seconds = grant.wait_seconds
             job_ids, is_probe = job_ids[: grant.count], grant.is_probe
         if not job_ids:
-            return [], wait_seconds
+            return Claims([], wait_seconds, found == 0)
         inputs: dict[str, JsonText | None] = {}
         if kind in _NEED_INPUT:
             inputs = dict(await transaction.rows("load_inputs", job_ids=job_ids, bytes_max=INPUT_BYTES_MAX))
             if len(inputs) < len(job_ids):
                 job_ids, wait_seconds = list(inputs), 0
         await batch.load(job_ids)
-        claims = []
-        for job_id in job_ids:
-            if lease_id := await _lease(batch, job_id, kind):
-                claims.append(Claim(batch.jobs[job_id], lease_id, inputs.get(job_id), is_probe))
-    return claims, wait_seconds
-
-
-async def _lease(batch: JobBatch, job_id: str, kind: TaskKind) -> str | None:
-    lease_id = new_id("lease")
-    try:
-        job = batch.apply(Claimed(job_id, kind, lease_id))
-    except Exception as error:
-        # One job that trips a bug must not sit at the head of the queue.
-        log.exception("Cannot start the %s task of %s", kind, job_id)
-        await batch.transaction.run("put_off_task", job_id=job_id, kind=kind, error=type(error).__name__)
-        del batch.jobs[job_id]
-        return None
-    return lease_id if any(task.lease_id == lease_id for task in job.tasks) else None
+        claims = await lease_tasks(batch, job_ids, kind, inputs, is_probe)
+    return Claims(claims, wait_seconds, not is_full and len(job_ids) == found)
 
 
 async def renew_leases(ledger: Ledger, claims: Collection[Claim], seconds: float) -> None:

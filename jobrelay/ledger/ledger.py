@@ -8,6 +8,7 @@ from functools import partial
 from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.creation import Created, NewJob, create_jobs
 from jobrelay.ledger.database import Database, isolating_bad_data
+from jobrelay.ledger.handover import Handover, Queue, Taker
 from jobrelay.ledger.signals import Signals
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.runtime.watchdog import watched
@@ -29,6 +30,7 @@ class Ledger:
         self.database = Database(settings)
         self.signals = Signals(self.database)
         self.settings = settings
+        self.takers: dict[Queue, Taker] = {}
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
         self._orphan_policy = Policy(settings.timing, deadline_seconds=86_400, has_webhooks=False)
@@ -46,14 +48,21 @@ class Ledger:
         return self._facts.submit(fact)
 
     @asynccontextmanager
-    async def batch(self, *, dry_run: bool = False) -> AsyncIterator[JobBatch]:
-        with watched("A write to the ledger"):
-            async with self.database.transaction() as transaction:
-                batch = JobBatch(transaction, self._policy_of, self.settings)
-                yield batch
-                if dry_run:
-                    return
-                await batch.write()
+    async def batch(self, *, dry_run: bool = False, hand_over: bool = True) -> AsyncIterator[JobBatch]:
+        handover, committed = Handover(self.takers), False
+        try:
+            with watched("A write to the ledger"):
+                async with self.database.transaction() as transaction:
+                    batch = JobBatch(transaction, self._policy_of, self.settings)
+                    yield batch
+                    if dry_run:
+                        return
+                    if hand_over and self.takers:
+                        await handover.lease(batch)
+                    await batch.write()
+            committed = True
+        finally:
+            handover.finish(committed=committed)
         batch.signal(self.signals)
 
     def _policy_of(self, provider: str) -> Policy:

@@ -1,11 +1,13 @@
 """Wake-ups between loops, in this process and in others. They only save time: every loop also polls."""
 
 import asyncio
+import math
+import time
 from collections import defaultdict
 from contextlib import suppress
 
 from jobrelay.ledger.database import Database, translated_errors
-from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, despite_outages, repeat
+from jobrelay.runtime.loops import Alarm, despite_outages, repeat
 from jobrelay.schemas.names import new_id
 
 OUTBOX = "outbox"
@@ -13,6 +15,7 @@ JOB_MOVED = "moved"
 GARBAGE = "garbage"
 
 NOTIFY_GAP_SECONDS = 0.02
+TOPICS_PER_NOTIFY = 100
 
 
 def task_topic(kind: str, provider: str) -> str:
@@ -24,7 +27,7 @@ class Signals:
         self._database = database
         self._alarms: defaultdict[str, set[Alarm]] = defaultdict(set)
         self._sender = new_id("process")
-        self._unsent: set[str] = set()
+        self._unsent: dict[str, float] = {}  # When each topic is due.
         self._has_unsent = Alarm()
 
     def subscribe(self, topic: str, alarm: Alarm) -> None:
@@ -38,8 +41,8 @@ class Signals:
         for alarm in self._alarms[topic]:
             alarm.ring(after_seconds)
         if to_all or not self._alarms[topic]:
-            self._unsent.add(topic)
-            self._has_unsent.ring()
+            self._unsent[topic] = min(time.monotonic() + after_seconds, self._unsent.get(topic, math.inf))
+            self._has_unsent.ring(after_seconds)
 
     async def run(self, stop: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as group:
@@ -49,11 +52,13 @@ class Signals:
 
     async def _notify(self) -> float:
         """NOTIFY takes a global lock until its commit, so it stays out of write transactions."""
-        if self._unsent:
-            topics = [self._unsent.pop() for _ in range(min(len(self._unsent), 100))]
+        soon = time.monotonic() + NOTIFY_GAP_SECONDS
+        if topics := [topic for topic, due in self._unsent.items() if due <= soon][:TOPICS_PER_NOTIFY]:
+            for topic in topics:
+                del self._unsent[topic]
             await self._database.rows("notify", topics=" ".join([self._sender, *topics]))
             await asyncio.sleep(NOTIFY_GAP_SECONDS)
-        return 0 if self._unsent else IDLE_SECONDS
+        return min(self._unsent.values(), default=math.inf) - time.monotonic()
 
     async def _listen(self) -> None:
         connection = await self._database.connect()

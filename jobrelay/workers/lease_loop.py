@@ -4,10 +4,11 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
+from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import BadData
-from jobrelay.ledger.leases import INPUT_BYTES_MAX, Claim, Lanes, claim_tasks, renew_leases
+from jobrelay.ledger.leases import INPUT_BYTES_MAX, Lanes, claim_tasks, renew_leases
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate
 from jobrelay.ledger.signals import task_topic
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 SLOW_SECONDS = 2
 SLOW_FACTOR = 8
+# Every job passes through these two, so they are worth a shortcut.
+HANDED_OVER: tuple[TaskKind, ...] = ("submit", "copy")
 
 Handler = Callable[[Claim], Awaitable[Report]]
 
@@ -47,12 +50,14 @@ class LeaseLoop:
         self._kind: TaskKind = kind
         self._handle = handle
         self._lease_seconds = lease_seconds
-        self._rate = rate
+        self.rate = rate
         self._concurrency = concurrency
         self._lane_concurrency = lane_concurrency
         self._alarm = Alarm()
         self._pacer = Pacer()
         self._was_full = False
+        self._is_caught_up = False
+        self._reserved = 0
         self._input_bytes = 0
         self._active: dict[asyncio.Task[None], tuple[Claim, float]] = {}
 
@@ -60,6 +65,8 @@ class LeaseLoop:
         """After `stop`, it claims nothing more and finishes what it holds."""
         topic = task_topic(self._kind, self._provider)
         self._ledger.signals.subscribe(topic, self._alarm)
+        if self._kind in HANDED_OVER:
+            self._ledger.takers[self._kind, self._provider] = self
         renewing = asyncio.create_task(self._keep_leases())
 
         async def step() -> float:
@@ -70,9 +77,13 @@ class LeaseLoop:
         try:
             await repeat(f"The {self.name} loop", step, self._alarm, stop)
             self._ledger.signals.unsubscribe(topic, self._alarm)
+            self._is_caught_up = False
+            while self._reserved:
+                await asyncio.sleep(0.01)
             if self._active:
                 await asyncio.wait(self._active)
         finally:
+            self._ledger.takers.pop((self._kind, self._provider), None)
             unfinished = [renewing, *self._active]
             for task in unfinished:
                 task.cancel()
@@ -83,9 +94,25 @@ class LeaseLoop:
         room, lanes = self._room(), self._lanes()
         self._was_full = room <= 0 or bool(lanes and lanes.busy)
         if room <= 0:
+            self._is_caught_up = False
             return SLOW_SECONDS / 4
-        claims, wait_seconds = await claim_tasks(self._ledger, self._provider, self._kind, room, self._rate, lanes)
-        self._pacer.count(len(claims), full=len(claims) == room)
+        claims = await claim_tasks(self._ledger, self._provider, self._kind, room, self.rate, lanes)
+        self._is_caught_up = claims.left_none
+        self._pacer.count(len(claims.leased), full=len(claims.leased) == room)
+        self._start(claims.leased)
+        return claims.wait_seconds
+
+    def reserve(self, wanted: int) -> int:
+        count = max(0, min(wanted, self._room())) if self._is_caught_up else 0
+        self._reserved += count
+        return count
+
+    def take(self, claims: Sequence[Claim], reserved: int, *, left_some: bool) -> None:
+        self._reserved -= reserved
+        self._is_caught_up &= not left_some
+        self._start(claims)
+
+    def _start(self, claims: Sequence[Claim]) -> None:
         claimed_at = time.monotonic()
         if self._handle:
             for claim in claims:
@@ -93,7 +120,6 @@ class LeaseLoop:
                 self._active[task] = claim, claimed_at
                 self._input_bytes += len(claim.input or "")
                 task.add_done_callback(self._finished)
-        return wait_seconds
 
     def _room(self) -> int:
         """A slow task stops counting against the limit, so that stalled ones hold up no others."""
@@ -101,7 +127,7 @@ class LeaseLoop:
             return 0
         slow_before = time.monotonic() - SLOW_SECONDS
         recent = sum(since > slow_before for _, since in self._active.values())
-        return min(self._concurrency - recent, self._concurrency * SLOW_FACTOR - len(self._active))
+        return min(self._concurrency - recent, self._concurrency * SLOW_FACTOR - len(self._active)) - self._reserved
 
     def _lanes(self) -> Lanes | None:
         if self._lane_concurrency is None:

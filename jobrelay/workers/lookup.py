@@ -9,9 +9,9 @@ from functools import partial
 from msgspec import Struct
 
 from jobrelay.adapters.base import NoSuchJob, Record
+from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.events import jobs_by_provider_id
-from jobrelay.ledger.leases import Claim
 from jobrelay.runtime.batching import Batcher
 from jobrelay.runtime.http import CallFailed
 from jobrelay.runtime.links import without_links

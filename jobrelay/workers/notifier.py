@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 from jobrelay.adapters.standard_webhooks import sign
 from jobrelay.ledger import keys
+from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
-from jobrelay.ledger.leases import Claim
 from jobrelay.runtime.batching import Batcher
 from jobrelay.runtime.hosts import HostRules, is_public
 from jobrelay.runtime.http import CallFailed, GuardedClient, HostRefused, retry_after_seconds

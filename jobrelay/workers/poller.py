@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from jobrelay.adapters.base import Record
-from jobrelay.ledger.leases import Claim
+from jobrelay.ledger.claims import Claim
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.facts import Polled, Report
 from jobrelay.schemas.records import JobRow

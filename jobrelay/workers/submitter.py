@@ -4,8 +4,8 @@ import time
 
 from jobrelay.adapters.base import NotNow, Rejected
 from jobrelay.ledger import files
+from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
-from jobrelay.ledger.leases import Claim
 from jobrelay.runtime.http import CallFailed, NotSent
 from jobrelay.runtime.links import LinkSigner
 from jobrelay.runtime.tokens import WebhookTokens

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection
 
 from jobrelay.ledger import erasure, files
-from jobrelay.ledger.leases import Claim
+from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import GARBAGE
 from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat

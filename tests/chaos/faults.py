@@ -11,11 +11,15 @@ from tests.chaos.proxy import is_kafka_commit, is_postgres_commit
 from tests.support.waiting import eventually
 
 PAUSE_SECONDS_MAX = 6  # Twice a lease.
-LAYOUT = {
-    "front": ("api", "receiver"),
-    "caller": ("submitter", "poller", "notifier", "sweeper"),
-    "keeper": ("processor", "finalizer", "publisher"),
-}
+# Roles that hand tasks straight to each other run both together and apart.
+LAYOUT = (
+    ("api", "receiver"),
+    ("api", "receiver", "submitter"),
+    ("submitter", "poller", "notifier", "sweeper"),
+    ("poller", "finalizer", "notifier", "sweeper"),
+    ("processor", "publisher"),
+    ("processor", "finalizer", "publisher"),
+)
 
 # All the time.
 PROVIDER_CHANCES = {
@@ -54,10 +58,9 @@ class Fault(NamedTuple):
 def all_faults(relay, cluster):
     faults = [Fault("a process joins and leaves", "joiner", partial(_join_and_leave, relay))]
     for node in relay.nodes:
-        kind = next(kind for kind, roles in LAYOUT.items() if roles == node.roles)
         faults += [
-            Fault(f"SIGKILL of a {kind} process", node, partial(_kill, node)),
-            Fault(f"SIGSTOP of a {kind} process", node, partial(_pause, node)),
+            Fault(f"SIGKILL of {','.join(node.roles)}", node, partial(_kill, node)),
+            Fault(f"SIGSTOP of {','.join(node.roles)}", node, partial(_pause, node)),
         ]
     kafka_proxies = [broker.proxy for broker in cluster.brokers]
     for name, server, proxies in (

@@ -71,7 +71,7 @@ class Run:
             relay.configure(cluster.through_proxies(relay.database_url))
             balancer = Proxy(lambda: [node.port for node in relay.nodes if "api" in node.roles], relay.port)
             await stack.enter_async_context(balancer)
-            await asyncio.gather(*(relay.spawn(roles, 0) for roles in [*LAYOUT.values()] * 2))
+            await asyncio.gather(*(relay.spawn(roles, 0) for roles in LAYOUT))
             relay.sim.faults.update(PROVIDER_CHANCES)
 
             started_at, resolved = time.monotonic(), []

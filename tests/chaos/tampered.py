@@ -13,7 +13,7 @@ from jobrelay.cli.main import main
 from jobrelay.finalizer import output_copy
 from jobrelay.kafka import transactions
 from jobrelay.kafka.producer import AsyncProducer
-from jobrelay.ledger import leases, outbox
+from jobrelay.ledger import claims, outbox
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.runtime.http import GuardedClient
 from jobrelay.schemas import facts
@@ -118,7 +118,7 @@ def remove_marker():
 
 def remove_fencing():
     """Every lease looks the same, so a stale holder passes for the current one."""
-    leases.new_id = lambda prefix: f"{prefix}_of_anyone"
+    claims.new_id = lambda prefix: f"{prefix}_of_anyone"
 
 
 def remove_commit_before_ack():

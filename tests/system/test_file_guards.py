@@ -153,7 +153,7 @@ async def test_files_nearest_to_expiry_are_claimed_first(idle_relay):
         await relay.when(job, lambda it: it.waiting.on == "files")
 
     ledger = relay.nodes[0].process.ledger
-    claimed = [(await claim_tasks(ledger, "replicate", "copy", 1))[0][0].job_id for _ in jobs]
+    claimed = [(await claim_tasks(ledger, "replicate", "copy", 1)).leased[0].job_id for _ in jobs]
     assert claimed == [job.job_id for job in jobs]
 
 
