@@ -43,6 +43,13 @@ async def body_of(request: Request, shape: type[Body]) -> Body:
     limits = services_of(request).settings.limits
     body = await asgi.read_body(request.scope, request.receive, limits.body_bytes_max)
     asgi.check_depth(body, limits)
+    # Hashing a request makes an object of each value.
+    if body.count(b",") >= limits.json_values_max:
+        raise Refusal(
+            413,
+            "json_too_large",
+            f"The JSON has over limits.json_values_max ({limits.json_values_max}) values or commas.",
+        )
     try:
         return msgspec.json.decode(body.decode("utf-8-sig") or "{}", type=shape)
     except msgspec.ValidationError as error:

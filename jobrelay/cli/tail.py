@@ -17,7 +17,7 @@ def tail(
     """Print completion events, as a read_committed subscriber sees them."""
     import msgspec
 
-    from jobrelay.cli.output import plain
+    from jobrelay.cli.output import plain, print_json
     from jobrelay.cli.setup import settings_for_command
     from jobrelay.kafka.reader import read_topics
     from jobrelay.kafka.topics import completion_topics
@@ -33,4 +33,7 @@ def tail(
         if tenant in (None, job.tenant):
             result = job.error.code if job.error else f"files: {len(job.output_assets)}"
             cells = (event.time, job.job_id, job.tenant, job.state, job.model, result)
-            print(value.decode() if as_json else "  ".join(map(plain, cells)), flush=True)
+            if as_json:
+                print_json([msgspec.Raw(value)])
+            else:
+                print("  ".join(map(plain, cells)), flush=True)

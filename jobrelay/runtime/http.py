@@ -42,7 +42,7 @@ def retry_after_seconds(headers: httpx.Headers) -> float | None:
     value = headers.get("retry-after", "").strip()
     try:
         return float(value) if value[:1].isdigit() else max(0, parsedate_to_datetime(value).timestamp() - time())
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
 
 
@@ -55,11 +55,12 @@ class GuardedClient:
     def check(self, url: str | httpx.URL) -> httpx.URL:
         try:
             parsed = url if isinstance(url, httpx.URL) else httpx.URL(url)
-            if parsed.host and not 0 < (parsed.port or 80) < 65_536:
+            if parsed.port is not None and not 0 < parsed.port < 65_536:
                 raise httpx.InvalidURL("port")
+            host = parsed.raw_host.decode()
+            host.encode("idna")  # The resolver raises for a label that is empty or too long.
         except (httpx.InvalidURL, ValueError):
             raise HostRefused("?", "is in a URL that is not valid") from None
-        host = parsed.raw_host.decode()
         if parsed.scheme not in ("http", "https") or not self._hosts.allows(host):
             raise HostRefused(host, "is not an allowed host")
         return parsed
@@ -91,7 +92,7 @@ class GuardedClient:
         async for chunk in self.chunks(response):
             body += chunk
             if len(body) > bytes_max:
-                raise CallFailed(f"The reply is over limits.body_bytes_max ({bytes_max} bytes).")
+                raise CallFailed(f"The reply is over {bytes_max} bytes, twice limits.body_bytes_max.")
         return bytes(body)
 
     @asynccontextmanager

@@ -123,6 +123,7 @@ class StorageSettings(Section):
 class LimitSettings(Section):
     body_bytes_max: Count = 32 * MIB
     json_depth_max: Annotated[int, Field(gt=0, le=200)] = 128
+    json_values_max: Count = 2_000_000
     file_bytes_max: Count = 10 * 1024 * MIB
     job_files_max: Count = 1000
     signature_age_seconds_max: Positive = 300

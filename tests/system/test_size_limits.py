@@ -23,7 +23,12 @@ CAPPED = [
     f"import resource, signal; resource.setrlimit(resource.RLIMIT_DATA, ({MEMORY_BYTES_MAX},) * 2);"
     f"signal.alarm({SECONDS_MAX}); from jobrelay.cli.main import main; main()",
 ]
-SMALL = {"limits.body_bytes_max": MIB, "limits.file_bytes_max": 2 * MIB, "limits.job_files_max": 20}
+SMALL = {
+    "limits.body_bytes_max": MIB,
+    "limits.file_bytes_max": 2 * MIB,
+    "limits.job_files_max": 20,
+    "limits.json_values_max": 50_000,
+}
 FAR = 100
 BLOCK = bytes(MIB)
 
@@ -94,11 +99,16 @@ async def assert_cut_off(relay, path, setting):
 
 async def request_bodies(relay, limits):
     jobs = []
-    for piece in (b'"%b",' % (b"a" * 1000), b'"",'):
-        body = filled(request_with, limits.body_bytes_max, piece)
+    most_values = b"[" + b"0.1," * (limits.json_values_max - 3) + b"0]"
+    assert_refused(await create(relay, "over", request_with(b"[0," + most_values[1:])), 413, "json_values_max")
+    assert_refused(
+        await create(relay, "over", filled(request_with, limits.body_bytes_max, b"[],")), 413, "json_values_max"
+    )
+    long_texts = filled(request_with, limits.body_bytes_max, b'"%b",' % (b"a" * 1000))
+    for body in (long_texts, request_with(most_values).ljust(limits.body_bytes_max)):
         assert_refused(await create(relay, "over", body + b" "), 413, "body_bytes_max")
         # The provider echoes the input, so each of its replies is larger still.
-        jobs.append(await completed(relay, await create(relay, f"body {len(piece)}", body)))
+        jobs.append(await completed(relay, await create(relay, f"body {len(jobs)}", body)))
         assert relay.sim.bills[-1][1] == orjson.loads(body)["input"]
     await assert_cut_off(relay, "/v1/jobs", "body_bytes_max")
     return jobs

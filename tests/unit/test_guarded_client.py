@@ -129,6 +129,9 @@ async def test_redirects_are_bounded():
         (["127.0.0.1"], "http://127.0.0.1@localhost:{port}/file", "not an allowed host"),
         (["127.0.0.1"], "ftp://127.0.0.1:{port}/file", "not an allowed host"),
         (["127.0.0.1"], "http://127.0.0.1:99999/file", "not valid"),
+        (["127.0.0.1"], "http://127.0.0.1:0/file", "not valid"),
+        (["127.0.0.1"], "http://a..b/file", "not valid"),
+        (["127.0.0.1"], "http://[::1%é]/file", "not valid"),
         (["127.0.0.1", "*"], "http://localhost:{port}/file", "private address"),
     ],
 )
