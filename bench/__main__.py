@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import time
+import traceback
 
 from bench.checks import Failed
 from bench.options import parse_options
@@ -30,8 +31,8 @@ def main() -> None:
             print(f"\n== {name}: {row.__doc__.splitlines()[0]}", flush=True)
             try:
                 row.run(rig)
-            except (Failed, JobrelayError) as error:
-                print(f"FAILED: {error}")
+            except Exception as error:  # The other rows' figures are still worth having.
+                print(f"FAILED: {error if isinstance(error, Failed | JobrelayError) else traceback.format_exc()}")
                 failed.append(name)
             print(f"\n({time.monotonic() - began:.0f} s)", flush=True)
     if failed:

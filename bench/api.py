@@ -10,6 +10,8 @@ import orjson
 from bench.checks import Failed, expect
 from bench.load import MODEL, Target
 
+IDLE_SECONDS_MAX = 30
+
 
 def new_key() -> str:
     return secrets.token_hex(13)
@@ -23,6 +25,7 @@ def job_request(key: str, **job_input: object) -> dict[str, Any]:
 class Api:
     def __init__(self, target: Target) -> None:
         self._connection = HTTPConnection(target.apis[0], timeout=300)
+        self._used_at = time.monotonic()
         self._headers = {"Authorization": f"Bearer {target.api_key}"}
 
     def close(self) -> None:
@@ -32,6 +35,9 @@ class Api:
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None, status: int = 200
     ) -> bytes:
         content = body if body is None or isinstance(body, bytes) else orjson.dumps(body)
+        if time.monotonic() - self._used_at > IDLE_SECONDS_MAX:
+            self._connection.close()  # The server may have, and the request opens a new one.
+        self._used_at = time.monotonic()
         self._connection.request(method, path, content, self._headers | (headers or {}))
         reply = self._connection.getresponse()
         answer = reply.read()

@@ -43,6 +43,7 @@ def open_backlog(rig: Rig, events: int) -> Iterator[Backlog]:
         with relay.serving([list(ROLES)]) as serving, closing(Api(serving.target)) as api:
             setting.driver.aim(serving.target)
             ended, queued = Copies(api.completed_job(), numbers), Copies(api.queued_job(), numbers)
+            setting.driver.settle()
         fill(relay, [queued])
         _write_log(rig, relay.events_topic, ended)
         yield Backlog(relay, len(numbers) + 1, rig.topics.length(relay.events_topic))

@@ -64,11 +64,13 @@ def fill(relay: Relay, wanted: Sequence[Copies]) -> None:
     for table, column, kind in relay.sql(_COLUMNS):
         tables.setdefault(table, {})[column] = kind
     relay.sql("UPDATE tasks SET due_at = now() + interval '1 day'")
-    with _without_indexes(relay, list(tables)):
-        _two_at_once(relay, ["; ".join(_insert(relay, it, *table) for it in wanted) for table in tables.items()])
+    # The longest first, so that both connections have work until the end.
+    names = sorted(tables, key=lambda table: relay.sql(f"SELECT count(*) FROM {table}")[0][0], reverse=True)
+    with _without_indexes(relay, names):
+        _two_at_once(relay, ["; ".join(_insert(relay, it, name, tables[name]) for it in wanted) for name in names])
     # As a ledger that grew over weeks would be, and so that neither happens during a timed run.
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(relay.sql, [f"VACUUM (FREEZE, ANALYZE) {table}" for table in tables]))
+        list(pool.map(relay.sql, [f"VACUUM (FREEZE, ANALYZE) {name}" for name in names]))
     relay.sql("CHECKPOINT")
 
 

@@ -65,6 +65,10 @@ class Driver:
         self.jobs_run += outcome.count
         return outcome
 
+    def settle(self) -> None:
+        """Waits until every webhook is answered, those of jobs that others submitted included."""
+        self.jobs(0)
+
     def webhooks(self, seconds: float, in_flight: int, urls: list[str]) -> Outcome:
         return self._run("webhooks", seconds=seconds, in_flight=in_flight, webhooks=urls)
 

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from bench.checks import Failed
 from jobrelay.local.fetch import cache_folder, fetch_conda
 
 BENCH = Path(__file__).parent
+GO_MINOR_OLDEST = 22
 RESTATE_VERSION = "1.8.1"
 
 
@@ -25,7 +27,7 @@ def tell(line: str) -> None:
 def driver() -> Path:
     def build(folder: Path) -> None:
         offline = {"CGO_ENABLED": "0", "GOTOOLCHAIN": "local", "GOPROXY": "off", "GOWORK": "off"}
-        _run([_tool("go", "go"), "build", "-buildvcs=false", "-o", folder / "driver"], BENCH / "driver", offline)
+        _run([_go(), "build", "-buildvcs=false", "-o", folder / "driver"], BENCH / "driver", offline)
 
     return _once(f"driver-{_digest(sorted(BENCH.glob('driver/*')))}", build) / "driver"
 
@@ -65,6 +67,14 @@ def curl() -> Path:
 
 def sha256sum() -> Path:
     return _tool("sha256sum", "coreutils")
+
+
+def _go() -> Path:
+    if go := shutil.which("go"):
+        version = re.search(r"go1\.(\d+)", subprocess.run([go, "version"], capture_output=True, text=True).stdout)
+        if version and int(version[1]) >= GO_MINOR_OLDEST:
+            return Path(go)
+    return fetch_conda("go", tell) / "bin/go"
 
 
 def _tool(name: str, conda_package: str) -> Path:

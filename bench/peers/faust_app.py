@@ -1,4 +1,4 @@
-"""A Faust agent that does nothing, not even decode: the most that any processor built on Faust could do."""
+"""A Faust agent that takes each event and does nothing with it, not even decode it."""
 
 import asyncio
 import gc
@@ -21,10 +21,12 @@ async def main(kafka: str, source: str, group: str) -> None:
         consumer_auto_offset_reset="earliest",
         stream_buffer_maxsize=16384,
         broker_commit_interval=1.0,
+        cython_optimizations=True,
     )
 
     @app.agent(app.topic(source, key_type=bytes, value_type=bytes), name="nothing")
     async def do_nothing(stream: faust.StreamT[bytes]) -> None:
+        app.sensors.remove(app.monitor)  # Faust adds it while starting, and it counts every event.
         async for _ in stream:
             pass
 

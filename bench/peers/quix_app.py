@@ -33,10 +33,10 @@ def is_first(event: dict[str, Any], state: State) -> bool:
     events_left -= 1
     if events_left == 0:
         app.stop()
-    seen, reached = state.get("seen", []), event["observation"]["state"]
+    seen, reached = state.get_bytes("seen", b""), event["observation"]["state"].encode()
     if reached in seen:
         return False
-    state.set("seen", [*seen, reached])
+    state.set_bytes("seen", b"%b %b" % (seen, reached))
     return True
 
 

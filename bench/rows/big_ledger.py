@@ -3,6 +3,7 @@
 import shutil
 import time
 from contextlib import closing
+from functools import partial
 
 from bench.api import Api
 from bench.checks import Failed, expect
@@ -33,10 +34,9 @@ def run(rig: Rig) -> None:
         _grow(relay, finished, still_open)
         with relay.serving() as serving, attached(JOBRELAY, setting, serving) as trial:
             with closing(Api(serving.target)) as api:
-                queries = [_time_query(api, *query) for query in _queries(finished)]
+                _time_queries(api, finished)
             results[BIG] = trial.throughput("big-ledger big")
         check(BIG, setting, other_jobs=3, left_open=1)
-    print_table(("GET", "Items", "First ms", "Median ms", "Target"), queries)
     print_rates("Jobs a second", results)
     print_costs("CPU ms a job", results)
     print_ratios(results, {(BIG, EMPTY): 0.75})
@@ -47,6 +47,7 @@ def _grow(relay: Relay, finished: int, still_open: int) -> None:
     with relay.serving() as serving, closing(Api(serving.target)) as api:
         relay.setting.driver.aim(serving.target)
         keyed, sourced, queued = api.completed_job(), api.completed_job(with_source=True), api.queued_job()
+        relay.setting.driver.settle()
     began, half, end = time.monotonic(), finished // 2, finished + still_open
     fill(
         relay,
@@ -90,8 +91,15 @@ def _queries(finished: int) -> list[tuple[str, int]]:
     ]
 
 
-def _time_query(api: Api, path: str, items: int) -> tuple[Cell, ...]:
-    timing = time_each(lambda _: api.json("GET", f"/v1/{path}"), range(QUERY_RUNS))
-    answer = timing.results[0]
-    expect(f"Items from {path}", len(answer.get("items", [answer])), items)
-    return f"/v1/{path}", items, timing.ms[0], timing.median, at_most(timing.median, QUERY_MS_MAX)
+def _time_queries(api: Api, finished: int) -> None:
+    rows: list[tuple[Cell, ...]] = []
+    for path, items in _queries(finished):
+        try:
+            timing = time_each(partial(api.json, "GET"), [f"/v1/{path}"] * QUERY_RUNS)
+        except Failed as error:  # Such as a query that runs into the server's time limit.
+            rows.append((f"/v1/{path}", items, None, None, f"MISSED: {error}"))
+            continue
+        answer = timing.results[0]
+        expect(f"Items from {path}", len(answer.get("items", [answer])), items)
+        rows.append((f"/v1/{path}", items, timing.ms[0], timing.median, at_most(timing.median, QUERY_MS_MAX)))
+    print_table(("GET", "Items", "First ms", "Median ms", "Target"), rows)

@@ -14,7 +14,7 @@ from bench.tables import at_most, print_table
 QUIET, BUSY = 20, 100
 # At the higher rate DBOS would need most of two cores or more, so its figure would be the length of a queue.
 RATES = {JOBRELAY: (QUIET, BUSY), RESTATE: (QUIET, BUSY), DBOS: (QUIET,)}
-RUN_SECONDS = 10
+RUN_SECONDS = 8
 SETTLE_SECONDS = 2
 
 

@@ -12,7 +12,7 @@ from bench.systems.quix import QUIX, deduplicating
 from bench.tables import Runs, print_memory, print_rates, print_ratios
 from jobrelay.local.ports import free_port
 
-EVENTS = 150_000
+EVENTS = 160_000
 # Enough for several commits, whatever the scale.
 EVENTS_LEAST = 50_000
 SECONDS_MAX = 1800
@@ -72,6 +72,9 @@ def _follow(program: Program, group: str, backlog: Backlog, runs: Runs) -> None:
         program.wait_for(at_the_end, "commit the whole log", SECONDS_MAX)
     # Before the first commit it was starting, and before the last it may have waited for its timer.
     commits = list(first_seen.items())
-    commits = commits[1:-1] if len(commits) > 3 else commits
+    if len(commits) > 3:
+        commits = commits[1:-1]
+    else:
+        print(f"Note: {program.name} committed too few times, so its figure includes its start. Raise --scale.")
     (first, began), (last, ended) = commits[0], commits[-1]
     runs.add((last - first) / (ended - began), program.peak_megabytes())

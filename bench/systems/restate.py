@@ -29,6 +29,8 @@ disable-web-ui = true
 bind-address = "{host}:{ingress}"
 """
 GRANIAN = ("-m", "granian", "--interface", "asgi", "--http", "2", "--no-ws", "--loop", "uvloop", "--workers", "2")
+# Each waiting workflow holds a request open, and granian refuses those past its limit.
+GRANIAN += ("--backpressure", "16384")
 
 
 @contextmanager
