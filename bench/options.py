@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobrelay.cli.roles import ROLES
 
-ROWS = ("jobs", "latency", "webhooks", "replay", "live", "s3", "large-file", "calls", "big-ledger")
+ROWS = ("jobs", "latency", "webhooks", "replay", "live", "s3", "large-file", "takeover", "calls", "big-ledger")
 SYSTEMS = ("jobrelay", "restate", "dbos", "fastapi", "faust", "quix", "curl")
 LAYOUTS = {
     1: "all",
@@ -51,7 +51,7 @@ def parse_options() -> Options:
     add("--in-flight", type=int, metavar="N", help="jobs in flight at full load, in place of each system's own number")
     add("--profile", type=Path, metavar="DIR", help="write py-spy's collapsed stacks of jobrelay's timed runs here")
     given = parser.parse_args()
-    only, layout = given.only.lower().split(","), _layout(given.layout or LAYOUTS[given.processes])
+    only, layout = given.only.lower().split(","), parse_layout(given.layout or LAYOUTS[given.processes])
     roles = [role for process in layout for role in process]
     for kind, names, known in (("row", given.rows, ROWS), ("system", only, SYSTEMS), ("role", roles, ROLES)):
         if unknown := [name for name in names if name not in known]:
@@ -63,7 +63,7 @@ def parse_options() -> Options:
     return Options(given.rows or ROWS, only, given.scale, given.repeats, layout, given.in_flight, given.profile)
 
 
-def _layout(text: str) -> Layout:
+def parse_layout(text: str) -> Layout:
     """`rest` stands for the roles that no process names."""
     processes = [process.split(",") for process in text.split("/")]
     rest = [role for role in ROLES if not any(role in process for process in processes)]

@@ -90,4 +90,4 @@ class Relay:
                 raise Failed("\n".join(map(str, [error, *(it.failure("was serving") for it in nodes)]))) from None
 
 
-JOBRELAY = System("jobrelay", 1000, lambda setting: Relay(setting).serving())
+JOBRELAY = System("jobrelay", 2000, lambda setting: Relay(setting).serving())

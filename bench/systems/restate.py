@@ -60,4 +60,4 @@ def _register(admin_port: int, handler_port: int) -> bool:
         return admin.getresponse().status < 300
 
 
-RESTATE = System("Restate", 500, serve)
+RESTATE = System("Restate", 250, serve)

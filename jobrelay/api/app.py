@@ -8,6 +8,7 @@ from importlib.metadata import version
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jobrelay.api import assets, jobs, openapi, operations
 from jobrelay.ledger.database import BadData
@@ -18,7 +19,7 @@ from jobrelay.service.services import Services
 log = logging.getLogger(__name__)
 
 
-def create_app(services: Services) -> FastAPI:
+def create_app(services: Services) -> ASGIApp:
     app = FastAPI(
         title="jobrelay",
         summary="Pay for a job once, keep its files, and announce its end once.",
@@ -34,7 +35,22 @@ def create_app(services: Services) -> FastAPI:
         app.include_router(routes.router)
     for kind in (Refusal, Unavailable, BadData, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_problem)
-    return app
+
+    async def with_shortcut(scope: Scope, receive: Receive, send: Send) -> None:
+        """Every job starts with this route, whose own work costs less than FastAPI's way to it."""
+        if scope["path"] != "/v1/jobs" or scope["method"] != "POST":
+            return await app(scope, receive, send)
+        scope["app"] = app
+        request = Request(scope, receive)
+        try:
+            response = await jobs.create_job(request)
+        except Exception as error:
+            response = await _as_problem(request, error)
+            if response.status_code == 500:
+                log.exception("A create failed")
+        return await response(scope, receive, send)
+
+    return with_shortcut
 
 
 async def _as_problem(request: Request, error: Exception) -> Response:

@@ -19,10 +19,11 @@ _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
 
 
 class Download:
-    def __init__(self, client: GuardedClient, url: httpx.URL, bytes_max: int) -> None:
+    def __init__(self, client: GuardedClient, url: str, bytes_max: int) -> None:
         self.declared_type: str | None = None  # Known once the first chunk has come.
         self._client = client
         self._url = url
+        self.target = client.check(url)
         self._bytes_max = bytes_max
         self._received = 0
         self._length: int | None = None
@@ -54,7 +55,7 @@ class Download:
                     raise
 
     def _accept(self, response: httpx.Response, start: int) -> None:
-        status, headers, host = response.status_code, response.headers, self._url.host
+        status, headers, host = response.status_code, dict(response.headers.items()), self.target.host
         if status in (400, 401, 403, 404, 410):
             raise LinkDead(f"{host} answered {status} for a file", is_gone=status in (404, 410))
         if start:
@@ -93,4 +94,4 @@ class Download:
 
     def _check_whole(self) -> None:
         if self._length not in (None, self._received) or (self._inflater and not self._inflater.eof):
-            raise CallFailed(f"{self._url.host}: a download ended early, after {self._received} bytes")
+            raise CallFailed(f"{self.target.host}: a download ended early, after {self._received} bytes")

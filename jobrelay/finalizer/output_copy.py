@@ -126,8 +126,8 @@ class OutputCopy:
         if file.kind != "url":
             content, declared = decode_inline(file)
             return await self._put(one_chunk(content), lambda head: media.sniff(head, declared))
-        url = self._adapter.downloads.check(file.text)
-        download = Download(self._adapter.downloads, url, self._limits.file_bytes_max)
+        download = Download(self._adapter.downloads, file.text, self._limits.file_bytes_max)
+        url = download.target
 
         def type_of(head: bytes) -> str:
             found = media.sniff(head, download.declared_type)

@@ -14,7 +14,7 @@ from jobrelay.schemas.settings import KafkaSettings
 
 # Providers wait only a few seconds for a webhook's answer.
 DELIVERY_SECONDS = 3
-BATCH_RECORDS = 64
+BATCH_RECORDS = 256
 QUEUE_KIB_MAX = 128 * 1024
 
 Report = tuple[asyncio.Future[None], KafkaError | None]

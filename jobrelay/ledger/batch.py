@@ -44,7 +44,7 @@ class JobBatch:
 
     async def lock(self, job_ids: Collection[str]) -> None:
         if job_ids:
-            await self.transaction.run("lock_jobs", job_ids=list(job_ids))
+            self.transaction.run("lock_jobs", job_ids=list(job_ids))
             await self.load(job_ids)
 
     async def load(self, job_ids: Collection[str]) -> None:
@@ -83,7 +83,7 @@ class JobBatch:
         if row.erased_at and not self.jobs[row.job_id].row.erased_at:
             yield transition_event(job, entries[-1], None, keep_inputs=False)
 
-    async def write(self) -> None:
+    def write(self) -> None:
         changed: dict[str, list[Any]] = {
             name: [] for name in ("jobs", "operations", "tasks", "finished_tasks", "reviews", "assets")
         }
@@ -105,9 +105,9 @@ class JobBatch:
         changed["timeline"] = self.timeline
         if any(changed.values()):
             values = {name: as_json(rows) for name, rows in changed.items()}
-            await self.transaction.run("write_changes", outbox=list(self._outbox_rows()), **values)
+            self.transaction.run("write_changes", outbox=list(self._outbox_rows()), **values)
         if erased:
-            await self.transaction.run("erase_contents", job_ids=erased)
+            self.transaction.run("erase_contents", job_ids=erased)
 
     def _outbox_rows(self) -> Iterator[bytes]:
         start = size = 0
@@ -132,4 +132,4 @@ class JobBatch:
             # Other transitions can wait for company, and so keep the publisher free for completions.
             delay = 0 if any(event.stream == "completions" for event in self._events) else TRANSITION_DELAY_SECONDS
             bus.emit(signals.OUTBOX, delay)
-            bus.emit(signals.JOB_MOVED, delay, to_all=True)
+            bus.emit_if_wanted(signals.JOB_MOVED, delay)

@@ -28,7 +28,7 @@ class Claim(Struct, frozen=True, gc=False):
         return self.job.row.job_id
 
 
-async def lease_tasks(
+def lease_tasks(
     batch: JobBatch, job_ids: list[str], kind: TaskKind, inputs: Mapping[str, JsonText | None], is_probe: bool
 ) -> list[Claim]:
     """`decide` may settle a task instead of leasing it."""
@@ -40,7 +40,7 @@ async def lease_tasks(
         except Exception as error:
             # One job that trips a bug must not sit at the head of the queue.
             log.exception("Cannot start the %s task of %s", kind, job_id)
-            await batch.transaction.run("put_off_task", job_id=job_id, kind=kind, error=type(error).__name__)
+            batch.transaction.run("put_off_task", job_id=job_id, kind=kind, error=type(error).__name__)
             continue
         if any(task.lease_id == lease_id for task in job.tasks):
             claims.append(Claim(job, lease_id, inputs.get(job_id), is_probe))

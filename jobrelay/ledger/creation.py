@@ -39,6 +39,7 @@ def key_of(row: JobRow) -> Key:
 async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[str] = frozenset()) -> list[Created]:
     """Takes its locks in a fixed order: sources, keys, then existing jobs, `also_lock` among them."""
     transaction = batch.transaction
+    await transaction.start()
     first_by_key: dict[Key, NewJob] = {}
     for job in jobs:
         first_by_key.setdefault(key_of(job.row), job)
@@ -47,7 +48,7 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
     versioned = as_json([row for row in rows if row.source_id is not None])
     has_versions = versioned != "[]"
     if has_versions:
-        await transaction.run("lock_sources", jobs=versioned)
+        transaction.run("lock_sources", jobs=versioned)
 
     inserted = {job_id for (job_id,) in await transaction.rows("insert_jobs", jobs=as_json(rows))}
     holders = {key_of(row): row.job_id for row in rows if row.job_id in inserted}

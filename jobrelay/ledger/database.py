@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg import AsyncConnection
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
+from psycopg.pq import PipelineStatus, TransactionStatus
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
+from jobrelay.ledger.pipeline import Call, PipelineConnection
 from jobrelay.ledger.statements import SQL
 from jobrelay.schemas.errors import JobrelayError, SettingsError, Unavailable
 from jobrelay.schemas.settings import Settings
@@ -18,6 +19,7 @@ from jobrelay.schemas.settings import Settings
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Row = tuple[Any, ...]
+Pool = AsyncConnectionPool[PipelineConnection]
 
 WAIT_SECONDS = 5
 # Notice a server that vanished without closing its connections.
@@ -72,25 +74,76 @@ def _connection_options(settings: Settings) -> dict[str, Any]:
     return _CONNECTION_DEFAULTS | given | {"autocommit": True, "client_encoding": "UTF8"}
 
 
-class Transaction:
-    def __init__(self, connection: AsyncConnection, now: datetime) -> None:
-        self._cursor = connection.cursor(binary=True)
-        self.now = now
+class _Borrower:
+    """Takes a connection from the pool on first use, passing over those that a restart has left dead."""
 
-    async def run(self, statement: str, /, **values: Any) -> None:
-        await self._cursor.execute(SQL[statement], values)
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._connection: PipelineConnection | None = None
+
+    async def use(self, work: Callable[[PipelineConnection], Awaitable[Result]], *, repeatable: bool = True) -> Result:
+        if self._connection:
+            return await work(self._connection)
+        tries_left = self._pool.max_size if repeatable else 0
+        while True:
+            connection = self._connection = await self._pool.getconn()
+            try:
+                return await work(connection)
+            except psycopg.Error:
+                if not connection.broken or tries_left == 0:
+                    raise
+            await self.give_back()
+            tries_left -= 1
+
+    async def give_back(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is None:
+            return
+        try:
+            if connection.pgconn.pipeline_status != PipelineStatus.OFF:
+                await connection.close()
+            elif connection.pgconn.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
+                with suppress(psycopg.Error):
+                    await connection.rollback()
+        finally:
+            await self._pool.putconn(connection)
+
+
+class Transaction:
+    """Statements wait for the next one whose rows are wanted, or for the commit, and so do their errors."""
+
+    now: datetime  # Known after `start` or `rows`.
+
+    def __init__(self, borrower: _Borrower, idle_ms: str) -> None:
+        self._borrower = borrower
+        self._waiting: list[Call] = [("begin", {}), ("set_up_transaction", {"idle_ms": idle_ms})]
+        self._has_begun = False
+
+    def run(self, statement: str, /, **values: Any) -> None:
+        self._waiting.append((statement, values))
 
     async def rows(self, statement: str, /, **values: Any) -> list[Row]:
-        await self._cursor.execute(SQL[statement], values)
-        return await self._cursor.fetchall()
+        self._waiting.append((statement, values))
+        return await self._send(repeatable=statement != "commit")
+
+    async def start(self) -> None:
+        if not self._has_begun:
+            await self._send(repeatable=True)
+
+    async def _send(self, *, repeatable: bool) -> list[Row]:
+        calls, self._waiting = self._waiting, []
+        answers = await self._borrower.use(lambda connection: connection.exchange(calls), repeatable=repeatable)
+        if not self._has_begun:
+            self._has_begun, self.now = True, answers[1][0][0]
+        return answers[-1]
 
 
 class Database:
     def __init__(self, settings: Settings) -> None:
         self._options = _connection_options(settings)
-        idle_seconds = max(settings.timing.lease_seconds * 2 / 3, 2)
-        self._begin = SQL["begin"].format(idle_ms=int(idle_seconds * 1000))
-        self._pool = AsyncConnectionPool(
+        self._idle_ms = str(int(1000 * max(settings.timing.lease_seconds * 2 / 3, 2)))
+        self._pool = Pool(
+            connection_class=PipelineConnection,
             kwargs=self._options,
             min_size=1,
             max_size=settings.database.connections_max,
@@ -117,50 +170,27 @@ class Database:
         with translated_errors():
             return await AsyncConnection.connect(**self._options)
 
-    async def _start(self, query: str, values: dict[str, Any] | None) -> psycopg.AsyncCursor[Row]:
-        """Run a repeatable first statement, passing over the connections that a restart has left dead."""
-        tries_left = self._pool.max_size
-        while True:
-            connection = await self._pool.getconn()
-            try:
-                return await connection.execute(query, values, prepare=False)
-            except BaseException as error:
-                dead = connection.broken and isinstance(error, psycopg.Error)
-                await self._release(connection)
-                if not dead or tries_left == 0:
-                    raise
-                tries_left -= 1
-
-    async def _release(self, connection: AsyncConnection) -> None:
-        try:
-            if connection.pgconn.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
-                with suppress(psycopg.Error):
-                    await connection.rollback()
-        finally:
-            await self._pool.putconn(connection)
-
     async def rows(self, statement: str, /, **values: Any) -> list[Row]:
         """One idempotent statement on its own, planned for its values."""
+        borrower = _Borrower(self._pool)
         with translated_errors():
-            cursor = await self._start(SQL[statement], values)
             try:
+                cursor = await borrower.use(lambda it: it.execute(SQL[statement], values, prepare=False))
                 return await cursor.fetchall() if cursor.rownumber is not None else []
             finally:
-                await self._release(cursor.connection)
+                await borrower.give_back()
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:
         """If the commit raises `Unavailable`, it may have happened all the same."""
+        borrower = _Borrower(self._pool)
         with translated_errors():
-            cursor = await self._start(self._begin, None)
-            connection = cursor.connection
             try:
-                cursor.nextset()
-                (started,) = await cursor.fetchall()
-                yield Transaction(connection, started[0])
-                await connection.commit()
+                transaction = Transaction(borrower, self._idle_ms)
+                yield transaction
+                await transaction.rows("commit")
             finally:
-                await self._release(connection)
+                await borrower.give_back()
 
 
 async def isolating_bad_data(

@@ -1,5 +1,6 @@
 """Applying provider events to jobs. An event that fits no job is parked."""
 
+import asyncio
 import logging
 from collections.abc import Iterable
 from datetime import datetime
@@ -22,6 +23,8 @@ from jobrelay.schemas.records import JobRow, TimelineEntry
 log = logging.getLogger(__name__)
 
 ADOPT = "adopt"
+SHARE_EVENTS_MIN = 400
+SHARES_MAX = 4
 ProviderId = tuple[str, str]
 Replay = Literal["report", "apply"]
 Seen = tuple[ProviderEvent, Observation]
@@ -45,7 +48,19 @@ class Outcome(Struct, frozen=True, gc=False):
 
 async def apply_events(ledger: Ledger, events: list[Seen], replay: Replay | None = None) -> list[Outcome | Exception]:
     """Apply events in order, live or replayed. An exception in the result is one that will always recur."""
-    return await isolating_bad_data(partial(_apply, ledger, replay), events) if events else []
+    if len(events) < 2 * SHARE_EVENTS_MIN:
+        return await isolating_bad_data(partial(_apply, ledger, replay), events) if events else []
+    # Side by side, so that PostgreSQL writes one share while we decide another. A provider job's events stay together.
+    count = min(SHARES_MAX, len(events) // SHARE_EVENTS_MIN)
+    places = [hash(seen.provider_job_id) % count for _, seen in events]
+    shares = [[event for event, place in zip(events, places, strict=True) if place == it] for it in range(count)]
+    writes = (isolating_bad_data(partial(_apply, ledger, replay), share) for share in shares)
+    outcomes = []
+    for result in await asyncio.gather(*writes, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        outcomes.append(iter(result))
+    return [next(outcomes[place]) for place in places]
 
 
 async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> list[Outcome | Exception]:
@@ -70,7 +85,7 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
                 log.exception("Cannot apply an event to %s", job_id)
                 outcomes.append(error)
         if unmatched and not dry_run:
-            await batch.transaction.run("park_events", events=as_json([_parked(*pair) for pair in unmatched]))
+            batch.transaction.run("park_events", events=as_json([_parked(*pair) for pair in unmatched]))
     for provider in {event.provider for event, _ in unmatched}:
         ledger.signals.emit(task_topic(ADOPT, provider))
     return outcomes

@@ -46,7 +46,7 @@ class Handover:
                 if count and taker.rate:
                     grant = await take_tokens(batch.transaction, taker.rate, count)
                     count, is_probe = grant.count, grant.is_probe
-                claims += await lease_tasks(batch, job_ids[:count], queue[0], batch.new_inputs, is_probe)
+                claims += lease_tasks(batch, job_ids[:count], queue[0], batch.new_inputs, is_probe)
 
     def finish(self, *, committed: bool) -> None:
         """Where the commit's outcome is unknown, the leases run out as a dead worker's do."""

@@ -24,7 +24,7 @@ async def create_key(database: Database, tenant: str, role: KeyRole) -> tuple[st
         )
     key_id, key = new_id("key"), f"jr_{secrets.token_hex(32)}"
     async with database.transaction() as transaction:
-        await transaction.run("add_key", key_id=key_id, sha256=_sha256(key), tenant=tenant, role=role)
+        transaction.run("add_key", key_id=key_id, sha256=_sha256(key), tenant=tenant, role=role)
     return key_id, key
 
 

@@ -72,11 +72,11 @@ async def claim_tasks(
             if len(inputs) < len(job_ids):
                 job_ids, wait_seconds = list(inputs), 0
         await batch.load(job_ids)
-        claims = await lease_tasks(batch, job_ids, kind, inputs, is_probe)
+        claims = lease_tasks(batch, job_ids, kind, inputs, is_probe)
     return Claims(claims, wait_seconds, not is_full and len(job_ids) == found)
 
 
 async def renew_leases(ledger: Ledger, claims: Collection[Claim], seconds: float) -> None:
     job_ids, lease_ids = [claim.job_id for claim in claims], [claim.lease_id for claim in claims]
     async with ledger.database.transaction() as transaction:
-        await transaction.run("renew_leases", job_ids=job_ids, lease_ids=lease_ids, seconds=float(seconds))
+        transaction.run("renew_leases", job_ids=job_ids, lease_ids=lease_ids, seconds=float(seconds))

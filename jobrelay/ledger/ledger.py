@@ -59,7 +59,7 @@ class Ledger:
                         return
                     if hand_over and self.takers:
                         await handover.lease(batch)
-                    await batch.write()
+                    batch.write()
             committed = True
         finally:
             handover.finish(committed=committed)

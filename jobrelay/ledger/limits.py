@@ -44,7 +44,7 @@ async def take_tokens(transaction: Transaction, rate: Rate, wanted: int) -> Gran
     bucket = {"provider": rate.provider, "calls": rate.calls}
     found = await transaction.rows("lock_rate_limit", **bucket)
     if not found:
-        await transaction.run("add_rate_limits", providers=[rate.provider])
+        transaction.run("add_rate_limits", providers=[rate.provider])
         return Grant(0, 0)
     ((tokens, elapsed, held_seconds, paused, now),) = found
     if paused:
@@ -61,7 +61,7 @@ async def take_tokens(transaction: Transaction, rate: Rate, wanted: int) -> Gran
     count = min(wanted, int(tokens), 1 if is_probe else wanted)
     if count:
         tokens -= count
-        await transaction.run("spend_tokens", tokens=tokens, counted_at=now, probe_seconds=PROBE_SECONDS, **bucket)
+        transaction.run("spend_tokens", tokens=tokens, counted_at=now, probe_seconds=PROBE_SECONDS, **bucket)
     return Grant(count, max(0, 1 - tokens) / rate.per_second, is_probe)
 
 

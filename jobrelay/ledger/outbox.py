@@ -64,7 +64,7 @@ async def next_batch(database: Database, holder: str, committed: Marker) -> Seal
             rows.sort()
             sealed = _chain(committed, rows) if rows else committed
         if Position(sealed, committed) != before:
-            await transaction.run(
+            transaction.run(
                 "move_publisher_position",
                 sealed=sealed.batch,
                 sealed_hash=sealed.hash,

@@ -38,7 +38,7 @@ async def record_gap(ledger: Ledger, partition: int, lost: range) -> bool:
     async with ledger.database.transaction() as transaction:
         if not await transaction.rows("record_gap", partition=partition, first=lost[0], last=lost[-1]):
             return False
-        await transaction.run("poll_every_job")
+        transaction.run("poll_every_job")
     for provider in ledger.settings.providers:
         ledger.signals.emit(task_topic("poll", provider))
     return True
@@ -56,8 +56,8 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
     beginnings = {job_id: replace(row, **blank) for job_id, row in latest.items()}
     async with ledger.batch() as batch:
         transaction, published = batch.transaction, as_json(list(latest.values()))
-        await transaction.run("displace_jobs", jobs=published)
-        await transaction.run("undo_unpublished_ends", jobs=published)
+        transaction.run("displace_jobs", jobs=published)
+        transaction.run("undo_unpublished_ends", jobs=published)
         new = {
             job_id
             for (job_id,) in await transaction.rows("insert_recovered_jobs", jobs=as_json(list(beginnings.values())))

@@ -16,6 +16,8 @@ GARBAGE = "garbage"
 
 NOTIFY_GAP_SECONDS = 0.02
 TOPICS_PER_NOTIFY = 100
+WANT_SECONDS = 5
+_WANT = "want:"
 
 
 def task_topic(kind: str, provider: str) -> str:
@@ -29,6 +31,8 @@ class Signals:
         self._sender = new_id("process")
         self._unsent: dict[str, float] = {}  # When each topic is due.
         self._has_unsent = Alarm()
+        self._asked_at: dict[str, float] = {}
+        self._wanted_until: dict[str, float] = {}
 
     def subscribe(self, topic: str, alarm: Alarm) -> None:
         self._alarms[topic].add(alarm)
@@ -36,18 +40,33 @@ class Signals:
     def unsubscribe(self, topic: str, alarm: Alarm) -> None:
         self._alarms[topic].discard(alarm)
 
+    def want(self, topic: str) -> None:
+        """Ask other processes to pass this topic on for a while."""
+        if time.monotonic() - self._asked_at.get(topic, -math.inf) > WANT_SECONDS / 2:
+            self._asked_at[topic] = time.monotonic()
+            self._pass_on(_WANT + topic, 0)
+
+    def emit_if_wanted(self, topic: str, after_seconds: float) -> None:
+        for alarm in self._alarms[topic]:
+            alarm.ring(after_seconds)
+        if time.monotonic() < self._wanted_until.get(topic, 0):
+            self._pass_on(topic, after_seconds)
+
     def emit(self, topic: str, after_seconds: float = 0, *, to_all: bool = False) -> None:
         """Call after the commit. Other processes hear of it only if no loop here will do the work."""
         for alarm in self._alarms[topic]:
             alarm.ring(after_seconds)
         if to_all or not self._alarms[topic]:
-            self._unsent[topic] = min(time.monotonic() + after_seconds, self._unsent.get(topic, math.inf))
-            self._has_unsent.ring(after_seconds)
+            self._pass_on(topic, after_seconds)
+
+    def _pass_on(self, topic: str, after_seconds: float) -> None:
+        self._unsent[topic] = min(time.monotonic() + after_seconds, self._unsent.get(topic, math.inf))
+        self._has_unsent.ring(after_seconds)
 
     async def run(self, stop: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as group:
             listening = group.create_task(despite_outages("The listener", self._listen))
-            await repeat("The notifier", self._notify, self._has_unsent, stop)
+            await repeat("The signaler", self._notify, self._has_unsent, stop)
             listening.cancel()
 
     async def _notify(self) -> float:
@@ -76,5 +95,9 @@ class Signals:
 
     def _ring(self, topics: list[str]) -> None:
         for topic in topics:
+            if topic.startswith(_WANT):
+                wanted = topic.removeprefix(_WANT)
+                self._wanted_until[wanted] = time.monotonic() + WANT_SECONDS
+                self._pass_on(wanted, 0)  # For whatever happened while the request was on its way.
             for alarm in self._alarms.get(topic, ()):
                 alarm.ring()

@@ -9,7 +9,6 @@ def _load() -> dict[str, str]:
     for path in files(__package__).joinpath("sql").iterdir():
         _, *parts = re.split(r"^-- name: (\w+)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
         for name, text in zip(parts[::2], parts[1::2], strict=True):
-            # Short, because psycopg parses a statement of over 4 KiB again on every call.
             statements[name] = " ".join(re.sub(r"^--.*", "", text, flags=re.MULTILINE).split())
     # `{name}` includes another statement.
     return {

@@ -20,6 +20,7 @@ JAVA_OPTIONS = (
     "-Xms256m",
     "-Xmx512m",
     "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",  # The optimizing compiler would take a core for minutes.
     "-XX:-UsePerfData",
     "-XX:+ExitOnOutOfMemoryError",
     "-Djava.net.preferIPv4Stack=true",
@@ -85,8 +86,8 @@ class LocalKafka(LocalServer):
     def _format(self, java: Command) -> None:
         draft = self.data_dir / "data.new"
         shutil.rmtree(draft, ignore_errors=True)
-        tool = ["-XX:TieredStopAtLevel=1", "kafka.tools.StorageTool"]
-        self._child.run([*java, *tool, "format", "-t", self.cluster_id, "-c", self._write_properties(draft.name)])
+        tool = ["kafka.tools.StorageTool", "format", "-t", self.cluster_id, "-c", self._write_properties(draft.name)]
+        self._child.run([*java, *tool])
         draft.rename(self.data_dir / "data")
 
     def _write_properties(self, logs: str) -> str:

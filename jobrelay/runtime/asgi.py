@@ -69,7 +69,9 @@ async def respond(
     content_type: bytes = b"application/json",
     headers: Sequence[tuple[bytes, bytes]] = (),
 ) -> None:
-    head = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
+    head = [(b"content-length", b"%d" % len(body)), *headers]
+    if body:
+        head.append((b"content-type", content_type))
     await send({"type": "http.response.start", "status": status, "headers": head})
     await send({"type": "http.response.body", "body": body})
 

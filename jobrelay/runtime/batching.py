@@ -9,10 +9,10 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# The gap grows with the square of the rate, and is longest from this many jobs a second on.
-BUSY_JOBS_PER_SECOND = 350
-GAP_SECONDS_MAX = 0.050
-CALLER_GAP_SECONDS = 0.015  # Where a caller holds a connection open for the answer.
+# The gap grows with the fourth power of the rate, and is longest from this many jobs a second on.
+BUSY_JOBS_PER_SECOND = 400
+GAP_SECONDS_MAX = 0.120
+CALLER_GAP_SECONDS = 0.050  # Where a caller holds a connection open for the answer.
 RATE_WINDOW_SECONDS = 0.5
 
 
@@ -26,7 +26,7 @@ class Pacer:
         self._started_at = self._counted_at = time.monotonic()
 
     async def wait(self) -> None:
-        gap = self._gap_seconds_max * min(1, self._items_per_second / self._busy_rate) ** 2
+        gap = self._gap_seconds_max * min(1, self._items_per_second / self._busy_rate) ** 4
         left = self._started_at + gap - time.monotonic()
         if left > 0.001:
             await asyncio.sleep(left)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from time import time
 from typing import NamedTuple
 
@@ -46,21 +47,28 @@ def retry_after_seconds(headers: httpx.Headers) -> float | None:
         return None
 
 
+@lru_cache(maxsize=1024)
+def _parse(url: str) -> tuple[httpx.URL, str]:
+    """Remembered, since parsing costs a fifth of a call. A create's URL recurs, and a file's is checked thrice."""
+    try:
+        parsed = httpx.URL(url)
+        if parsed.port is not None and not 0 < parsed.port < 65_536:
+            raise httpx.InvalidURL("port")
+        host = parsed.raw_host.decode()
+        host.encode("idna")  # The resolver raises for a label that is empty or too long.
+    except (httpx.InvalidURL, ValueError):
+        raise HostRefused("?", "is in a URL that is not valid") from None
+    return parsed, host
+
+
 class GuardedClient:
     def __init__(self, hosts: HostRules, timeout_seconds: float) -> None:
         self._hosts = hosts
         self._timeout_seconds = timeout_seconds
         self._transports: dict[bool, PooledTransport] = {}
 
-    def check(self, url: str | httpx.URL) -> httpx.URL:
-        try:
-            parsed = url if isinstance(url, httpx.URL) else httpx.URL(url)
-            if parsed.port is not None and not 0 < parsed.port < 65_536:
-                raise httpx.InvalidURL("port")
-            host = parsed.raw_host.decode()
-            host.encode("idna")  # The resolver raises for a label that is empty or too long.
-        except (httpx.InvalidURL, ValueError):
-            raise HostRefused("?", "is in a URL that is not valid") from None
+    def check(self, url: str) -> httpx.URL:
+        parsed, host = _parse(url)
         if parsed.scheme not in ("http", "https") or not self._hosts.allows(host):
             raise HostRefused(host, "is not an allowed host")
         return parsed
@@ -96,7 +104,7 @@ class GuardedClient:
         return bytes(body)
 
     @asynccontextmanager
-    async def download(self, url: str | httpx.URL, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
+    async def download(self, url: str, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
         """A GET that follows redirects. `headers` go to every hop, so they must hold no key."""
         target = self.check(url)
         for _ in range(REDIRECTS_MAX + 1):
@@ -108,7 +116,7 @@ class GuardedClient:
             finally:
                 await response.aclose()
             try:
-                target = self.check(target.join(response.headers["location"]))
+                target = self.check(str(target.join(response.headers["location"])))
             except (httpx.InvalidURL, ValueError):
                 raise CallFailed(f"{target.host}: it redirects to a URL that is not valid") from None
         raise CallFailed(f"{target.host}: more than {REDIRECTS_MAX} redirects")
@@ -131,7 +139,8 @@ class GuardedClient:
         if transport is None:
             transport = PooledTransport(public_only=public_only, silence_seconds=self._timeout_seconds)
             self._transports[public_only] = transport
-        request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, content=content)
+        # As a stream, httpx takes it as it is and works out no headers, which the transport does again.
+        request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, stream=httpx.ByteStream(content or b""))
         try:
             return await transport.handle_async_request(request)
         except PrivateAddress:

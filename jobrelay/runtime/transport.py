@@ -84,13 +84,13 @@ class PooledTransport(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
         # Built from httpx's parts, so the host that was checked is the host that is called.
-        target = URL.build(scheme=url.scheme, authority=url.netloc.decode(), encoded=True)
+        target = URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True)
         try:
             response = await self._session.request(
                 request.method,
-                URL(f"{target}{url.raw_path.decode()}", encoded=True),
+                target,
                 headers=request.headers.multi_items(),
-                data=request.content or None,
+                data=b"".join(request.stream) or None,  # type: ignore[arg-type]
                 allow_redirects=False,
             )
         except (aiohttp.ClientError, OSError) as error:

@@ -1,5 +1,6 @@
 """Who is calling, and what they may see."""
 
+import asyncio
 import time
 
 from jobrelay.ledger import keys
@@ -14,7 +15,8 @@ REMEMBER_SECONDS = 1
 class Authenticator:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._recent: dict[str, ApiKey] = {}
+        # Lookups, not their results, so that callers who come while one is under way share it.
+        self._recent: dict[str, asyncio.Task[ApiKey | None]] = {}
         self._forget_at = 0.0
 
     async def caller(self, authorization: str | None) -> ApiKey:
@@ -24,10 +26,13 @@ class Authenticator:
         if time.monotonic() >= self._forget_at:
             self._recent, self._forget_at = {}, time.monotonic() + REMEMBER_SECONDS
         recent = self._recent
-        caller = recent.get(key) or await keys.find_key(self._database, key.strip())
+        lookup = recent.get(key)
+        if lookup is None:
+            lookup = recent[key] = asyncio.create_task(keys.find_key(self._database, key.strip()))
+        caller = lookup.result() if lookup.done() else await asyncio.shield(lookup)
         if caller is None:
+            recent.pop(key, None)
             raise Refusal(401, "key_invalid", "This API key is unknown or revoked.")
-        recent[key] = caller
         return caller
 
 

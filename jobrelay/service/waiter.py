@@ -46,6 +46,7 @@ class Waiter:
     async def _release_ended(self) -> float:
         if not self._waiting:
             return IDLE_SECONDS
+        self._ledger.signals.want(JOB_MOVED)
         await self._pacer.wait()
         self._pacer.count(len(self._waiting))
         self._release(await reads.job_progress(self._ledger.database, list(self._waiting)))

@@ -1,6 +1,7 @@
 """A store in a directory. Paths are plain strings, as `pathlib` would cost more than a small put's writes."""
 
 import hashlib
+import itertools
 import os
 import secrets
 import sys
@@ -25,6 +26,7 @@ class DirectoryStore(ThreadedStore):
         super().__init__()
         self._root = os.path.abspath(root)
         self._unfinished = f"{self._root}/{UNFINISHED}"
+        self._draft_numbers = itertools.count(secrets.randbits(96))  # From where no other process counts.
 
     def _prepare(self) -> None:
         _sync_folders(_make_folders(self._unfinished))
@@ -36,7 +38,7 @@ class DirectoryStore(ThreadedStore):
             raise Unavailable(f"The storage directory {self._root} is not writable.")
 
     def _upload(self, key: str, content_type: str) -> "_FileUpload":
-        draft = f"{self._unfinished}/{_draft_prefix(os.path.dirname(key))}{secrets.token_hex(8)}"
+        draft = f"{self._unfinished}/{_draft_prefix(os.path.dirname(key))}{next(self._draft_numbers):x}"
         return _FileUpload(draft, f"{self._root}/{key}")
 
     def _read(self, key: str, start: int, length: int | None) -> Generator[bytes]:

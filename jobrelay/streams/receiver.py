@@ -17,7 +17,6 @@ from jobrelay.streams.intake import Intake, new_event
 log = logging.getLogger(__name__)
 
 PATH = "/webhooks/"
-_ACCEPTED = b'{"status":"accepted"}'
 
 
 class Receiver:
@@ -62,15 +61,18 @@ class Receiver:
             if isinstance(problem, NotJson):
                 raise Refusal(400, "body_malformed", f"The body is signed, but malformed. {problem}") from None
             return 202, orjson.dumps({"status": "kept", "detail": f"The body moves no job. {problem}"})
-        self._compare_echo(event, record)
+        self._compare_echo(event, record, token)
         await self._intake.publish(event, record)
-        return 200, _ACCEPTED
+        return 200, b""  # A body would cost a second packet.
 
-    def _compare_echo(self, event: ProviderEvent, record: Record) -> None:
+    def _compare_echo(self, event: ProviderEvent, record: Record, url_token: str) -> None:
         """The signature does not cover the URL that a webhook came to. It does cover the URL in the body."""
         if record.webhook_url is None:
             return
         token = token_in(record.webhook_url)
+        if token == url_token:
+            event.echoed = True
+            return
         named = self._tokens.read(event.provider, token) if token else None
         if event.job_id and named != (event.job_id, event.attempt):
             raise Refusal(401, "url_mismatch", "The signed body was meant for another webhook URL.")

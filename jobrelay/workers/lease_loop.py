@@ -41,7 +41,7 @@ class LeaseLoop:
         *,
         lease_seconds: float,
         rate: Rate | None = None,
-        concurrency: int = 128,
+        concurrency: int = 512,
         lane_concurrency: int | None = None,
     ) -> None:
         self.name = f"{kind} ({provider})"

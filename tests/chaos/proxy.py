@@ -15,7 +15,8 @@ def is_kafka_commit(data):
 
 
 def is_postgres_commit(data):
-    return data.startswith(b"Q") and data.endswith(b"COMMIT\0")
+    """It binds the prepared statement of that name."""
+    return b"\0commit_" in data
 
 
 class Proxy:

@@ -39,7 +39,7 @@ CREATE TABLE jobs (
     finished_at      timestamptz,
     callback_url     text,
     erased_at        timestamptz,
-    CONSTRAINT one_job_per_key UNIQUE (tenant, key_kind, request_key),
+    CONSTRAINT one_job_per_key UNIQUE (request_key, tenant, key_kind),
     CONSTRAINT state_fits_finish_time CHECK (
         state = ANY (CASE WHEN finished_at IS NULL THEN '{creating,queued,running}'::text[]
                           ELSE '{completed,failed,canceled}'::text[] END)),
@@ -54,10 +54,11 @@ CREATE TABLE jobs (
 ) WITH (fillfactor = 70);
 
 CREATE INDEX jobs_by_tenant ON jobs (tenant, job_id);
+CREATE INDEX jobs_by_provider ON jobs (provider, job_id);
 -- Completed jobs are most of the table, so the primary key finds them as fast.
 CREATE INDEX jobs_by_state ON jobs (state, job_id) WHERE state <> 'completed';
 CREATE INDEX jobs_by_age ON jobs (finished_at) WHERE finished_at IS NOT NULL AND erased_at IS NULL;
-CREATE INDEX jobs_by_source ON jobs (tenant, source_id, action, source_version, job_id)
+CREATE INDEX jobs_by_source ON jobs (source_id, tenant, action, source_version, job_id)
     WHERE source_id IS NOT NULL;
 CREATE INDEX jobs_of_highest_version ON jobs (tenant, source_id, action)
     WHERE source_id IS NOT NULL AND NOT superseded;

@@ -5,8 +5,7 @@ WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(state)s::text IS NULL OR state = %(state)s)
   AND (%(provider)s::text IS NULL OR provider = %(provider)s)
   AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
-  AND (%(request_key)s::text IS NULL
-       OR key_kind IN ('caller', 'source', 'retry', 'correction', 'adopted') AND request_key = %(request_key)s)
+  AND (%(request_key)s::text IS NULL OR request_key = %(request_key)s)
   AND (%(provider_job_id)s::text IS NULL OR job_id = ANY(ARRAY(
        SELECT job_id FROM operations WHERE kind = 'create' AND NOT borrowed AND resource_id = %(provider_job_id)s)))
   AND (%(before)s::text IS NULL OR job_id < %(before)s)

@@ -1,11 +1,16 @@
 -- name: begin
+BEGIN
+
+-- name: commit
+COMMIT
+
+-- name: set_up_transaction
 -- Write paths reach a few rows by key. Their plans are made once, perhaps while a table is still
 -- empty, so scans are ruled out. A paused worker's locks end before its lease does.
-BEGIN;
 SELECT now(), set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
        set_config('enable_mergejoin', 'off', true), set_config('enable_bitmapscan', 'off', true),
        set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true),
-       set_config('idle_in_transaction_session_timeout', '{idle_ms}', true)
+       set_config('idle_in_transaction_session_timeout', %(idle_ms)s, true)
 
 -- name: notify
 SELECT pg_notify('jobrelay', %(topics)s)
