@@ -16,6 +16,7 @@ from jobrelay.schemas.events import Completion, Transition
 from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.settings import KafkaSettings
 from jobrelay.schemas.states import RANK, State, is_end
+from jobrelay.schemas.text import clean_message
 from jobrelay.schemas.views import Job
 from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.storage.base import ObjectMissing, Store
@@ -124,7 +125,9 @@ def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
 
 async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evidence:
     def read(stream: str, shape: type[Any]) -> Iterator[Any]:
-        return (msgspec.json.decode(it.value() or b"", type=shape) for it in read_topics(kafka, [topic(kafka, stream)]))
+        for record in read_topics(kafka, [topic(kafka, stream)]):
+            with suppress(msgspec.DecodeError):  # One that should have been an event is then missed.
+                yield msgspec.json.decode(record.value() or b"", type=shape)
 
     def read_log() -> list[tuple[str, Observation]]:
         return [(it.source, it.observation) for it in read(EVENTS, ProviderEvent) if it.observation]
@@ -137,7 +140,7 @@ async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evide
                     end_sources[it.job.provider_job_id] = it.source
 
     # Before the log is read, so that the log must have them all.
-    acknowledged = Counter((job, status) for job, status, answer in sim.deliveries if answer == 200)
+    acknowledged = Counter((job, clean_message(status)) for job, status, answer in sim.deliveries if answer == 200)
     states: defaultdict[str, list[State]] = defaultdict(list)
     end_sources: dict[str, str] = {}
     completions = await asyncio.to_thread(lambda: [event.data for event in read(COMPLETIONS, Completion)])

@@ -171,6 +171,9 @@ async def test_a_gap_in_the_log_raises_an_alarm_and_polls_the_open_jobs(idle_rel
     await asyncio.gather(*map(asyncio.wrap_future, expiry.values()))
 
     await relay.start(["processor"])
-    assert {job.state for job in await relay.assert_promises(jobs)} == {"completed"}
+    jobs = await relay.all_ended(jobs)
+    await relay.completions(len(jobs))
+    assert {job.state for job in jobs} == {"completed"}
+    assert list(await relay.breaches(jobs, settle_seconds=0)) == ["P2"]
     assert "Gap in the log" in caplog.text
     assert await relay.sql("SELECT sum(last_offset - first_offset + 1) FROM log_gaps") == [(20,)]
