@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Collection, Coroutine
@@ -80,6 +81,9 @@ class Process:
         # What exists now lives for good, and young objects die by their counts: collections would be waste.
         gc.freeze()
         gc.set_threshold(COLLECTION_THRESHOLD)
+        # The usual soft limit of 1,024 open files is below what our own limits allow in flight.
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         on_ready()
         await supervise(loops, stop)
 

@@ -1,5 +1,6 @@
 """Copies a latched output's files, with no transaction open, and reports what to commit."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 from jobrelay.adapters.base import Adapter, Record
@@ -16,6 +17,8 @@ from jobrelay.storage.base import ObjectMissing, read_whole
 
 # A link that its provider still lists may just not be served yet. These tries span about half a minute.
 LISTED_BUT_GONE_TRIES = 6
+# An output too big for an event is held in memory whole, with any files inside it.
+BIG_OUTPUTS_AT_ONCE = 4
 
 
 class Finalizer:
@@ -30,9 +33,17 @@ class Finalizer:
         self._adapter = adapter
         self._writer = writer
         self._read_status = read_status
+        self._big_outputs = asyncio.Semaphore(BIG_OUTPUTS_AT_ONCE)
 
     async def finalize(self, claim: Claim) -> Report:
         """Raises where the fault may be ours or may pass, so that the copy is tried again."""
+        latch = claim.job.row.latch
+        if latch and latch.payload_key:
+            async with self._big_outputs:
+                return await self._finalize(claim)
+        return await self._finalize(claim)
+
+    async def _finalize(self, claim: Claim) -> Report:
         row, task = claim.job.row, claim.job.task("copy")
         if row.latch is None or row.provider_job_id is None or task is None:
             raise RuntimeError(f"{row.job_id} has a copy task and no latched end")

@@ -22,7 +22,7 @@ from jobrelay.schemas.text import clean_message
 log = logging.getLogger(__name__)
 
 SLOW_SECONDS = 2
-SLOW_FACTOR = 8
+ACTIVE_MAX = 1024  # Slow ones included.
 # Every job passes through these two, so they are worth a shortcut.
 HANDED_OVER: tuple[TaskKind, ...] = ("submit", "copy")
 
@@ -127,7 +127,7 @@ class LeaseLoop:
             return 0
         slow_before = time.monotonic() - SLOW_SECONDS
         recent = sum(since > slow_before for _, since in self._active.values())
-        return min(self._concurrency - recent, self._concurrency * SLOW_FACTOR - len(self._active)) - self._reserved
+        return min(self._concurrency - recent, ACTIVE_MAX - len(self._active)) - self._reserved
 
     def _lanes(self) -> Lanes | None:
         if self._lane_concurrency is None:
