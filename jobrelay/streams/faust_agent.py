@@ -6,6 +6,7 @@ ever skipped: a batch is retried until it is written, or the consumer starts aga
 """
 
 import asyncio
+import logging
 import tempfile
 import time
 from collections import deque
@@ -40,6 +41,10 @@ class _DaemonThread(WorkerThread):
     def start(self) -> None:
         self.daemon = True
         super().start()
+
+    def run(self) -> None:
+        with suppress(asyncio.CancelledError):  # aiokafka lets it out when it is closed while a broker is away.
+            super().run()
 
 
 ServiceThread.Worker = _DaemonThread
@@ -89,6 +94,7 @@ class _RunConsumer(Consumer):
     Faust spends four tasks and several turns of the event loop on an event, and bounds its buffer by count alone.
     """
 
+    logger = logging.getLogger("faust.consumer")  # Or its narration would pass for ours.
     backlog: _Backlog
 
     async def _wait_next_records(self, timeout: float) -> Any:
