@@ -47,17 +47,19 @@ class Signals:
             self._pass_on(_WANT + topic, 0)
 
     def emit_if_wanted(self, topic: str, after_seconds: float) -> None:
-        for alarm in self._alarms[topic]:
-            alarm.ring(after_seconds)
+        self._ring_here(topic, after_seconds)
         if time.monotonic() < self._wanted_until.get(topic, 0):
             self._pass_on(topic, after_seconds)
 
     def emit(self, topic: str, after_seconds: float = 0, *, to_all: bool = False) -> None:
         """Call after the commit. Other processes hear of it only if no loop here will do the work."""
-        for alarm in self._alarms[topic]:
-            alarm.ring(after_seconds)
+        self._ring_here(topic, after_seconds)
         if to_all or not self._alarms[topic]:
             self._pass_on(topic, after_seconds)
+
+    def _ring_here(self, topic: str, after_seconds: float) -> None:
+        for alarm in self._alarms.get(topic, ()):
+            alarm.ring(after_seconds)
 
     def _pass_on(self, topic: str, after_seconds: float) -> None:
         self._unsent[topic] = min(time.monotonic() + after_seconds, self._unsent.get(topic, math.inf))
@@ -99,5 +101,4 @@ class Signals:
                 wanted = topic.removeprefix(_WANT)
                 self._wanted_until[wanted] = time.monotonic() + WANT_SECONDS
                 self._pass_on(wanted, 0)  # For whatever happened while the request was on its way.
-            for alarm in self._alarms.get(topic, ()):
-                alarm.ring()
+            self._ring_here(topic, 0)
