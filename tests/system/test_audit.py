@@ -42,6 +42,12 @@ async def test_each_broken_promise_is_listed_by_job(relay):
     jobs = await relay.assert_promises(await relay.submit_many(7))
     missing, changed, strayed, repeated, unannounced, paid_twice, _ = jobs
     forgotten = await relay.held()
+
+    # The audit excuses a job while its events are in the outbox, where the last batch stays for a moment.
+    async def outbox_is_empty():
+        return not await relay.sql("SELECT id FROM outbox")
+
+    await eventually(outbox_is_empty)
     await relay.stop_all()
     store = relay.folder / "store"
     (store / missing.output_assets[0].key).unlink()
@@ -52,6 +58,7 @@ async def test_each_broken_promise_is_listed_by_job(relay):
     producer.produce(event.topic(), event.value(), event.key(), headers=event.headers())
     producer.produce(event.topic(), event.value(), b"job_of_nobody", headers=event.headers())
     assert producer.flush(30) == 0
+    producer.close()
     await relay.sql("UPDATE jobs SET state = 'canceled' WHERE job_id = %s", unannounced.job_id)
     await relay.sql(
         "INSERT INTO operations VALUES (%s, 'create', 2, 'replicate', 'accepted', 'other', now(), NULL, '[]', false)",
