@@ -14,11 +14,11 @@ from typing import Any, Self, TypeVar
 import uvloop
 
 from jobrelay.adapters.registry import open_adapters
-from jobrelay.api.app import create_app
 from jobrelay.api.server import Front, listen, serve_http
+from jobrelay.cli.crew import Crew
+from jobrelay.cli.interfaces import caller_interfaces
 from jobrelay.cli.roles import ROLES
 from jobrelay.finalizer.copying import FileWriter
-from jobrelay.finalizer.finalizer import Finalizer
 from jobrelay.kafka.topics import check_topics
 from jobrelay.ledger import outbox
 from jobrelay.ledger.ledger import Ledger
@@ -28,18 +28,12 @@ from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.settings import Settings
 from jobrelay.service.services import Services
 from jobrelay.storage.open import open_store
-from jobrelay.streams.adopter import adopt_parked
 from jobrelay.streams.intake import Intake
 from jobrelay.streams.processor import Processor
 from jobrelay.streams.publisher import Publisher, check_marker
 from jobrelay.streams.receiver import Receiver
 from jobrelay.workers.account import Account
-from jobrelay.workers.lease_loop import LeaseLoop
-from jobrelay.workers.lookup import Lookup
-from jobrelay.workers.notifier import CALLS_PER_HOST, Notifier
-from jobrelay.workers.poller import Poller
-from jobrelay.workers.submitter import Submitter
-from jobrelay.workers.sweeper import Housekeeper, sweep
+from jobrelay.workers.sweeper import Housekeeper
 
 log = logging.getLogger(__name__)
 
@@ -126,9 +120,11 @@ class Process:
         if intake and "receiver" in roles:
             webhooks = Receiver(settings, self._adapters, intake)
             loops["signing secrets"] = self._fetch_signing_secrets
+        services = Services(settings, self.ledger, self._writer, self._accounts)
+        if roles & {"api", "submitter"}:
+            loops["waiter"] = services.waiter.run
         if "api" in roles:
-            services = Services(settings, self.ledger, self._writer, self._accounts)
-            api, loops["waiter"] = create_app(services), services.waiter.run
+            api = caller_interfaces(services)
         loops["http"] = partial(serve_http, Front(api, webhooks, self._readiness, settings.limits), listener)
         if "processor" in roles:
             loops["processor"] = self._processor()
@@ -138,38 +134,9 @@ class Process:
             loops["marker check"] = self._watch_marker
         if "sweeper" in roles:
             loops["retention"] = self._after_marker(Housekeeper(self.ledger, self.store).run)
-        notifier = Notifier(settings, self.ledger.database)
-        self._cleanup.push_async_callback(notifier.close)
-        for account in self._accounts.values():
-            loops |= self._account_loops(account, intake, notifier)
-        return loops
-
-    def _account_loops(self, account: Account, intake: Intake | None, notifier: Notifier) -> dict[str, Loop]:
-        settings, roles, ledger = self.settings, self._roles, self.ledger
-        lease_loop = partial(LeaseLoop, ledger, account.name, lease_seconds=settings.timing.lease_seconds)
-        loops: dict[str, Loop] = {}
-        if "submitter" in roles:
-            submitter, lookup = (
-                Submitter(settings, account, ledger.database),
-                Lookup(settings, account, ledger.database),
-            )
-            loops["submit"] = self._after_marker(lease_loop("submit", submitter.create, rate=account.creates).run)
-            loops["cancel"] = lease_loop("cancel", submitter.cancel, rate=account.reads).run
-            loops["lookup"] = lease_loop("lookup", lookup.look_up).run
-            loops["deadline"] = lease_loop("deadline", None).run
-        if intake and "poller" in roles:
-            loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
-        if "finalizer" in roles:
-            loops["copy"] = lease_loop(
-                "copy", Finalizer(settings, account.adapter, self._writer, account.read).finalize
-            ).run
-        if "notifier" in roles:
-            loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
-        if "sweeper" in roles:
-            loops["sweep"] = self._after_marker(lease_loop("sweep", partial(sweep, self.store), concurrency=32).run)
-        if "processor" in roles:
-            loops["adopt"] = partial(adopt_parked, ledger, account.name, account.adapter.account.adopt_into)
-        return {f"{name} ({account.name})": loop for name, loop in loops.items()}
+        crew = Crew(services, self.ledger, self._writer, intake, self._after_marker)
+        self._cleanup.push_async_callback(crew.close)
+        return loops | crew.loops(roles, self._accounts.values())
 
     def _processor(self) -> Loop:
         # Faust takes a third of a second to import, which other roles need not pay.

@@ -31,13 +31,16 @@ def unavailable(error: KafkaException | KafkaError) -> Unavailable:
     return Unavailable(f"Kafka is unavailable: {cause.str()}")
 
 
-def completion_topic(settings: Settings, tenant: str) -> str:
-    own = settings.tenants.get(tenant)
-    return (own and own.completions_topic) or topic(settings.kafka, COMPLETIONS)
+def completion_topic(settings: Settings, tenant: str, route: str | None = None) -> str:
+    """A tenant's own topic wins over a route's, which other tenants' subscribers may read."""
+    owners = (settings.tenants.get(tenant), settings.routes.get(route or ""))
+    own = (owner.completions_topic for owner in owners if owner and owner.completions_topic)
+    return next(own, None) or topic(settings.kafka, COMPLETIONS)
 
 
 def completion_topics(settings: Settings) -> list[str]:
-    return sorted({completion_topic(settings, tenant) for tenant in ("", *settings.tenants)})
+    of_routes = {completion_topic(settings, "", route) for route in settings.routes}
+    return sorted({completion_topic(settings, tenant) for tenant in ("", *settings.tenants)} | of_routes)
 
 
 def copies_expire_at(kafka: KafkaSettings, written_at: datetime) -> datetime:

@@ -52,7 +52,11 @@ class TransactionalWriter:
                     "content-type": _CONTENT_TYPES[event.stream],
                 }
                 is_completion = event.stream == COMPLETIONS
-                name = completion_topic(self._settings, event.tenant) if is_completion else topic(kafka, event.stream)
+                name = (
+                    completion_topic(self._settings, event.tenant, event.route)
+                    if is_completion
+                    else topic(kafka, event.stream)
+                )
                 producer.produce(name, event.value, event.job_id, headers=headers)  # type: ignore[arg-type]
             producer.produce(topic(kafka, MARKERS), msgspec.json.encode(marker), b"marker", partition=0)
             producer.commit_transaction(CALL_SECONDS)

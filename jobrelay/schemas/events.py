@@ -56,6 +56,7 @@ class Outgoing(Struct, array_like=True, gc=False):
     tenant: str
     type: str
     value: bytes
+    route: str | None = None
 
 
 def transition_event(

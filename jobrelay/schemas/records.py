@@ -70,6 +70,9 @@ class JobRow(Struct, kw_only=True, gc=False):
     finished_at: datetime | None = None
     callback_url: str | None = None
     erased_at: datetime | None = None
+    route: str | None = None
+    shadow_of: str | None = None
+    traceparent: str | None = None
 
 
 class Lead(Struct, frozen=True):

@@ -21,6 +21,7 @@ from jobrelay.workers.notifier import CallbackSecrets
 class Services:
     def __init__(self, settings: Settings, ledger: Ledger, writer: FileWriter, accounts: Mapping[str, Account]) -> None:
         self.settings = settings
+        self.ledger = ledger
         self.authenticator = Authenticator(ledger.database)
         self.waiter = Waiter(ledger)
         self.providers = Providers(ledger, accounts)

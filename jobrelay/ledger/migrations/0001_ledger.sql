@@ -39,6 +39,9 @@ CREATE TABLE jobs (
     finished_at      timestamptz,
     callback_url     text,
     erased_at        timestamptz,
+    route            text COLLATE "C",
+    shadow_of        text COLLATE "C",
+    traceparent      text,
     CONSTRAINT one_job_per_key UNIQUE (request_key, tenant, key_kind),
     CONSTRAINT state_fits_finish_time CHECK (
         state = ANY (CASE WHEN finished_at IS NULL THEN '{creating,queued,running}'::text[]

@@ -1,0 +1,72 @@
+"""The loops that each provider account needs, by role."""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+
+from jobrelay.finalizer.copying import FileWriter
+from jobrelay.finalizer.finalizer import Finalizer
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.runtime.loops import Loop
+from jobrelay.service.services import Services
+from jobrelay.streams.adopter import adopt_parked
+from jobrelay.streams.intake import Intake
+from jobrelay.workers.account import Account
+from jobrelay.workers.lease_loop import LeaseLoop
+from jobrelay.workers.lookup import Lookup
+from jobrelay.workers.notifier import CALLS_PER_HOST, Notifier
+from jobrelay.workers.poller import Poller
+from jobrelay.workers.submitter import Submitter
+from jobrelay.workers.sweeper import sweep
+
+
+class Crew:
+    def __init__(
+        self,
+        services: Services,
+        ledger: Ledger,
+        writer: FileWriter,
+        intake: Intake | None,
+        after_marker: Callable[[Loop], Loop],
+    ) -> None:
+        self._services = services
+        self._ledger = ledger
+        self._writer = writer
+        self._intake = intake
+        self._after_marker = after_marker
+        self._notifier = Notifier(ledger.settings, ledger.database)
+
+    def loops(self, roles: Collection[str], accounts: Iterable[Account]) -> dict[str, Loop]:
+        return {name: loop for account in accounts for name, loop in self._account_loops(roles, account).items()}
+
+    async def close(self) -> None:
+        await self._notifier.close()
+
+    def _account_loops(self, roles: Collection[str], account: Account) -> dict[str, Loop]:
+        ledger, intake, notifier = self._ledger, self._intake, self._notifier
+        settings = ledger.settings
+        lease_loop = partial(LeaseLoop, ledger, account.name, lease_seconds=settings.timing.lease_seconds)
+        loops: dict[str, Loop] = {}
+        if "submitter" in roles:
+            submitter, lookup = (
+                Submitter(settings, account, ledger.database),
+                Lookup(settings, account, ledger.database),
+            )
+            loops["submit"] = self._after_marker(lease_loop("submit", submitter.create, rate=account.creates).run)
+            loops["cancel"] = lease_loop("cancel", submitter.cancel, rate=account.reads).run
+            loops["lookup"] = lease_loop("lookup", lookup.look_up).run
+            loops["deadline"] = lease_loop("deadline", None).run
+        if intake and "poller" in roles:
+            loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
+        if "finalizer" in roles:
+            loops["copy"] = lease_loop(
+                "copy", Finalizer(settings, account.adapter, self._writer, account.read).finalize
+            ).run
+        if "notifier" in roles:
+            loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
+        if "sweeper" in roles:
+            loops["sweep"] = self._after_marker(
+                lease_loop("sweep", partial(sweep, self._writer.store), concurrency=32).run
+            )
+        if "processor" in roles:
+            loops["adopt"] = partial(adopt_parked, ledger, account.name, account.adapter.account.adopt_into)
+        return {f"{name} ({account.name})": loop for name, loop in loops.items()}
