@@ -1,0 +1,65 @@
+"""How far the processor group is behind the provider events."""
+
+import time
+from contextlib import closing
+
+from confluent_kafka import Consumer, KafkaException, TopicPartition
+
+from jobrelay.kafka.clients import open_reader
+from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic, unavailable
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.schemas.vitals import ConsumerLag
+
+
+class _Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._at = time.monotonic() + seconds
+
+    def left(self) -> float:
+        if (seconds := self._at - time.monotonic()) < 0.001:
+            raise Unavailable(f"Kafka is unavailable: no answer in {self._seconds:g} seconds")
+        return seconds
+
+
+def processor_lag(kafka: KafkaSettings, seconds: float) -> ConsumerLag:
+    """Blocks, for `seconds` at most. It neither joins the group nor commits for it."""
+    deadline = _Deadline(seconds)
+    try:
+        with closing(open_reader(kafka, committed=False, group=topic(kafka, PROCESSOR_GROUP))) as reader:
+            behind = _unread(reader, topic(kafka, EVENTS), deadline)
+            age = _oldest_age(reader, [start for start, _ in behind], deadline) if behind else 0
+    except KafkaException as error:
+        raise unavailable(error) from None
+    return ConsumerLag(sum(count for _, count in behind), age)
+
+
+def _unread(reader: Consumer, name: str, deadline: _Deadline) -> list[tuple[TopicPartition, int]]:
+    """For each partition that has unread records: where they start, and how many there are."""
+    found = reader.list_topics(name, timeout=deadline.left()).topics[name]
+    if found.error:
+        raise unavailable(found.error)
+    behind = []
+    for place in reader.committed([TopicPartition(name, it) for it in found.partitions], timeout=deadline.left()):
+        offsets = reader.get_watermark_offsets(place, timeout=deadline.left())
+        if offsets is None:
+            raise Unavailable(f"Kafka is unavailable: it did not say where {name} ends")
+        start, end = max(place.offset, offsets[0]), offsets[1]
+        if start < end:
+            behind.append((TopicPartition(name, place.partition, start), end - start))
+    return behind
+
+
+def _oldest_age(reader: Consumer, starts: list[TopicPartition], deadline: _Deadline) -> float:
+    """A count alone cannot tell a busy second from a processor that stopped on a quiet day."""
+    waiting = {start.partition: start for start in starts}
+    oldest = now = time.time()
+    reader.assign(starts)
+    while waiting:
+        message = reader.poll(deadline.left())
+        if message is not None and (start := waiting.pop(message.partition() or 0, None)):
+            reader.pause([start])
+            if not message.error():
+                oldest = min(oldest, message.timestamp()[1] / 1000)
+    return now - oldest
