@@ -1,25 +1,32 @@
 """Routes under /_sim, for a caller in another process: what was billed, and which faults to inject."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import msgspec
 from aiohttp import web
 
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.sim.courier import Courier
 from jobrelay.sim.dice import Dice
-from jobrelay.sim.png import Png
+from jobrelay.sim.files import File
+from jobrelay.sim.job import Job
 from jobrelay.sim.server import json_response
 
 # A bill's fields, and the files of its job.
-Bill = tuple[dict[str, object], list[Png]]
+Bill = tuple[dict[str, object], list[File]]
 
 
-def control_routes(dice: Dice, bills: Callable[[], list[Bill]]) -> list[web.RouteDef]:
+def control_routes(dice: Dice, courier: Courier, jobs: Mapping[str, Job]) -> list[web.RouteDef]:
+    def bill(job: Job) -> Bill:
+        fields = {"id": job.id, "input": job.input, "status": job.status, "webhook": job.webhook}
+        return {**fields, "terminal_webhook_at": courier.first_terminal_at.get(job.id)}, job.files(job.status)
+
     async def report(request: web.Request) -> web.Response:
         injected = dict(dice.injected)
+        bills = [bill(job) for job in jobs.values()]
         # Hashing gigabytes takes seconds, during which the simulator must keep answering.
-        return json_response({"bills": await asyncio.to_thread(_with_hashes, bills()), "faults": injected})
+        return json_response({"bills": await asyncio.to_thread(_with_hashes, bills), "faults": injected})
 
     async def change_faults(request: web.Request) -> web.Response:
         try:

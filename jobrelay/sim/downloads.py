@@ -8,16 +8,17 @@ from aiohttp import web
 
 from jobrelay.sim.dice import Dice
 from jobrelay.sim.faults import HANG_UP
-from jobrelay.sim.png import BLOCK_BYTES, Png
+from jobrelay.sim.files import File
+from jobrelay.sim.png import BLOCK_BYTES
 from jobrelay.sim.server import hang_up
 
 
-async def serve_file(request: web.Request, file: Png, dice: Dice, occasion: str) -> web.StreamResponse:
+async def serve_file(request: web.Request, file: File, dice: Dice, occasion: str) -> web.StreamResponse:
     failure = dice.next_failure("download")
     if failure or (failure is None and dice.strikes("file_5xx", occasion)):
         return web.Response(status=failure or 503, text="The file cannot be served.")
 
-    headers = {"Content-Type": "image/png", "ETag": f'"{file.name}"'}
+    headers = {"Content-Type": file.content_type, "ETag": f'"{file.name}"'}
     status, start, stop = 200, 0, file.size
     if dice.faults.range_requests:
         headers["Accept-Ranges"] = "bytes"

@@ -10,7 +10,7 @@ from jobrelay.schemas.errors import JobrelayError
 
 Chance = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
-CallKind = Literal["create", "read", "list", "cancel", "download"]
+CallKind = Literal["create", "read", "list", "cancel", "download", "stream", "result", "keys", "upload"]
 
 # In `fail_next`: act on the call, then close the connection.
 HANG_UP = 0
@@ -28,6 +28,8 @@ class Faults(msgspec.Struct, kw_only=True):
     retry_after_seconds: Seconds = 1
     retry_after_header: bool = False
     hanging_cancel: Chance = 0
+    slow_cancel: bool = False
+    finish_before_cancel: bool = False
 
     duplicate_webhook: Chance = 0
     missing_webhook: Chance = 0
@@ -36,6 +38,7 @@ class Faults(msgspec.Struct, kw_only=True):
     reordered_webhook: Chance = 0
     invalid_webhook: Chance = 0
     repeat_terminal_webhook: bool = False
+    progress_webhook_seconds: Seconds = 0.5
 
     truncated_file: Chance = 0
     file_5xx: Chance = 0
@@ -44,6 +47,7 @@ class Faults(msgspec.Struct, kw_only=True):
     range_requests: bool = True
 
     account_status: Literal[401, 402, 403] | None = None
+    missing_models: tuple[str, ...] = ()
     creates_per_second: Annotated[float, msgspec.Meta(gt=0)] | None = None
     create_burst: Annotated[int, msgspec.Meta(ge=1)] = 1
     fail_next: dict[CallKind, list[Annotated[int, msgspec.Meta(ge=0, le=599)]]] = msgspec.field(default_factory=dict)
@@ -54,6 +58,11 @@ class Faults(msgspec.Struct, kw_only=True):
     list_has_input: bool = True
     list_delay_seconds: Seconds = 0
     cancel_finished_status: Annotated[int, msgspec.Meta(ge=200, le=499)] = 200
+    silent_ends: tuple[str, ...] = ()
+    retry_keeps_timestamp: bool = False
+
+    # Replicate
+    iterator_versions: bool = False
 
     def update(self, changes: Mapping[str, object]) -> None:
         """Check values that come from outside, then apply all of them or none."""

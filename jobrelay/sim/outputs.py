@@ -1,19 +1,26 @@
 """The shapes in which models return their results."""
 
-import base64
 from collections.abc import Callable
 
 import msgspec
 
-from jobrelay.sim.png import Png
-from jobrelay.sim.script import Script
+from jobrelay.sim.files import as_base64, as_data_uri
+from jobrelay.sim.job import Job
 
 TOKENS = ("A", " simulated", " answer", ".", "")
 
 
-def build_output(script: Script, files: list[Png], url_of: Callable[[int], str]) -> object:
+def build_output(job: Job, status: str, url_of: Callable[[int], str]) -> object:
+    script = job.script
+    if not job.has_output(status):
+        if script.tokens:
+            return script.tokens[: job.steps] or None
+        return TOKENS[:2] if status == "processing" and script.shape == "tokens" else None
     if script.output is not msgspec.UNSET:
         return script.output
+    if script.tokens:
+        return script.tokens
+    files = job.files(status)
     urls = [url_of(index) for index in range(len(files))]
     match script.shape:
         case "list" | None:
@@ -25,7 +32,9 @@ def build_output(script: Script, files: list[Png], url_of: Callable[[int], str])
         case "nested":
             return [{"image": url, "caption": f"Image {index}"} for index, url in enumerate(urls)]
         case "data_uri":
-            return [f"data:image/png;base64,{base64.b64encode(file.read()).decode()}" for file in files]
+            return [as_data_uri(file) for file in files]
+        case "base64":
+            return [as_base64(file) for file in files]
         case "text":
             return "".join(TOKENS)
         case "tokens":

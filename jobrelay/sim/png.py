@@ -53,6 +53,10 @@ class Png(NamedTuple):
     name: str
     size: int
 
+    @property
+    def content_type(self) -> str:
+        return "image/png"
+
     def pieces(self, start: int, stop: int) -> Iterator[bytes]:
         """The bytes from `start` up to `stop`, about a block at a time."""
         while start < stop:

@@ -1,13 +1,15 @@
 """What a job's input may ask of the simulator, under the key "sim"."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from jobrelay.sim.faults import Seconds
 from jobrelay.sim.png import PNG_BYTES_MIN
+from jobrelay.sim.refusal import convert
 
-Shape = Literal["file", "list", "object", "nested", "text", "tokens", "data_uri", "none"]
+Shape = Literal["file", "list", "object", "nested", "text", "tokens", "data_uri", "base64", "none"]
 
 
 class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -23,6 +25,9 @@ class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     logs_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**30)] = 380
     reject: str | None = None
     webhook_before_reply: bool = False
+    tokens: tuple[str, ...] = ()
+    metrics: dict[str, float] = {}
+    extra: dict[str, Any] = {}
 
     @property
     def names_output(self) -> bool:
@@ -30,9 +35,13 @@ class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def file_count(self) -> int:
-        if self.output is not msgspec.UNSET or self.shape in ("text", "tokens", "none"):
+        if self.output is not msgspec.UNSET or self.tokens or self.shape in ("text", "tokens", "none"):
             return 0
         return 1 if self.files is None or self.shape == "file" else self.files
 
 
 UNSCRIPTED = Script()
+
+
+def script_of(input: Mapping[str, object]) -> Script:
+    return convert(input["sim"], Script, "input.sim") if "sim" in input else UNSCRIPTED

@@ -5,6 +5,9 @@ import hmac
 import random
 import time
 
+WEBHOOK_SECRET = "whsec_" + base64.b64encode(b"simulated-webhook-secret").decode()
+STRANGERS_SECRET = "whsec_" + base64.b64encode(b"someone-elses-secret").decode()
+
 
 def new_message_id() -> str:
     return f"msg_{random.getrandbits(96):024x}"
@@ -18,7 +21,6 @@ class Signer:
         seconds = int(time.time() if timestamp is None else timestamp)
         signature = hmac.digest(self._key, f"{message_id}.{seconds}.".encode() + body, "sha256")
         return {
-            "content-type": "application/json",
             "webhook-id": message_id,
             "webhook-timestamp": str(seconds),
             "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",

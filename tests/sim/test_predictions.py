@@ -85,7 +85,7 @@ async def test_a_bad_create_is_refused_and_not_billed(sim, caller, body, headers
 
 async def test_unknown_things_and_broken_json(caller):
     assert (await caller.get("/predictions/unknown")).json()["status"] == 404
-    assert (await caller.get("/trainings")).json()["status"] == 404
+    assert (await caller.get("/collections")).json()["status"] == 404
     assert (await caller.post("/predictions", content=b'{"input"')).json()["status"] == 400
     assert (await caller.get("/predictions?cursor=*")).json()["status"] == 422
 

@@ -2,20 +2,19 @@
 
 import base64
 from bisect import bisect_left
-from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from operator import attrgetter
 from urllib.parse import urlencode
 
+from jobrelay.sim.refusal import invalid, moment_of
 from jobrelay.sim.replicate.prediction import Prediction
-from jobrelay.sim.replicate.problems import invalid
-from jobrelay.sim.replicate.views import Views
 
 PAGE_SIZE = 100
 
 
 def list_page(
-    oldest_first: list[Prediction], query: Mapping[str, str], views: Views, delay_seconds: float
+    oldest_first: list[Prediction], query: Mapping[str, str], url: str, view: Callable[[Prediction], object]
 ) -> dict[str, object]:
     """A cursor counts from the oldest prediction, so new ones do not shift the pages."""
 
@@ -24,28 +23,20 @@ def list_page(
 
     def link(position: int) -> str:
         cursor = base64.urlsafe_b64encode(position.to_bytes(6)).decode()
-        return f"{views.origin}/v1/predictions?{urlencode({**query, 'cursor': cursor})}"
+        return f"{url}?{urlencode({**query, 'cursor': cursor})}"
 
-    low, high = 0, count_before(datetime.now(UTC) - timedelta(seconds=delay_seconds))
+    low, high = 0, len(oldest_first)
     if "created_after" in query:
-        low = count_before(_moment(query, "created_after"))
+        low = count_before(moment_of(query, "created_after"))
     if "created_before" in query:
-        high = min(high, count_before(_moment(query, "created_before")))
+        high = min(high, count_before(moment_of(query, "created_before")))
     stop = min(high, _position(query["cursor"])) if "cursor" in query else high
     start = max(low, stop - PAGE_SIZE)
     return {
         "next": link(start) if start > low else None,
         "previous": link(stop + PAGE_SIZE) if stop < high else None,
-        "results": [views.listed(prediction) for prediction in reversed(oldest_first[start:stop])],
+        "results": [view(prediction) for prediction in reversed(oldest_first[start:stop])],
     }
-
-
-def _moment(query: Mapping[str, str], name: str) -> datetime:
-    try:
-        moment = datetime.fromisoformat(query[name])
-    except ValueError:
-        raise invalid(name, f"{name}: Not an ISO 8601 time") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def _position(cursor: str) -> int:

@@ -6,10 +6,11 @@ from datetime import timedelta
 from typing import Any, Literal
 
 import msgspec
+from aiohttp import web
 
-from jobrelay.sim.replicate.prediction import Target
-from jobrelay.sim.replicate.problems import Problem, invalid, invalid_version
-from jobrelay.sim.script import UNSCRIPTED, Script
+from jobrelay.sim.refusal import Refusal, decode, invalid
+from jobrelay.sim.replicate.prediction import DEFAULT_EVENTS, Prediction
+from jobrelay.sim.script import script_of
 
 WAIT_SECONDS_MAX = 60
 CANCEL_AFTER_MIN = timedelta(seconds=5)
@@ -27,45 +28,52 @@ class CreateBody(msgspec.Struct):
     version: str | None = None
     webhook: str | None = None
     webhook_events_filter: tuple[Literal["start", "output", "logs", "completed"], ...] | None = None
+    stream: bool = False
+    destination: str | None = None
 
 
-# msgspec, because orjson reads an integer beyond 64 bits as a float.
-_BODY = msgspec.json.Decoder(CreateBody)
+def parse_prediction(raw: bytes, request: web.Request) -> Prediction:
+    body = decode(raw, CreateBody)
+    route = request.match_info
+    if not route:
+        named = _VERSION.fullmatch(body.version or "")
+        if not named:
+            raise Refusal(422, "The specified version does not exist (or perhaps you don't have permission to use it?)")
+        prediction = _record(body, named["model"] or "simulated/model", named["id"] or named["bare_id"] or "hidden")
+    elif body.version is not None:
+        raise invalid("version", "version: Not allowed on this route")
+    elif route["route"] == "deployments":
+        prediction = _record(body, "simulated/model", "dp-simulated")
+        prediction.deployment = f"{route['owner']}/{route['name']}"
+    else:
+        prediction = _record(body, f"{route['owner']}/{route['name']}", "hidden")
+    prediction.streams = body.stream or bool(prediction.script.tokens)
+    if cancel_after := parse_cancel_after(request.headers.get("Cancel-After")):
+        prediction.deadline = prediction.created_at + cancel_after
+    return prediction
 
 
-def parse_body(raw: bytes) -> CreateBody:
-    try:
-        body = _BODY.decode(raw)
-    except msgspec.ValidationError as error:
-        raise invalid("body", str(error)) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Problem(400, "Bad Request", f"The body cannot be read: {error}") from None
+def parse_training(raw: bytes, route: Mapping[str, str]) -> Prediction:
+    body = decode(raw, CreateBody)
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", body.destination or ""):
+        raise invalid("destination", "destination: Required, as owner/name")
+    training = _record(body, f"{route['owner']}/{route['name']}", route["version"])
+    training.destination = body.destination
+    return training
+
+
+def _record(body: CreateBody, model: str, version: str) -> Prediction:
     if body.webhook is not None and not _WEBHOOK.fullmatch(body.webhook):
         raise invalid("webhook", "webhook: Not a valid HTTPS URL")
-    return body
-
-
-def parse_script(body: CreateBody) -> Script:
-    if "sim" not in body.input:
-        return UNSCRIPTED
-    try:
-        return msgspec.convert(body.input["sim"], Script)
-    except msgspec.ValidationError as error:
-        raise invalid("input.sim", f"input.sim: {error}") from None
-
-
-def parse_target(route: Mapping[str, str], version: str | None) -> Target:
-    if not route:
-        named = _VERSION.fullmatch(version or "")
-        if not named:
-            raise invalid_version()
-        return Target(named["model"] or "simulated/model", named["id"] or named["bare_id"] or "hidden")
-    if version is not None:
-        raise invalid("version", "version: Not allowed on this route")
-    name = f"{route['owner']}/{route['name']}"
-    if route["collection"] == "deployments":
-        return Target("simulated/model", "dp-simulated", deployment=name)
-    return Target(name, "hidden")
+    return Prediction(
+        model=model,
+        version=version,
+        input=body.input,
+        script=script_of(body.input),
+        webhook=body.webhook,
+        webhook_events_filter=body.webhook_events_filter,
+        events=DEFAULT_EVENTS if body.webhook_events_filter is None else body.webhook_events_filter,
+    )
 
 
 def parse_wait(prefer: str | None) -> int | None:

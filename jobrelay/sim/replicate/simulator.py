@@ -1,120 +1,139 @@
-"""Puts the simulator together, and lets a test in the same process steer and inspect it."""
+"""Replicate's routes."""
 
-import asyncio
-import base64
-from contextlib import AsyncExitStack
-from typing import Self
+import hashlib
+from typing import Any
 
-from jobrelay.schemas.errors import JobrelayError
-from jobrelay.sim.control import Bill, control_routes
-from jobrelay.sim.courier import Courier
-from jobrelay.sim.dice import Dice
-from jobrelay.sim.faults import Faults
-from jobrelay.sim.replicate.creates import Creates
-from jobrelay.sim.replicate.lifecycle import Lifecycle
-from jobrelay.sim.replicate.lookups import Lookups
-from jobrelay.sim.replicate.prediction import Prediction
-from jobrelay.sim.replicate.routes import replicate_routes
-from jobrelay.sim.replicate.views import Views
-from jobrelay.sim.replicate.webhooks import Webhooks
-from jobrelay.sim.schedule import Schedule
-from jobrelay.sim.server import Call, listening
-from jobrelay.sim.signing import Signer, new_message_id
+from aiohttp import web
 
-API_KEY = "simulated-api-key"
-WEBHOOK_SECRET = "whsec_" + base64.b64encode(b"simulated-webhook-secret").decode()
+from jobrelay.sim.job import OPEN
+from jobrelay.sim.refusal import Refusal
+from jobrelay.sim.replicate import parsing, views
+from jobrelay.sim.replicate.listing import list_page
+from jobrelay.sim.replicate.prediction import TERMINAL, Prediction
+from jobrelay.sim.replicate.problems import problem
+from jobrelay.sim.replicate.stream import stream
+from jobrelay.sim.server import json_response
+from jobrelay.sim.simulator import Simulator
+from jobrelay.sim.traits import Traits
+
+VERSION = f"/v1/models/{{owner}}/{{name}}/versions/{{version:{parsing.VERSION_ID}}}"
+COLLECTION = "/v1/{collection:predictions|trainings}"
 
 
-class ReplicateSim:
-    """Serves on loopback for the length of an `async with` block."""
-
-    def __init__(
-        self,
-        faults: Faults | None = None,
-        seed: int = 0,
-        port: int = 0,
-        run_seconds: float = 0.05,
-        api_key: str = API_KEY,
-        webhook_secret: str = WEBHOOK_SECRET,
-    ) -> None:
-        self.api_key = api_key
-        self.webhook_secret = webhook_secret
-        self.predictions: dict[str, Prediction] = {}
-        self.calls: list[Call] = []
-        self._port = port
-        self._run_seconds = run_seconds
-        self._dice = Dice(faults or Faults(), seed)
-        self._signer = Signer(webhook_secret)
-        self.injected = self._dice.injected
+class ReplicateSim(Simulator[Prediction]):
+    kind = "replicate"
+    model = "acme/painter"
+    base_path = "/v1"
+    ends = TERMINAL
+    traits = Traits(has_webhooks=True, signs_webhooks=True, can_cancel=True, lost_create_found_by=("webhook", "input"))
 
     @property
-    def faults(self) -> Faults:
-        return self._dice.faults
+    def predictions(self) -> dict[str, Prediction]:
+        return self.jobs
 
-    async def __aenter__(self) -> Self:
-        async with AsyncExitStack() as stack:
-            schedule = Schedule()
-            views = Views(self.faults)
-            self._courier = Courier(self._dice, schedule, self._signer.headers)
-            stack.push_async_callback(self._courier.close)
-            stack.push_async_callback(schedule.close)
-            self._webhooks = Webhooks(self._courier, self._dice, views)
-            self._lifecycle = Lifecycle(self.faults, schedule, self._webhooks, self._run_seconds)
-            creates = Creates(self.predictions, self._dice, self._lifecycle, views)
-            lookups = Lookups(self.predictions, self._dice, self._lifecycle, views)
-            routes = replicate_routes(creates, lookups, self.calls, self.api_key, self.webhook_secret)
-            routes += control_routes(self._dice, self._itemized_bills)
-            self.url = views.origin = await stack.enter_async_context(listening(routes, self._port))
-            self.base_url = f"{self.url}/v1"
-            self.bills = creates.bills
-            self.deliveries = self._courier.deliveries
-            self._stack = stack.pop_all()
-        return self
+    def account(self) -> dict[str, Any]:
+        return super().account() | {"webhook_secret": self.webhook_secret}
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self._stack.aclose()
-
-    async def finish(self, id: str | None = None, status: str | None = None, webhook: bool = True) -> None:
-        """End one prediction or all held ones, by default as scripted, and wait for the first deliveries."""
-        if id is None:
-            chosen = [prediction for prediction in self.predictions.values() if prediction.script.hold]
-        else:
-            chosen = [self.predictions[id]]
-        attempts = []
-        for prediction in chosen:
-            attempts += self._lifecycle.end(prediction, status or prediction.script.status, webhook)
-        if attempts:
-            await asyncio.wait(attempts)
-
-    async def send_webhook(
-        self, id: str, /, status: str | None = None, url: str | None = None, **field_overrides: object
-    ) -> int | None:
-        """Deliver once, past the filter and the faults. The prediction itself does not change."""
-        prediction = self.predictions[id]
-        url = url or prediction.webhook
-        if url is None:
-            raise JobrelayError(f"Prediction {id} has no webhook, so send_webhook needs a url.")
-        message = self._webhooks.message(prediction, url, status or prediction.status, field_overrides)
-        return await self._courier.attempt(message)
-
-    def expire(self, id: str) -> None:
-        """Remove a prediction's input, output, logs and files, as Replicate does after an hour."""
-        self._lifecycle.expire(self.predictions[id])
-
-    def webhook_headers(self, body: bytes, timestamp: float | None = None) -> dict[str, str]:
-        return self._signer.headers(new_message_id(), body, timestamp)
-
-    def _itemized_bills(self) -> list[Bill]:
+    def routes(self) -> list[web.RouteDef]:
         return [
-            (
-                {
-                    "id": prediction.id,
-                    "input": prediction.input,
-                    "status": prediction.status,
-                    "webhook": prediction.webhook,
-                    "terminal_webhook_at": self._courier.first_terminal_at.get(prediction.id),
-                },
-                prediction.files(prediction.status),
-            )
-            for prediction in self.predictions.values()
+            self.route("POST", "/v1/predictions", self._create, "create"),
+            self.route("POST", "/v1/{route:models|deployments}/{owner}/{name}/predictions", self._create, "create"),
+            self.route("POST", VERSION + "/trainings", self._train, "create"),
+            self.route("GET", COLLECTION, self._list, "list"),
+            self.route("GET", COLLECTION + "/{id}", self._read, "read"),
+            self.route("POST", COLLECTION + "/{id}/cancel", self._cancel, "cancel"),
+            self.route("GET", "/v1/streams/{id}", self._stream, "stream", public=True),
+            self.route("GET", VERSION, self._version),
+            self.route("GET", "/v1/account", _account),
+            self.route("GET", "/v1/webhooks/default/secret", self._secret),
+            self.route("*", "/v1/{unknown:.*}", _not_found),
         ]
+
+    def authorized(self, request: web.Request) -> bool:
+        return super().authorized(request) or request.headers.get("Authorization") == f"Token {self.api_key}"
+
+    def refuse(self, refusal: Refusal) -> web.Response:
+        return problem(refusal, wait_in_body=not self.faults.retry_after_header)
+
+    def view(self, job: Prediction, status: str, with_webhook: bool | None = None) -> dict[str, object]:
+        view = views.created(job, self.url, self.faults.echo_webhook if with_webhook is None else with_webhook)
+        return view | views.run(job, status, self.output(job, status))
+
+    def output(self, job: Prediction, status: str) -> object:
+        if job.destination and status == "succeeded" and not job.script.names_output:
+            version = hashlib.sha256(job.id.encode()).hexdigest()
+            return {"version": f"{job.destination}:{version}", "weights": self.file_url(job, 0)}
+        return super().output(job, status)
+
+    async def _create(self, request: web.Request) -> web.Response:
+        prediction = parsing.parse_prediction(await request.read(), request)
+        wait_seconds = parsing.parse_wait(request.headers.get("Prefer"))
+        await self.desk.create(prediction)
+        if not wait_seconds:
+            return self._created(prediction, prediction.script.immediate)
+        await self.lifecycle.wait(prediction, wait_seconds)
+        response = self._created(prediction, may_show_end=True)
+        response.headers["Preference-Applied"] = f"wait={wait_seconds}"
+        return response
+
+    async def _train(self, request: web.Request) -> web.Response:
+        training = parsing.parse_training(await request.read(), request.match_info)
+        if training.destination in self.faults.missing_models:
+            raise Refusal(404, "The specified training destination does not exist")
+        return self._created(await self.desk.create(training), training.script.immediate)
+
+    def _created(self, job: Prediction, may_show_end: bool) -> web.Response:
+        # A wait that runs out reads `starting`, even if the model is running.
+        if may_show_end and job.status not in OPEN:
+            return json_response(self.show(job), 201)
+        return json_response(views.created(job, self.url, self.faults.echo_webhook), 201)
+
+    async def _read(self, request: web.Request) -> web.Response:
+        return json_response(self.show(self.desk.read(self._find(request))))
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        return json_response(self.show(await self.desk.cancel_or_refuse(self._find(request))))
+
+    async def _list(self, request: web.Request) -> web.Response:
+        jobs = [job for job in self.desk.listed() if job.collection == request.match_info["collection"]]
+        return json_response(list_page(jobs, request.query, self.url + request.path, self._list_item))
+
+    def _list_item(self, job: Prediction) -> dict[str, object]:
+        view = self.view(job, job.status, self.faults.list_has_webhook)
+        if not self.faults.list_has_input:
+            del view["input"]
+        return view
+
+    def _find(self, request: web.Request) -> Prediction:
+        job = self.desk.find(request.match_info["id"])
+        if job.collection != request.match_info["collection"]:
+            raise Refusal(404)
+        return job
+
+    async def _stream(self, request: web.Request) -> web.StreamResponse:
+        self.desk.admit("stream")
+        return await stream(request, self.desk.find(request.match_info["id"]), self.lifecycle)
+
+    async def _version(self, request: web.Request) -> web.Response:
+        route = request.match_info
+        if f"{route['owner']}/{route['name']}" in self.faults.missing_models:
+            raise Refusal(404)
+        output: dict[str, object] = {"type": "array", "items": {"type": "string"}, "title": "Output"}
+        if self.faults.iterator_versions:
+            output["x-cog-array-type"] = "iterator"
+        schema = {"components": {"schemas": {"Input": {"type": "object", "title": "Input"}, "Output": output}}}
+        return json_response(
+            {"id": route["version"], "created_at": "2025-01-01T00:00:00Z", "cog_version": "0.16.0"}
+            | {"openapi_schema": schema}
+        )
+
+    async def _secret(self, request: web.Request) -> web.Response:
+        return json_response({"key": self.webhook_secret})
+
+
+async def _account(request: web.Request) -> web.Response:
+    return json_response({"type": "user", "username": "simulated", "name": "Simulated account"})
+
+
+async def _not_found(request: web.Request) -> web.Response:
+    raise Refusal(404)

@@ -1,0 +1,130 @@
+"""What every provider's routes do behind their own wording: create, read, list, cancel and download, under faults."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+from typing import Any, Generic
+
+import msgspec
+from aiohttp import web
+
+from jobrelay.sim.dice import Dice
+from jobrelay.sim.downloads import serve_file
+from jobrelay.sim.faults import HANG_UP, CallKind
+from jobrelay.sim.job import J
+from jobrelay.sim.lifecycle import Lifecycle
+from jobrelay.sim.limiter import CreateLimiter
+from jobrelay.sim.refusal import Refusal, invalid
+from jobrelay.sim.server import NoReply
+
+
+class Desk(Generic[J]):
+    def __init__(self, dice: Dice, lifecycle: Lifecycle[J]) -> None:
+        self.jobs: dict[str, J] = {}
+        self.bills: list[tuple[str, dict[str, Any]]] = []
+        self._dice = dice
+        self._faults = dice.faults
+        self._lifecycle = lifecycle
+        self._limiter = CreateLimiter(dice.faults)
+
+    async def create(self, job: J) -> J:
+        async with self.writing(job.input) as job.occasion:
+            if job.script.reject is not None:
+                raise invalid("input", job.script.reject)
+            self.jobs[job.id] = job
+            self.bills.append((job.id, job.input))
+            await self._lifecycle.launch(job)
+        return job
+
+    @asynccontextmanager
+    async def writing(self, content: object) -> AsyncIterator[str]:
+        """A fault before the block is a refusal. One after it leaves the caller in doubt."""
+        lose_reply = self.fail_next("create")
+        # Before the occasion is counted, since how often these refuse depends on timing.
+        self._check_account()
+        occasion = self._dice.occasion(msgspec.json.encode(content, order="sorted"))
+        if self._dice.strikes("create_429", occasion):
+            raise self._failure(429)
+        if self._dice.strikes("create_5xx", occasion):
+            raise Refusal(503)
+        yield occasion
+        if self._dice.strikes("slow_create", occasion):
+            await asyncio.sleep(self._faults.slow_seconds)
+        if lose_reply or self._dice.strikes("lost_create_reply", occasion):
+            raise NoReply
+        if self._dice.strikes("create_5xx_after", occasion):
+            raise Refusal(502)
+
+    def find(self, id: str) -> J:
+        if id not in self.jobs:
+            raise Refusal(404)
+        return self.jobs[id]
+
+    def read(self, job: J, kind: CallKind = "read") -> J:
+        job.reads += 1
+        self.admit(kind)
+        occasion = f"{job.occasion}/{job.reads}"
+        if self._dice.strikes("read_429", occasion):
+            raise self._failure(429)
+        if self._dice.strikes("read_5xx", occasion):
+            raise Refusal(503)
+        return job
+
+    def listed(self) -> list[J]:
+        """The jobs that a listing shows by now, oldest first."""
+        self.admit("list")
+        newest = datetime.now(UTC) - timedelta(seconds=self._faults.list_delay_seconds)
+        return [job for job in self.jobs.values() if job.created_at <= newest]
+
+    async def cancel(self, job: J) -> bool:
+        """Return whether the cancel came before the job's end."""
+        job.cancels += 1
+        lose_reply = self.fail_next("cancel")
+        if self._dice.strikes("hanging_cancel", f"{job.occasion}/{job.cancels}"):
+            await self._dice.until_lifted("hanging_cancel")
+        if self._faults.finish_before_cancel:
+            self._lifecycle.end(job, job.script.status)
+        job.cancel_requested = True
+        in_time = not job.ended
+        if not (self._faults.slow_cancel and job.status == "processing"):
+            self._lifecycle.end(job, "canceled")
+        if lose_reply:
+            raise NoReply
+        return in_time
+
+    async def cancel_or_refuse(self, job: J) -> J:
+        """For a provider whose answer to a late cancel is not documented."""
+        if not await self.cancel(job) and self._faults.cancel_finished_status != 200:
+            raise Refusal(self._faults.cancel_finished_status, "The job has already ended.")
+        return job
+
+    async def download(self, request: web.Request, job: J, index: int) -> web.StreamResponse:
+        job.downloads += 1
+        if job.data_removed or index >= job.file_count:
+            raise Refusal(404)
+        return await serve_file(request, job.file(index), self._dice, f"{job.occasion}/{job.downloads}")
+
+    def admit(self, kind: CallKind) -> None:
+        """Apply `fail_next` to a call that changes nothing."""
+        if self.fail_next(kind):
+            raise NoReply
+
+    def fail_next(self, kind: CallKind) -> bool:
+        """Raise the next scripted failure, if any. Return whether it is to lose the reply instead."""
+        status = self._dice.next_failure(kind)
+        if status:
+            raise self._failure(status)
+        return status == HANG_UP
+
+    def _failure(self, status: int) -> Refusal:
+        return Refusal(status, retry_after=self._faults.retry_after_seconds if status == 429 else None)
+
+    def _check_account(self) -> None:
+        if self._faults.account_status:
+            self._dice.injected["account_status"] += 1
+            raise Refusal(self._faults.account_status)
+        if seconds := self._limiter.take():
+            self._dice.injected["creates_per_second"] += 1
+            raise Refusal(429, retry_after=math.ceil(seconds))

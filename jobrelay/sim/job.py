@@ -1,0 +1,76 @@
+"""A simulator's record of one job. Its status is in neutral words, which each provider's views translate."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from jobrelay.sim.files import File
+from jobrelay.sim.png import Png
+from jobrelay.sim.script import Script
+
+OPEN = ("starting", "processing")
+OUTCOMES = ("succeeded", "failed", "canceled")
+LOG_LINE = "Simulated step done. "
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Job:
+    # Not drawn from the seed: a restarted simulator must not reuse ids that its client has stored.
+    id: str = field(default_factory=lambda: str(uuid4()))
+    # What its faults are drawn from. Unlike the id, it is the same in every run.
+    occasion: str = ""
+    model: str
+    input: dict[str, Any]
+    script: Script
+    webhook: str | None = None
+    events: tuple[str, ...] = ("completed",)
+    status: str = "starting"
+    created_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    started_at: datetime | None = None
+    completed_at: datetime | None = None
+    deadline: datetime | None = None
+    data_removed: bool = False
+    cancel_requested: bool = False
+    steps: int = 0
+    reads: int = 0
+    cancels: int = 0
+    downloads: int = 0
+
+    @property
+    def ended(self) -> bool:
+        return self.completed_at is not None
+
+    @property
+    def logs(self) -> str:
+        size = self.script.logs_bytes
+        steps = "".join(f"\nToken {number + 1}" for number in range(self.steps))
+        return (LOG_LINE * (size // len(LOG_LINE) + 1))[:size] + steps
+
+    @property
+    def seconds_run(self) -> float:
+        return ((self.completed_at or datetime.now(UTC)) - (self.started_at or self.created_at)).total_seconds()
+
+    @property
+    def file_count(self) -> int:
+        return self.script.file_count
+
+    def on_end(self) -> None:
+        """For a job whose end changes something else at the provider."""
+
+    def has_output(self, status: str) -> bool:
+        """A job that is scripted to end badly leaves an output only if its script names one."""
+        return status == "succeeded" or (status == self.script.status and self.script.names_output)
+
+    def file(self, index: int) -> File:
+        return Png(f"{self.id}-{index}", self.script.file_bytes)
+
+    def files(self, status: str) -> list[File]:
+        return [self.file(index) for index in range(self.file_count if self.has_output(status) else 0)]
+
+    @property
+    def file_sha256s(self) -> list[str]:
+        return [file.sha256() for file in self.files(self.status)]
+
+
+J = TypeVar("J", bound=Job)

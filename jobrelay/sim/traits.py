@@ -1,0 +1,25 @@
+"""What a provider can do, so that one test suite knows what to ask of each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# webhook: a delivery leads to the job. input: a listing shows its time and input.
+# reference: a listing shows a mark that the caller gave it. own_id: the caller chose its id.
+Trace = Literal["webhook", "input", "reference", "own_id"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    has_webhooks: bool = False
+    signs_webhooks: bool = False
+    # They go to the simulator's `webhook_url`, since a create cannot name one.
+    account_webhooks: bool = False
+    # They name a job and no more, so the receiver has to read it.
+    thin_webhooks: bool = False
+    can_read: bool = True
+    can_cancel: bool = False
+    # A cancel that comes after the end deletes the job and its files.
+    cancel_deletes: bool = False
+    # An unscripted job's files are in its result, with no download.
+    inline_files: bool = False
+    lost_create_found_by: tuple[Trace, ...] = ()
