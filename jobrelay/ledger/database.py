@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import AsyncConnection
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import PipelineStatus, TransactionStatus
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
@@ -71,7 +70,8 @@ def _connection_options(settings: Settings) -> dict[str, Any]:
         given = conninfo_to_dict(settings.database.url.get_secret_value())
     except psycopg.ProgrammingError:
         raise SettingsError("database.url must look like postgresql://user:password@host:5432/name.") from None
-    return _CONNECTION_DEFAULTS | given | {"autocommit": True, "client_encoding": "UTF8"}
+    # psycopg would prepare a statement that recurs, which fails behind a pooler.
+    return _CONNECTION_DEFAULTS | given | {"autocommit": True, "client_encoding": "UTF8", "prepare_threshold": None}
 
 
 class _Borrower:
@@ -150,13 +150,9 @@ class Database:
             timeout=WAIT_SECONDS,
             # Give up soon and start again on demand: the pool's own backoff grows to minutes.
             reconnect_timeout=1,
-            configure=self._configure,
+            configure=PipelineConnection.set_up,
             open=False,
         )
-
-    @staticmethod
-    async def _configure(connection: AsyncConnection) -> None:
-        await connection.execute("SET TIME ZONE 'UTC'")
 
     async def open(self) -> None:
         """Does not wait for the server: the receiver must start without it."""
@@ -165,10 +161,10 @@ class Database:
     async def close(self) -> None:
         await self._pool.close(timeout=1)
 
-    async def connect(self) -> AsyncConnection:
+    async def connect(self) -> PipelineConnection:
         """A connection outside the pool."""
         with translated_errors():
-            return await AsyncConnection.connect(**self._options)
+            return await PipelineConnection.connect(**self._options)
 
     async def rows(self, statement: str, /, **values: Any) -> list[Row]:
         """One idempotent statement on its own, planned for its values."""

@@ -8,7 +8,9 @@ from jobrelay.ledger.database import Database, translated_errors
 from jobrelay.ledger.statements import SQL
 from jobrelay.schemas.errors import JobrelayError
 
-MIGRATIONS = {int(path.name[:4]): path for path in files(__package__).joinpath("migrations").iterdir()}
+_FILES = list(files(__package__).joinpath("migrations").iterdir())
+MIGRATIONS = {int(path.name[:4]): path for path in _FILES}
+assert len(MIGRATIONS) == len(_FILES), "Two files in ledger/migrations have the same number."
 
 
 async def _last_applied(connection: AsyncConnection) -> int:
@@ -24,6 +26,8 @@ async def migrate(database: Database) -> list[str]:
     """Apply what is missing, all or nothing, and return its names. Safe to run from several places at once."""
     with translated_errors():
         async with await database.connect() as connection, connection.transaction():
+            # At a stricter default level, whoever waited for the lock would not see what its holder applied.
+            await connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
             await connection.execute(SQL["lock_migrations"])
             last = await _last_applied(connection)
             missing = sorted(number for number in MIGRATIONS if number > last)

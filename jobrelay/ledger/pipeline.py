@@ -33,6 +33,13 @@ def _numbered(statement: str) -> tuple[bytes, list[str], list[PyFormat]]:
 
 
 class PipelineConnection(AsyncConnection[TupleRow]):
+    behind_pooler = False
+
+    async def set_up(self) -> None:
+        """A pooler makes up the process id that it greets a client with, since no one server process is theirs."""
+        ((server_pid, _),) = await (await self.execute(SQL["set_up_session"])).fetchall()
+        self.behind_pooler = server_pid != self.pgconn.backend_pid
+
     @cached_property
     def _statement_names(self) -> dict[_Prepared, bytes]:
         return {}
@@ -54,6 +61,10 @@ class PipelineConnection(AsyncConnection[TupleRow]):
         preparing: list[_Prepared | None] = []  # For each result to come: what it prepares, if anything.
         fresh: dict[_Prepared, bytes] = {}
         for key, text, parameters, wire_formats in dumped:
+            if self.behind_pooler:  # The next transaction may get a server connection that lacks our names.
+                self.pgconn.send_query_params(text, parameters, key[1], wire_formats, Format.BINARY)
+                preparing.append(None)
+                continue
             if key not in known and key not in fresh:
                 fresh[key] = f"{key[0]}_{hash(key[1]):x}".encode()
                 self.pgconn.send_prepare(fresh[key], text, key[1])

@@ -1,14 +1,22 @@
-"""Wake-ups between loops, in this process and in others. They only save time: every loop also polls."""
+"""Wake-ups between loops, in this process and in others. They only save time: every loop also polls.
+
+Between processes they travel by NOTIFY. A pooler does not deliver that, so behind one they are counted in a table.
+"""
 
 import asyncio
+import logging
 import math
 import time
 from collections import defaultdict
 from contextlib import suppress
+from typing import NoReturn
 
 from jobrelay.ledger.database import Database, translated_errors
+from jobrelay.ledger.pipeline import PipelineConnection
 from jobrelay.runtime.loops import Alarm, despite_outages, repeat
 from jobrelay.schemas.names import new_id
+
+log = logging.getLogger(__name__)
 
 OUTBOX = "outbox"
 JOB_MOVED = "moved"
@@ -17,7 +25,9 @@ GARBAGE = "garbage"
 NOTIFY_GAP_SECONDS = 0.02
 TOPICS_PER_NOTIFY = 100
 WANT_SECONDS = 5
+TABLE_POLL_SECONDS = 0.05
 _WANT = "want:"
+_TABLE = "table"  # Wanted by each process that reads the table, so that those with a direct connection write it too.
 
 
 def task_topic(kind: str, provider: str) -> str:
@@ -33,6 +43,8 @@ class Signals:
         self._has_unsent = Alarm()
         self._asked_at: dict[str, float] = {}
         self._wanted_until: dict[str, float] = {}
+        self._reads_table = False
+        self._counts_seen: dict[str, int] = {}
 
     def subscribe(self, topic: str, alarm: Alarm) -> None:
         self._alarms[topic].add(alarm)
@@ -48,8 +60,11 @@ class Signals:
 
     def emit_if_wanted(self, topic: str, after_seconds: float) -> None:
         self._ring_here(topic, after_seconds)
-        if time.monotonic() < self._wanted_until.get(topic, 0):
+        if self._is_wanted(topic):
             self._pass_on(topic, after_seconds)
+
+    def _is_wanted(self, topic: str) -> bool:
+        return time.monotonic() < self._wanted_until.get(topic, 0)
 
     def emit(self, topic: str, after_seconds: float = 0, *, to_all: bool = False) -> None:
         """Call after the commit. Other processes hear of it only if no loop here will do the work."""
@@ -78,13 +93,25 @@ class Signals:
             for topic in topics:
                 del self._unsent[topic]
             await self._database.rows("notify", topics=" ".join([self._sender, *topics]))
+            if self._reads_table or self._is_wanted(_TABLE):
+                await self._post(topics)
             await asyncio.sleep(NOTIFY_GAP_SECONDS)
         return min(self._unsent.values(), default=math.inf) - time.monotonic()
+
+    async def _post(self, topics: list[str]) -> None:
+        for topic, count in await self._database.rows("post_signals", topics=topics):
+            if count == self._counts_seen.get(topic, 0) + 1:
+                self._counts_seen[topic] = count  # Ours alone, so no news.
 
     async def _listen(self) -> None:
         connection = await self._database.connect()
         try:
             with translated_errors():
+                await connection.set_up()
+                self._reads_table = connection.behind_pooler
+                if self._reads_table:
+                    log.info("PostgreSQL is behind a pooler: reading wake-ups every %g seconds.", TABLE_POLL_SECONDS)
+                    await self._read_table(connection)
                 await connection.execute("LISTEN jobrelay")
                 self._ring(list(self._alarms))  # For whatever was sent while nobody listened.
                 async for notice in connection.notifies():
@@ -94,6 +121,15 @@ class Signals:
         finally:
             with suppress(Exception):
                 await connection.close()
+
+    async def _read_table(self, connection: PipelineConnection) -> NoReturn:
+        self._ring(list(self._alarms))
+        while True:
+            self.want(_TABLE)
+            (rows,) = await connection.exchange([("read_signals", {})])
+            self._ring([topic for topic, count in rows if self._counts_seen.get(topic) != count])
+            self._counts_seen = dict(rows)
+            await asyncio.sleep(TABLE_POLL_SECONDS)
 
     def _ring(self, topics: list[str]) -> None:
         for topic in topics:

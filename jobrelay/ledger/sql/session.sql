@@ -15,6 +15,28 @@ SELECT now(), set_config('enable_seqscan', 'off', true), set_config('enable_hash
 -- name: notify
 SELECT pg_notify('jobrelay', %(topics)s)
 
+-- name: post_signals
+-- In order, so that two senders cannot deadlock.
+INSERT INTO signals (topic) SELECT topic FROM unnest(%(topics)s::text[]) topic ORDER BY topic
+ON CONFLICT (topic) DO UPDATE SET count = signals.count + 1 RETURNING topic, count
+
+-- name: read_signals
+SELECT topic, count FROM signals
+
+-- name: set_up_session
+-- PgBouncer remembers each client's time zone, and sets it on whichever server connection the client gets.
+SELECT pg_backend_pid(), set_config('TimeZone', 'UTC', false)
+
+-- name: server_facts
+SELECT clock_timestamp(), current_setting('server_version_num')::int / 10000, current_setting('transaction_read_only'),
+       current_setting('fsync'), current_setting('synchronous_commit'),
+       ARRAY(SELECT relname::text FROM pg_class
+             WHERE relkind = 'r' AND relname <> 'migrations'
+               AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass('migrations'))
+               AND relowner = (SELECT relowner FROM pg_class WHERE oid = to_regclass('migrations'))
+               AND NOT (SELECT bool_and(has_table_privilege(pg_class.oid, it))
+                        FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) it) ORDER BY 1)
+
 -- name: lock_migrations
 SELECT pg_advisory_xact_lock(hashtextextended('jobrelay migrations', 0));
 CREATE TABLE IF NOT EXISTS migrations (
