@@ -1,26 +1,21 @@
-"""`jobrelay sim`: a simulated Replicate in a process of its own."""
+"""`jobrelay sim`: a simulated provider in a process of its own."""
 
 import json
 import signal
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jobrelay.schemas.errors import JobrelayError
 
 if TYPE_CHECKING:
-    from jobrelay.sim.replicate import ReplicateSim
-
-SETTINGS = """\
-[providers.replicate]
-kind = "replicate"
-api_key = "{api_key}"
-webhook_secret = "{webhook_secret}"
-base_url = "{base_url}"
-asset_hosts = ["127.0.0.1"]"""
+    from jobrelay.sim.simulator import Simulator
 
 
 def sim(
+    kind: Annotated[
+        str, typer.Argument(help="replicate, fal, runpod, openai, bfl, runway, cog or file-cloud.")
+    ] = "replicate",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port on loopback; 0 takes a free one.")] = 0,
     seed: Annotated[int, typer.Option(help="Decides which jobs the faults strike.")] = 0,
     run_seconds: Annotated[float, typer.Option(min=0, help="How long a job runs.")] = 0.05,
@@ -28,19 +23,26 @@ def sim(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A fault, such as missing_webhook=0.2. May be repeated."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the address and keys as JSON.")] = False,
+    webhook_url: Annotated[
+        str | None, typer.Option(help="Where account-wide webhooks go, for openai and file-cloud.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the address and settings as JSON.")] = False,
 ) -> None:
-    """Run a simulated Replicate that costs nothing and fails on request."""
+    """Run a simulated provider that costs nothing and fails on request."""
     # Imported here, so that other commands do not wait for them.
     import uvloop
 
+    from jobrelay.sim.catalog import SIMULATORS
     from jobrelay.sim.faults import Faults
-    from jobrelay.sim.replicate import ReplicateSim
 
+    if kind not in SIMULATORS:
+        raise JobrelayError(f"There is no simulator named {kind!r}. Choose from {', '.join(SIMULATORS)}.")
+    if webhook_url and not SIMULATORS[kind].traits.account_webhooks:
+        raise JobrelayError(f"{kind} has no account-wide webhooks, so it takes no --webhook-url.")
     faults = Faults()
     for option in fault or ():
         faults.update(_parse_fault(option))
-    uvloop.run(_serve(ReplicateSim(faults, seed, port, run_seconds), as_json))
+    uvloop.run(_serve(kind, SIMULATORS[kind](faults, seed, port, run_seconds, webhook_url=webhook_url), as_json))
 
 
 def _parse_fault(option: str) -> dict[str, object]:
@@ -54,13 +56,15 @@ def _parse_fault(option: str) -> dict[str, object]:
         return {name: value}
 
 
-async def _serve(simulator: "ReplicateSim", as_json: bool) -> None:
+async def _serve(name: str, simulator: "Simulator[Any]", as_json: bool) -> None:
     import asyncio
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with simulator:
-        access = {name: getattr(simulator, name) for name in ("url", "base_url", "api_key", "webhook_secret")}
-        typer.echo(json.dumps(access) if as_json else SETTINGS.format(**access))
+        account = simulator.account()
+        # JSON's strings and lists of strings are TOML too.
+        block = [f"[providers.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in account.items())]
+        typer.echo(json.dumps({"url": simulator.url, **account}) if as_json else "\n".join(block))
         await stop.wait()

@@ -31,6 +31,8 @@ class Desk(Generic[J]):
 
     async def create(self, job: J) -> J:
         async with self.writing(job.input) as job.occasion:
+            if job.model in self._faults.missing_models:
+                raise Refusal(404, f"There is no model {job.model}.")
             if job.script.reject is not None:
                 raise invalid("input", job.script.reject)
             self.jobs[job.id] = job

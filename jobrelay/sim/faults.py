@@ -60,9 +60,33 @@ class Faults(msgspec.Struct, kw_only=True):
     cancel_finished_status: Annotated[int, msgspec.Meta(ge=200, le=499)] = 200
     silent_ends: tuple[str, ...] = ()
     retry_keeps_timestamp: bool = False
+    other_error_bodies: bool = False
 
     # Replicate
     iterator_versions: bool = False
+    # fal
+    keys_down: bool = False
+    padded_keys: bool = False
+    null_payload: bool = False
+    null_urls: bool = False
+    status_has_error: bool = True
+    queued_cancel_is_requested: bool = False
+    list_has_unfinished: bool = True
+    # Runpod
+    empty_webhook: bool = False
+    cancel_always_says_canceled: bool = False
+    # OpenAI
+    list_oldest_first: bool = False
+    # Black Forest Labs
+    error_as_503: bool = True
+    read_delay_seconds: Seconds = 0
+    expired_is_gone: bool = False
+    # Runway
+    canceled_is_gone: bool = False
+    canceled_with_one_l: bool = False
+    # Cog
+    slots: Annotated[int, msgspec.Meta(ge=0)] = 1
+    cog_0_16: bool = False
 
     def update(self, changes: Mapping[str, object]) -> None:
         """Check values that come from outside, then apply all of them or none."""

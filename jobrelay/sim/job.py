@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from uuid import uuid4
 
 from jobrelay.sim.files import File
 from jobrelay.sim.png import Png
 from jobrelay.sim.script import Script
+
+Event = Literal["start", "output", "logs", "completed"]
 
 OPEN = ("starting", "processing")
 OUTCOMES = ("succeeded", "failed", "canceled")

@@ -25,7 +25,7 @@ def build_output(job: Job, status: str, url_of: Callable[[int], str]) -> object:
     match script.shape:
         case "list" | None:
             return urls
-        case "file":
+        case "file" | "raw":
             return urls[0]
         case "object":
             return {f"image_{index}": url for index, url in enumerate(urls)}

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
+from jobrelay.sim.files import Blob
+
 T = TypeVar("T")
 
 _DETAILS = {
@@ -54,6 +56,20 @@ def decode(raw: bytes | str, shape: type[T], field: str = "body") -> T:
 
 async def read_object(request: web.Request) -> dict[str, Any]:
     return decode(await request.read(), dict[str, Any])
+
+
+async def read_form(request: web.Request, part: str) -> tuple[Blob, dict[str, str]]:
+    """A multipart body's file, and its other fields."""
+    try:
+        form = await request.post()
+    except ValueError as error:
+        raise Refusal(400, f"The form cannot be read: {error}") from None
+    upload = form.get(part)
+    if not isinstance(upload, web.FileField):
+        raise invalid(part, f"{part}: Required, as a part of a multipart body that has a file name")
+    with upload.file:
+        file = Blob(upload.filename, upload.file.read(), upload.content_type)
+    return file, {name: value for name, value in form.items() if isinstance(value, str)}
 
 
 def moment_of(query: Mapping[str, str], name: str) -> datetime:

@@ -9,7 +9,7 @@ from jobrelay.sim.faults import Seconds
 from jobrelay.sim.png import PNG_BYTES_MIN
 from jobrelay.sim.refusal import convert
 
-Shape = Literal["file", "list", "object", "nested", "text", "tokens", "data_uri", "base64", "none"]
+Shape = Literal["file", "list", "object", "nested", "text", "tokens", "data_uri", "base64", "raw", "none"]
 
 
 class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,6 +26,9 @@ class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reject: str | None = None
     webhook_before_reply: bool = False
     tokens: tuple[str, ...] = ()
+    progress: str | None = None
+    error_code: str | None = None
+    failed_rows: Annotated[int, msgspec.Meta(ge=0)] = 0
     metrics: dict[str, float] = {}
     extra: dict[str, Any] = {}
 
@@ -37,7 +40,7 @@ class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def file_count(self) -> int:
         if self.output is not msgspec.UNSET or self.tokens or self.shape in ("text", "tokens", "none"):
             return 0
-        return 1 if self.files is None or self.shape == "file" else self.files
+        return 1 if self.files is None or self.shape in ("file", "raw") else self.files
 
 
 UNSCRIPTED = Script()

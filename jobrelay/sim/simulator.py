@@ -164,6 +164,10 @@ class Simulator(ABC, Generic[J]):
         """Whether a terminal webhook is sent again after this answer."""
         return answer is None or answer >= 400
 
+    def afterwords(self, job: J) -> tuple[str, ...]:
+        """The statuses of any webhooks that the provider sends after the terminal one."""
+        return ()
+
     async def download(self, request: web.Request) -> web.StreamResponse:
         job = self.desk.find(request.match_info["id"])
         return await self.desk.download(request, job, int(request.match_info["index"]))

@@ -12,6 +12,8 @@ Trace = Literal["webhook", "input", "reference", "own_id"]
 class Traits:
     has_webhooks: bool = False
     signs_webhooks: bool = False
+    # They come before the end too.
+    progress_webhooks: bool = False
     # They go to the simulator's `webhook_url`, since a create cannot name one.
     account_webhooks: bool = False
     # They name a job and no more, so the receiver has to read it.
@@ -22,4 +24,6 @@ class Traits:
     cancel_deletes: bool = False
     # An unscripted job's files are in its result, with no download.
     inline_files: bool = False
+    # A job makes one file, whatever its script asks for.
+    one_file: bool = False
     lost_create_found_by: tuple[Trace, ...] = ()

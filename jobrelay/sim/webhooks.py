@@ -43,7 +43,7 @@ class Webhooks(Generic[J]):
         return attempts
 
     def address(self, job: J) -> str | None:
-        return self._sim.webhook_url if self._sim.traits.account_webhooks else job.webhook
+        return job.webhook or (self._sim.webhook_url if self._sim.traits.account_webhooks else None)
 
     def message(self, job: J, url: str, status: str, fields: Mapping[str, object]) -> Message:
         body = self._sim.webhook_body(job, status)
@@ -58,7 +58,7 @@ class Webhooks(Generic[J]):
 
     def _followers(self, job: J, end: Message) -> list[Message]:
         dice = self._sim.dice
-        followers = []
+        followers = [self.message(job, end.url, status, {}) for status in self._sim.afterwords(job)]
         if dice.faults.repeat_terminal_webhook:
             followers.append(replace(end, id=new_message_id()))
         wants_progress = any(event != "completed" for event in job.events)

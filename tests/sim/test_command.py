@@ -36,7 +36,7 @@ def test_json_and_faults():
         url = access["base_url"] + "/models/acme/painter/predictions"
         with httpx.Client(headers={"Authorization": f"Bearer {access['api_key']}"}) as client:
             assert [client.post(url, json={"input": {}}).status_code for _ in range(2)] == [500, 503]
-    assert access.keys() == {"url", "base_url", "api_key", "webhook_secret"}
+    assert access.keys() == {"url", "kind", "base_url", "api_key", "webhook_secret", "asset_hosts"}
 
 
 def test_the_printed_settings_are_valid():

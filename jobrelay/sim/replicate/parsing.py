@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from jobrelay.sim.job import Event
 from jobrelay.sim.refusal import Refusal, decode, invalid
 from jobrelay.sim.replicate.prediction import DEFAULT_EVENTS, Prediction
 from jobrelay.sim.script import script_of
@@ -27,7 +28,7 @@ class CreateBody(msgspec.Struct):
     input: dict[str, Any]
     version: str | None = None
     webhook: str | None = None
-    webhook_events_filter: tuple[Literal["start", "output", "logs", "completed"], ...] | None = None
+    webhook_events_filter: tuple[Event, ...] | None = None
     stream: bool = False
     destination: str | None = None
 

@@ -25,7 +25,13 @@ class ReplicateSim(Simulator[Prediction]):
     model = "acme/painter"
     base_path = "/v1"
     ends = TERMINAL
-    traits = Traits(has_webhooks=True, signs_webhooks=True, can_cancel=True, lost_create_found_by=("webhook", "input"))
+    traits = Traits(
+        has_webhooks=True,
+        signs_webhooks=True,
+        progress_webhooks=True,
+        can_cancel=True,
+        lost_create_found_by=("webhook", "input"),
+    )
 
     @property
     def predictions(self) -> dict[str, Prediction]:

@@ -1,0 +1,22 @@
+"""Every simulator, by the name that `jobrelay sim` takes."""
+
+from typing import Any
+
+from jobrelay.sim.bfl import BflSim
+from jobrelay.sim.cog import CogSim
+from jobrelay.sim.fal import FalSim
+from jobrelay.sim.openai import OpenAISim
+from jobrelay.sim.replicate import ReplicateSim
+from jobrelay.sim.runpod import RunpodSim
+from jobrelay.sim.runway import RunwaySim
+from jobrelay.sim.simulator import Simulator
+
+SIMULATORS: dict[str, type[Simulator[Any]]] = {
+    "replicate": ReplicateSim,
+    "fal": FalSim,
+    "runpod": RunpodSim,
+    "openai": OpenAISim,
+    "bfl": BflSim,
+    "runway": RunwaySim,
+    "cog": CogSim,
+}
