@@ -16,9 +16,19 @@ def migrate(config: Config = None) -> None:
 
     from jobrelay.cli.output import tell
     from jobrelay.cli.setup import prepare_servers, settings_for_command
+    from jobrelay.kafka.topic_faults import in_words
+    from jobrelay.kafka.topics import topic_faults
+    from jobrelay.schemas.errors import JobrelayError
 
-    for line in asyncio.run(prepare_servers(settings_for_command(config))) or ["Everything is up to date."]:
+    settings = settings_for_command(config)
+    lines = asyncio.run(prepare_servers(settings))
+    faults = topic_faults(settings)
+    lines += [f"Warning: {problem} {fix}" for problem, fix in in_words([it for it in faults if not it.is_grave])]
+    grave = [f"  {problem} {fix}" for problem, fix in in_words([it for it in faults if it.is_grave])]
+    for line in lines if lines or grave else ["Everything is up to date."]:
         tell(line)
+    if grave:
+        raise JobrelayError("\n".join(["These topics must be changed, by a Kafka user who may:", *grave]))
 
 
 @keys.command("create")

@@ -1,6 +1,7 @@
 """A completion subscriber with the Kafka settings that "exactly once" rests on."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.errors import JobrelayError, SettingsError
 from jobrelay.schemas.events import Completion
 
 if TYPE_CHECKING:
-    from confluent_kafka import Message
+    from confluent_kafka import KafkaError, Message
 
 POLL_SECONDS = 0.5
 _decode = msgspec.json.Decoder(Completion).decode
@@ -22,7 +23,8 @@ class Subscriber:
     """Iterate over it, with `for` or `async for`. An event counts as handled when the next one is asked for.
 
     So after a crash the last events come again. Their `id` is stable, for a handler to skip them by.
-    `kafka` takes librdkafka's options, such as those for TLS and SASL.
+    `security` takes the TLS and SASL settings of `[kafka]` by their names, such as `username` and `ca_file`.
+    Given none, it reads them from the `JOBRELAY_KAFKA__` variables. `kafka` takes any other librdkafka option.
     """
 
     def __init__(
@@ -31,17 +33,36 @@ class Subscriber:
         group: str,
         topic: str = "jobrelay.completions",
         kafka: Mapping[str, Any] | None = None,
+        **security: Any,
     ) -> None:
-        from confluent_kafka import Consumer
+        from confluent_kafka import Consumer, KafkaException
 
-        defaults = {"auto.offset.reset": "earliest", "auto.commit.interval.ms": 1000, "enable.metrics.push": False}
+        from jobrelay.schemas.kafka_security import read_security, refusal_in
+
+        self._refusals: list[str] = []
+        refusals = self._refusals
+
+        def note(error: "KafkaError") -> None:
+            """librdkafka would try a wrong password for good, and tell only this callback."""
+            if refusal := refusal_in(error.str()):
+                refusals.append(refusal)
+
+        defaults = read_security(security, os.environ).librdkafka_options() | {
+            "auto.offset.reset": "earliest",
+            "auto.commit.interval.ms": 1000,
+            "enable.metrics.push": False,
+            "error_cb": note,
+        }
         required = {
             "bootstrap.servers": bootstrap_servers,
             "group.id": group,
             "isolation.level": "read_committed",  # Any other level also shows events that were aborted.
             "enable.auto.offset.store": False,
         }
-        self._consumer = Consumer({**defaults, **(kafka or {}), **required})
+        try:
+            self._consumer = Consumer({**defaults, **(kafka or {}), **required})
+        except KafkaException as error:
+            raise SettingsError(f"Cannot read completions: {error.args[0].str()}") from None
         self._consumer.subscribe([topic])
         self._poller = ThreadPoolExecutor(1)
 
@@ -60,6 +81,10 @@ class Subscriber:
 
     def _poll(self, seconds: float) -> "Message | None":
         message = self._consumer.poll(seconds)
+        if message is None and self._refusals:
+            refusal = self._refusals[-1]
+            self._refusals.clear()
+            raise SettingsError(f"Cannot read completions: {refusal}")
         error = message.error() if message is not None else None
         if error is None:
             return message

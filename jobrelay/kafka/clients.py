@@ -5,13 +5,16 @@ from typing import Any
 
 from confluent_kafka import Consumer
 
+from jobrelay.kafka.tls import tls_context
 from jobrelay.schemas.settings import KafkaSettings
 
 log = logging.getLogger("jobrelay.kafka")
 
 
 def client_options(kafka: KafkaSettings) -> dict[str, Any]:
-    return {
+    if kafka.ca_file or kafka.cert_file:
+        tls_context(kafka)  # It names a bad file more plainly than librdkafka does.
+    return kafka.librdkafka_options() | {
         "bootstrap.servers": kafka.bootstrap_servers,
         "client.id": "jobrelay",
         "logger": log,

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 from msgspec import Struct
 
+from jobrelay.kafka.admin import ADMIN_SECONDS, connect
 from jobrelay.kafka.clients import open_reader
-from jobrelay.kafka.topics import ADMIN_SECONDS, unavailable
+from jobrelay.kafka.topics import unavailable
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.settings import KafkaSettings
 
@@ -49,6 +50,8 @@ def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = Non
     """What each partition holds now, within the bounds. That includes a transaction whose commit is under way."""
     bounds = bounds or Bounds()
     spans = []
+    if kafka.protocol != "PLAINTEXT":
+        connect(kafka)  # To a reader, a refused login looks like an outage.
     with _reading(kafka, committed=False) as reader:
         for name in names:
             found = reader.list_topics(name, timeout=ADMIN_SECONDS).topics[name]

@@ -1,25 +1,34 @@
 """Our topics: their names, and making them."""
 
+import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from functools import cache
 
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
-from jobrelay.kafka.clients import client_options
+from jobrelay.kafka.admin import ADMIN_SECONDS, connect
+from jobrelay.kafka.clients import log
+from jobrelay.kafka.topic_faults import DAY_MS, REPLICAS_WANTED, Fault, find_faults, in_words, read_configs
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.settings import KafkaSettings, Settings
 
-ADMIN_SECONDS = 10
-REPLICAS_WANTED = 3
-SEGMENT_MS = 86_400_000
+SEGMENT_MS = DAY_MS
 
 EVENTS = "provider-events"
 TRANSITIONS = "transitions"
 COMPLETIONS = "completions"
 MARKERS = "publisher-markers"
 PROCESSOR_GROUP = "processor"
+
+_REFUSALS = (
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.INVALID_CONFIG,
+)
 
 
 def topic(kafka: KafkaSettings, stream: str) -> str:
@@ -50,7 +59,7 @@ def copies_expire_at(kafka: KafkaSettings, written_at: datetime) -> datetime:
 
 def _configs(settings: Settings, extra: Sequence[str] = ()) -> dict[str, dict[str, str]]:
     kafka = settings.kafka
-    kept = {"cleanup.policy": "delete", "retention.ms": str(int(kafka.retention_days * 86_400_000))}
+    kept = {"cleanup.policy": "delete", "retention.ms": str(int(kafka.retention_days * DAY_MS))}
     kept["segment.ms"] = str(SEGMENT_MS)
     # Compacted, so that the last marker outlives any idle spell.
     compacted = {"cleanup.policy": "compact", "segment.bytes": str(64 * 1024 * 1024)}
@@ -63,53 +72,82 @@ def own_topics(settings: Settings) -> list[str]:
 
 
 def create_topics(settings: Settings, only: str | None = None) -> list[str]:
-    """Create what is missing, and set each topic's retention. Returns the names of the new ones. Blocks.
+    """Create what is missing, and set each topic's retention if we may. Returns the names of the new ones. Blocks.
 
     `only` is a topic of someone else's, which is made if it is missing and otherwise left alone.
     """
-    kafka = settings.kafka
-    admin = AdminClient(client_options(kafka))
+    admin, cluster = connect(settings.kafka)
     configs = {only: _configs(settings, [only])[only]} if only else _configs(settings)
+    missing = {name: config for name, config in configs.items() if name not in cluster.topics}
     try:
-        cluster = admin.list_topics(timeout=ADMIN_SECONDS)
-        replicas = kafka.replicas or min(REPLICAS_WANTED, len(cluster.brokers))
-        in_sync = {"min.insync.replicas": str(min(2, max(1, replicas - 1)))}
-        new = [
-            NewTopic(
-                name,
-                1 if name == topic(kafka, MARKERS) else kafka.partitions,
-                replicas,
-                config=config | in_sync,
-            )
-            for name, config in configs.items()
-            if name not in cluster.topics
-        ]
-        old = [
-            _retention_change(name, config) for name, config in configs.items() if name in cluster.topics and not only
-        ]
-        answers = [
-            *(admin.create_topics(new, operation_timeout=ADMIN_SECONDS).values() if new else ()),
-            *(admin.incremental_alter_configs(old, request_timeout=ADMIN_SECONDS).values() if old else ()),
-        ]
-        for answer in answers:
-            error = answer.exception()
-            if error and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                raise error
+        if not only:
+            _set_retention(admin, {name: config for name, config in configs.items() if name not in missing})
+        return _create(admin, settings.kafka, len(cluster.brokers), missing) if missing else []
     except KafkaException as error:
-        raise Unavailable(f"{unavailable(error)} (kafka.bootstrap_servers is {kafka.bootstrap_servers})") from None
-    return [created.topic for created in new]
+        raise unavailable(error) from None
 
 
-def _retention_change(name: str, config: dict[str, str]) -> ConfigResource:
-    entries = [ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET) for key, value in config.items()]
-    return ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries)
+def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dict[str, dict[str, str]]) -> list[str]:
+    replicas = kafka.replicas or min(REPLICAS_WANTED, brokers)
+    in_sync = {"min.insync.replicas": str(min(2, max(1, replicas - 1)))}
+    partitions = {name: 1 if name == topic(kafka, MARKERS) else kafka.partitions for name in configs}
+    new = [NewTopic(name, partitions[name], replicas, config=config | in_sync) for name, config in configs.items()]
+    created, refused = [], []
+    for name, answer in admin.create_topics(new, operation_timeout=ADMIN_SECONDS).items():
+        error = answer.exception()
+        if error is None:
+            created.append(name)
+        elif error.args[0].code() in _REFUSALS:
+            options = "".join(f" --config {key}={value}" for key, value in (configs[name] | in_sync).items())
+            refused.append(f"  --topic {name} --partitions {partitions[name]} --replication-factor {replicas}{options}")
+            reason = error.args[0].str().rstrip(".")
+        elif error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+            raise error
+    if refused:
+        advice = "If they exist, grant access to them. Otherwise have them made, with `kafka-topics.sh --create` and:"
+        raise JobrelayError("\n".join([f"Kafka refuses to create topics: {reason}. {advice}", *refused]))
+    # Brokers hear of a new topic a moment after the controller has answered.
+    give_up_at = time.monotonic() + ADMIN_SECONDS
+    while configs.keys() - admin.list_topics(timeout=ADMIN_SECONDS).topics.keys() and time.monotonic() < give_up_at:
+        time.sleep(0.05)
+    return created
+
+
+def _set_retention(admin: AdminClient, wanted: dict[str, dict[str, str]]) -> None:
+    """What we may not change stays, for `topic_faults` to report."""
+    changes = []
+    for name, found in read_configs(admin, list(wanted)).items():
+        if entries := [
+            ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET)
+            for key, value in wanted[name].items()
+            if found.get(key) != value
+        ]:
+            changes.append(ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries))
+    for answer in admin.incremental_alter_configs(changes, request_timeout=ADMIN_SECONDS).values() if changes else ():
+        if (error := answer.exception()) and error.args[0].code() not in _REFUSALS:
+            raise error
+
+
+def topic_faults(settings: Settings, seconds: float = ADMIN_SECONDS) -> list[Fault]:
+    """Raises if a topic is missing. Blocks."""
+    admin, cluster = connect(settings.kafka, seconds)
+    wanted = _configs(settings)
+    if missing := [name for name in wanted if name not in cluster.topics]:
+        raise JobrelayError(
+            f"Kafka lacks the topics {', '.join(missing)}, or hides them from this user. Run `jobrelay migrate`."
+        )
+    try:
+        return find_faults(cluster, wanted, read_configs(admin, list(wanted), seconds))
+    except KafkaException as error:
+        raise unavailable(error) from None
 
 
 def check_topics(settings: Settings, timeout_seconds: float) -> None:
-    """Blocks."""
-    try:
-        present = AdminClient(client_options(settings.kafka)).list_topics(timeout=timeout_seconds).topics
-    except KafkaException as error:
-        raise unavailable(error) from None
-    if missing := [name for name in _configs(settings) if name not in present]:
-        raise JobrelayError(f"Kafka lacks the topics {', '.join(missing)}. Run `jobrelay migrate`.")
+    """Blocks. A fault is only logged: refusing to run would lose the webhooks of jobs that are paid for."""
+    if faults := topic_faults(settings, timeout_seconds):
+        _warn_once(" ".join(f"{problem} {fix}" for problem, fix in in_words(faults)))
+
+
+@cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)

@@ -62,6 +62,7 @@ _probe_log = logging.Logger("probe", logging.CRITICAL)
 class LocalKafka(LocalServer):
     name = "Kafka"
     port_names = ("client", "controller")
+    format_options: tuple[str, ...] = ()
 
     @property
     def bootstrap_servers(self) -> str:
@@ -87,7 +88,7 @@ class LocalKafka(LocalServer):
         draft = self.data_dir / "data.new"
         shutil.rmtree(draft, ignore_errors=True)
         tool = ["kafka.tools.StorageTool", "format", "-t", self.cluster_id, "-c", self._write_properties(draft.name)]
-        self._child.run([*java, *tool])
+        self._child.run([*java, *tool, *self.format_options])
         draft.rename(self.data_dir / "data")
 
     def _write_properties(self, logs: str) -> str:

@@ -20,6 +20,7 @@ from faust.streams import _CStreamIterator
 from faust.transport.drivers.aiokafka import Consumer
 from mode.threads import ServiceThread, WorkerThread
 
+from jobrelay.kafka.tls import tls_context
 from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import despite_outages
@@ -125,11 +126,24 @@ class _RunConsumer(Consumer):
         return None if highest is None else highest + 1
 
 
+def _credentials(kafka: KafkaSettings) -> Any:
+    context = tls_context(kafka)
+    if kafka.password is None:
+        return context and faust.SSLCredentials(context)
+    return faust.SASLCredentials(
+        username=kafka.username,
+        password=kafka.password.get_secret_value(),
+        mechanism=kafka.sasl_mechanism,
+        ssl_context=context,
+    )
+
+
 def _app(kafka: KafkaSettings, folder: str, backlog: _Backlog) -> Any:
     session = kafka.session_timeout_seconds
     app: Any = faust.App(
         topic(kafka, PROCESSOR_GROUP),
         broker=[f"kafka://{server.strip()}" for server in kafka.bootstrap_servers.split(",")],
+        broker_credentials=_credentials(kafka),
         loop=asyncio.get_running_loop(),
         env={},  # Or BROKER_URL would override our settings.
         datadir=folder,

@@ -8,6 +8,7 @@ from pydantic import (
     model_validator,
 )
 
+from jobrelay.schemas.kafka_security import KafkaSecurity
 from jobrelay.schemas.settings.fields import (
     Count,
     HttpUrl,
@@ -28,7 +29,7 @@ class DatabaseSettings(Section):
     connections_max: Annotated[int, Field(ge=2)] = 10
 
 
-class KafkaSettings(Section):
+class KafkaSettings(Section, KafkaSecurity):
     bootstrap_servers: Annotated[str, shaped(r"[^\s/,]+(\s*,\s*[^\s/,]+)*", "host:port, or several with commas")]
     topic_prefix: Annotated[str, shaped(r"[A-Za-z0-9._-]{1,120}", "up to 120 letters, digits, `.`, `-` and `_`")] = (
         "jobrelay"

@@ -1,0 +1,47 @@
+"""A first contact with the cluster that says why it failed. Every call here blocks."""
+
+import logging
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient, ClusterMetadata
+
+from jobrelay.kafka.clients import client_options
+from jobrelay.schemas.errors import SettingsError, Unavailable
+from jobrelay.schemas.kafka_security import refusal_in
+from jobrelay.schemas.settings import KafkaSettings
+
+ADMIN_SECONDS = 10
+FIRST_LOOK_SECONDS = 1
+
+_silent = logging.Logger("silent", logging.CRITICAL)  # It would repeat what the error says.
+
+
+def connect(kafka: KafkaSettings, seconds: float = ADMIN_SECONDS) -> tuple[AdminClient, ClusterMetadata]:
+    """Raises `SettingsError` if Kafka refuses our login or we its certificate, and otherwise `Unavailable`.
+
+    To a call, librdkafka reports each of those as a timeout. The cause goes only to the error callback.
+    """
+    complaints: list[str] = []
+
+    def note(error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            complaints.append(error.str())
+
+    options: dict[str, Any] = {"error_cb": note, "logger": _silent}
+    admin = AdminClient(client_options(kafka) | options)
+    waited, failure = 0.0, "no answer"
+    while waited < seconds:
+        wait = min(max(waited, FIRST_LOOK_SECONDS), seconds - waited)
+        waited += wait
+        try:
+            return admin, admin.list_topics(timeout=wait)
+        except KafkaException as error:
+            failure = error.args[0].str()
+        admin.poll(0)
+        if refusal := next(filter(None, map(refusal_in, complaints)), None):
+            raise SettingsError(refusal)
+    raise Unavailable(
+        f"Kafka is unavailable: {complaints[-1] if complaints else failure} "
+        f"(kafka.bootstrap_servers is {kafka.bootstrap_servers}, reached by {kafka.protocol})"
+    )
