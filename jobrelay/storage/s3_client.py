@@ -1,5 +1,6 @@
 """The minio client: its endpoint, credentials, timeouts and retries."""
 
+import os
 from urllib.parse import urlsplit
 
 import urllib3
@@ -56,9 +57,23 @@ def make_client(settings: StorageSettings, connections: urllib3.PoolManager) -> 
 def _credentials(settings: StorageSettings) -> Provider:
     if settings.access_key and settings.secret_key:
         return StaticProvider(settings.access_key.get_secret_value(), settings.secret_key.get_secret_value())
+    return _AwsChain([EnvAWSProvider(), AWSConfigProvider(), *_role()])
+
+
+def _role() -> list[Provider]:
+    """A web identity's, a container's or an instance's. minio itself reads none of AWS's variables for endpoints."""
+    variable = os.environ.get
+    if variable("AWS_WEB_IDENTITY_TOKEN_FILE"):
+        endpoint = variable("AWS_ENDPOINT_URL_STS")
+    elif variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI") or variable("AWS_CONTAINER_CREDENTIALS_FULL_URI"):
+        endpoint = None
+    elif variable("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        return []
+    else:
+        endpoint = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT", "").rstrip("/")
     # No retries here: urllib3 would log each one's URL, which can hold an identity token.
     connections = urllib3.PoolManager(timeout=CREDENTIALS_TIMEOUT_SECONDS, retries=False)
-    return _AwsChain([EnvAWSProvider(), AWSConfigProvider(), IamAwsProvider(http_client=connections)])
+    return [IamAwsProvider(custom_endpoint=endpoint or None, http_client=connections)]
 
 
 class _AwsChain(ChainedProvider):

@@ -100,7 +100,7 @@ async def test_a_hung_server_times_out(own_server, bucket, store_at, monkeypatch
 @pytest.mark.parametrize("given_in", ["variables", "file", "neither"])
 async def test_the_aws_credential_chain(s3_server, bucket, store_at, tmp_path, monkeypatch, given_in):
     # The chain's last step would ask the machine's metadata service, so an empty step stands in for it.
-    monkeypatch.setattr(s3_client, "IamAwsProvider", lambda http_client: s3_client.ChainedProvider([]))
+    monkeypatch.setattr(s3_client, "IamAwsProvider", lambda **options: s3_client.ChainedProvider([]))
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
