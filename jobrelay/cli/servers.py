@@ -13,17 +13,22 @@ def serve(
     config: Config = None,
     port: Port = None,
     roles: Annotated[str | None, typer.Option(help=f"Some of: {', '.join(ROLES)}. Default: all.")] = None,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes that share the port and the roles.")] = 1,
 ) -> None:
     """Run roles against your own Kafka, PostgreSQL and store. Start as many processes as you need."""
 
     from jobrelay.cli.output import tell
     from jobrelay.cli.process import bind, run_roles, run_to_end
     from jobrelay.cli.setup import settings_for_command
+    from jobrelay.cli.workers import run_workers
 
     chosen = parse_roles(roles)
     settings, listener = bind(settings_for_command(config), port)
-    ready = f"Listening on {settings.local_url} as {', '.join(chosen)}."
-    run_to_end(run_roles(settings, chosen, listener, lambda: tell(ready)))
+    ready = f"Listening on {settings.local_url} as {', '.join(chosen)}"
+    if workers == 1:
+        run_to_end(run_roles(settings, chosen, listener, lambda: tell(f"{ready}.")))
+    else:
+        run_workers(settings, chosen, listener, workers, lambda: tell(f"{ready}, in {workers} workers."))
 
 
 def dev(
