@@ -5,6 +5,7 @@ from typing import Any
 from jobrelay.sim.bfl import BflSim
 from jobrelay.sim.cog import CogSim
 from jobrelay.sim.fal import FalSim
+from jobrelay.sim.file_cloud import FileCloudSim
 from jobrelay.sim.openai import OpenAISim
 from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.sim.runpod import RunpodSim
@@ -19,4 +20,5 @@ SIMULATORS: dict[str, type[Simulator[Any]]] = {
     "bfl": BflSim,
     "runway": RunwaySim,
     "cog": CogSim,
+    "file-cloud": FileCloudSim,
 }

@@ -76,9 +76,13 @@ class Desk(Generic[J]):
 
     def listed(self) -> list[J]:
         """The jobs that a listing shows by now, oldest first."""
-        self.admit("list")
-        newest = datetime.now(UTC) - timedelta(seconds=self._faults.list_delay_seconds)
+        newest = self.listed_until()
         return [job for job in self.jobs.values() if job.created_at <= newest]
+
+    def listed_until(self) -> datetime:
+        """Admit a listing, and give the time of the newest thing that it may show."""
+        self.admit("list")
+        return datetime.now(UTC) - timedelta(seconds=self._faults.list_delay_seconds)
 
     async def cancel(self, job: J) -> bool:
         """Return whether the cancel came before the job's end."""

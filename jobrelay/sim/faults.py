@@ -87,6 +87,8 @@ class Faults(msgspec.Struct, kw_only=True):
     # Cog
     slots: Annotated[int, msgspec.Meta(ge=0)] = 1
     cog_0_16: bool = False
+    # The file cloud
+    broken_replies: bool = False
 
     def update(self, changes: Mapping[str, object]) -> None:
         """Check values that come from outside, then apply all of them or none."""

@@ -1,6 +1,7 @@
 import asyncio
 import json
 from collections import namedtuple
+from contextlib import AsyncExitStack
 
 import httpx
 import pytest
@@ -67,6 +68,22 @@ def caller_of():
 async def caller(sim, caller_of):
     async with caller_of(sim) as client:
         yield client
+
+
+@pytest.fixture
+async def serve():
+    """Starts a simulator for the length of the test, and gives it with a client that sends these headers."""
+    async with AsyncExitStack() as stack:
+
+        async def start(simulator, headers=None):
+            await stack.enter_async_context(simulator)
+            headers = {"Authorization": f"Bearer {simulator.api_key}"} if headers is None else headers
+            client = httpx.AsyncClient(
+                base_url=simulator.base_url, headers=headers, timeout=20, verify=False, trust_env=False
+            )
+            return simulator, await stack.enter_async_context(client)
+
+        yield start
 
 
 @pytest.fixture

@@ -64,3 +64,16 @@ async def test_a_port_in_use_is_named(sim):
     port = httpx.URL(sim.url).port
     with pytest.raises(JobrelayError, match=f"port {port}: Address already in use"):
         await ReplicateSim(port=port).__aenter__()
+
+
+def test_another_kind_prints_its_own_settings():
+    with running("file-cloud", stop=signal.SIGINT) as output:
+        account = tomllib.loads("".join(output.readline() for _ in range(6)))["providers"]["file-cloud"]
+        assert httpx.get(f"{account['base_url']}/openapi.json").json()["info"]["title"] == "Simulated file cloud"
+
+
+def test_an_unknown_kind_and_a_webhook_url_that_cannot_work_are_named():
+    with pytest.raises(JobrelayError, match=r"'fall'\. Choose from replicate, fal,"):
+        sim_command("fall")
+    with pytest.raises(JobrelayError, match="takes no --webhook-url"):
+        sim_command("fal", webhook_url="http://127.0.0.1:1/")

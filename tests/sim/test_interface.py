@@ -1,14 +1,12 @@
 """Every simulator obeys the same controls. Only the way to create, read and cancel differs."""
 
 import json
-from contextlib import asynccontextmanager
 from uuid import uuid4
 
 import httpx
 import pytest
 
 from jobrelay.sim.catalog import SIMULATORS
-from jobrelay.sim.faults import Faults
 from jobrelay.sim.openai import OpenAIBatchSim
 
 KINDS = {**SIMULATORS, "openai-batch": OpenAIBatchSim}
@@ -59,68 +57,59 @@ async def create(kind, sim, http, hook, **script):
 
 
 @pytest.fixture
-def serving(kind, receiver):
-    @asynccontextmanager
-    async def serve(**faults):
-        headers = HEADERS.get(kind, {"Authorization": "Bearer k"})
-        async with (
-            KINDS[kind](Faults(**faults), run_seconds=0, api_key="k", webhook_url=receiver.url) as sim,
-            httpx.AsyncClient(
-                base_url=sim.account()["base_url"], headers=headers, verify=False, trust_env=False
-            ) as http,
-        ):
-            yield sim, http, lambda **script: create(kind, sim, http, receiver.url, **script)
-
-    return serve
+async def served(kind, serve, receiver):
+    sim, http = await serve(KINDS[kind](run_seconds=0, api_key="k", webhook_url=receiver.url), HEADERS.get(kind))
+    return sim, http, lambda **script: create(kind, sim, http, receiver.url, **script)
 
 
 @kinds()
-async def test_only_a_create_that_acts_is_billed(serving):
-    async with serving(fail_next={"create": [429, 503, 0]}) as (sim, _, create):
-        assert [(await create()).status_code for _ in range(2)] == [429, 503]
-        assert sim.bills == []
-        with pytest.raises(httpx.TransportError):
-            await create()
-        [(id, _)] = sim.bills
-        await sim.finish(id)
-        assert (sim.jobs[id].status, len(sim.file_sha256s(id))) == ("succeeded", 1)
+async def test_only_a_create_that_acts_is_billed(served):
+    sim, _, create = served
+    sim.faults.fail_next = {"create": [429, 503, 0]}
+    assert [(await create()).status_code for _ in range(2)] == [429, 503]
+    assert sim.bills == []
+    with pytest.raises(httpx.TransportError):
+        await create()
+    [(id, _)] = sim.bills
+    await sim.finish(id)
+    assert (sim.jobs[id].status, len(sim.file_sha256s(id))) == ("succeeded", 1)
 
 
 @kinds("can_read")
-async def test_a_held_job_shows_each_status_and_unknown_fields(kind, serving):
-    async with serving() as (sim, http, create):
-        await create(hold="starting", extra={"novelty": 1})
-        [id] = sim.jobs
-        url = READS[kind].format(sim=sim, id=id)
-        bodies = [(await http.get(url)).json()]
-        for move in (sim.start(id), sim.finish(id, "warming_up"), sim.finish(id, "succeeded")):
-            await move
-            bodies.append((await http.get(url)).json())
-        assert len({body["status"] for body in bodies}) == 4
-        assert bodies[2]["status"] == "warming_up"
-        assert all(body["novelty"] == 1 for body in bodies)
-        assert (await http.get(url, headers={"Authorization": "wrong", "x-key": "wrong"})).status_code == 401
+async def test_a_held_job_shows_each_status_and_unknown_fields(kind, served):
+    sim, http, create = served
+    await create(hold="starting", extra={"novelty": 1})
+    [id] = sim.jobs
+    url = READS[kind].format(sim=sim, id=id)
+    bodies = [(await http.get(url)).json()]
+    for move in (sim.start(id), sim.finish(id, "warming_up"), sim.finish(id, "succeeded")):
+        await move
+        bodies.append((await http.get(url)).json())
+    assert len({body["status"] for body in bodies}) == 4
+    assert bodies[2]["status"] == "warming_up"
+    assert all(body["novelty"] == 1 for body in bodies)
+    assert (await http.get(url, headers={"Authorization": "wrong", "x-key": "wrong"})).status_code == 401
 
 
 @kinds("has_webhooks")
-async def test_an_end_is_announced_and_retried(serving, receiver, until):
-    async with serving() as (sim, _, create):
-        await create(hold=True)
-        [id] = sim.jobs
-        receiver.statuses = [503]
-        await sim.finish(id, "failed")
-        await until(lambda: len(sim.deliveries) == 2)
-        assert sim.deliveries == [(id, "failed", 503), (id, "failed", 200)]
-        assert id.encode() in receiver.received[1].body
+async def test_an_end_is_announced_and_retried(served, receiver, until):
+    sim, _, create = served
+    await create(hold=True)
+    [id] = sim.jobs
+    receiver.statuses = [503]
+    await sim.finish(id, "failed")
+    await until(lambda: len(sim.deliveries) == 2)
+    assert sim.deliveries == [(id, "failed", 503), (id, "failed", 200)]
+    assert id.encode() in receiver.received[1].body
 
 
 @kinds("signs_webhooks")
-async def test_forgeries_are_well_formed(serving, receiver):
-    async with serving() as (sim, _, create):
-        await create(hold=True)
-        [id] = sim.jobs
-        for forgery in ("unsigned", "wrong_key", "stale", "altered_body"):
-            await sim.send_webhook(id, "succeeded", forgery=forgery)
+async def test_forgeries_are_well_formed(served, receiver):
+    sim, _, create = served
+    await create(hold=True)
+    [id] = sim.jobs
+    for forgery in ("unsigned", "wrong_key", "stale", "altered_body"):
+        await sim.send_webhook(id, "succeeded", forgery=forgery)
     unsigned, wrong_key, stale, altered = receiver.received
 
     def header(webhook, suffix):

@@ -72,3 +72,45 @@ async def test_account_and_a_wrong_token(sim, sdk):
     with pytest.raises(ReplicateError) as refusal:
         await replicate.Client("wrong", base_url=sim.url).async_run("acme/painter")
     assert (refusal.value.status, refusal.value.title, sim.bills) == (401, "Unauthenticated", [])
+
+
+async def test_trainings(sim, sdk, receiver):
+    def train(destination):
+        options = {"destination": destination, "webhook": receiver.url, "webhook_events_filter": ["completed"]}
+        return sdk.trainings.async_create("acme/trainer", VERSION, {"sim": {"hold": True}}, **options)
+
+    done, canceled = await train("acme/mine"), await train("acme/mine")
+    await sim.finish(done.id)
+    done = await sdk.trainings.async_get(done.id)
+    assert done.output["version"].startswith("acme/mine:")
+    assert receiver.bodies[0]["output"] == done.output
+    assert done.urls["get"] == f"{sim.base_url}/trainings/{done.id}"
+    assert (await sdk.trainings.async_cancel(canceled.id)).status == "canceled"
+    assert [training.id for training in await sdk.trainings.async_list()] == [canceled.id, done.id]
+    assert list(await sdk.predictions.async_list()) == []
+    sim.faults.missing_models = ("acme/none",)
+    for refused in (train("acme/none"), sdk.predictions.async_get(done.id)):
+        with pytest.raises(ReplicateError, match="404"):
+            await refused
+
+
+async def test_tokens_come_as_a_stream_and_as_an_iterator(sim, sdk):
+    input = {"sim": {"tokens": ["One", " two\nlines", "."], "run_seconds": 0.05}}
+    events = [event async for event in await sdk.async_stream("acme/writer", input=input)]
+    assert [str(event) for event in events] == ["One", " two\nlines", ".", ""]
+    sim.faults.iterator_versions = True
+    tokens = await sdk.async_run(f"acme/writer:{VERSION}", input, wait=False)
+    assert [token async for token in tokens] == input["sim"]["tokens"]
+
+
+async def test_a_held_job_grows_a_step_at_a_time(sim, sdk, receiver):
+    input = {"sim": {"tokens": ["a", "b", "c"], "hold": True, "logs_bytes": 0, "metrics": {"image_count": 2}}}
+    prediction = await sdk.predictions.async_create(VERSION, input=input, webhook=receiver.url)
+    await sim.step(prediction.id, 2)
+    grown = [(body["output"], body["logs"]) for body in receiver.bodies]
+    assert grown == [(["a"], "\nToken 1"), (["a", "b"], "\nToken 1\nToken 2")]
+    await sim.finish(status="failed")
+    await prediction.async_reload()
+    assert (prediction.metrics["output_token_count"], prediction.metrics["image_count"]) == (2, 2)
+    with pytest.raises(RuntimeError, match="E1000"):
+        [event async for event in prediction.async_stream()]
