@@ -1,6 +1,7 @@
 """Every simulator obeys the same controls. Only the way to create, read and cancel differs."""
 
 import json
+from pathlib import Path
 from uuid import uuid4
 
 import httpx
@@ -119,3 +120,46 @@ async def test_forgeries_are_well_formed(served, receiver):
     assert len(header(wrong_key, "signature")) == len(header(stale, "signature"))
     assert int(header(wrong_key, "timestamp")) - int(header(stale, "timestamp")) > 3000
     assert json.loads(altered.body)["altered"]
+
+
+async def test_the_manuals_simulator_works(serve):
+    manual = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
+    names = {}
+    exec(manual.rpartition("```python")[2].partition("```")[0], names)
+    sim, http = await serve(names["AcmeSim"]())
+    id = (await http.post("/jobs", json=sim.job_input({"hold": True}))).json()["id"]
+    await sim.finish()
+    job = (await http.get(f"/jobs/{id}")).json()
+    assert (job["state"], (await http.get(job["files"][0])).content) == ("DONE", sim.jobs[id].file(0).read())
+
+
+@pytest.mark.parametrize(
+    ("kind", "switch", "end", "sign"),
+    [
+        ("fal", "null_urls", "succeeded", '"status_url":null'),
+        ("fal", "status_has_error", "canceled", "client_cancelled"),
+        ("runway", "canceled_with_one_l", "canceled", '"CANCELED"'),
+        ("replicate", "echo_webhook", "succeeded", '"webhook"'),
+    ],
+)
+async def test_a_switch_gives_both_answers(kind, served, switch, end, sign):
+    sim, http, create = served
+    await create(hold=True)
+    [id] = sim.jobs
+    await sim.finish(id, end)
+    for value in (True, False):
+        sim.faults.update({switch: value})
+        assert (sign in (await http.get(READS[kind].format(sim=sim, id=id))).text) == value
+
+
+@pytest.mark.parametrize("kind", ["runpod"])
+async def test_a_cancel_can_lose_the_race_and_an_end_can_be_silent(served):
+    sim, http, create = served
+    sim.faults.update({"finish_before_cancel": True, "silent_ends": ["succeeded"]})
+    cancel = f"/{sim.model}/cancel/{(await create(hold=True)).json()['id']}"
+    assert (await http.post(cancel)).json()["status"] == "COMPLETED"
+    sim.faults.cancel_always_says_canceled = True
+    assert (await http.post(cancel)).json()["status"] == "CANCELLED"
+    loud = (await create(hold=True)).json()["id"]
+    await sim.finish(loud, "timed_out")
+    assert sim.deliveries == [(loud, "timed_out", 200)]
