@@ -1,4 +1,4 @@
-"""A process's HTTP port: health, the webhook receiver and the API, each only where its role runs."""
+"""A process's HTTP port: health, metrics, and the webhook receiver and the API, each only where its role runs."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,12 @@ import orjson
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from jobrelay.api.metrics import MetricsPage, counting_requests, counting_webhooks
 from jobrelay.runtime import asgi, watchdog
 from jobrelay.runtime.admission import Admission
 from jobrelay.schemas.errors import JobrelayError, Refusal
-from jobrelay.schemas.settings import LimitSettings
+from jobrelay.schemas.settings import Settings
+from jobrelay.service.vitals import Vitals
 from jobrelay.streams import receiver
 
 # Longer than load balancers keep an idle connection, so that we are never the one to close it mid-request.
@@ -24,12 +26,18 @@ Readiness = Callable[[], Awaitable[dict[str, str]]]
 
 class Front:
     def __init__(
-        self, api: ASGIApp | None, webhooks: ASGIApp | None, readiness: Readiness, limits: LimitSettings
+        self,
+        api: ASGIApp | None,
+        webhooks: ASGIApp | None,
+        readiness: Readiness,
+        settings: Settings,
+        vitals: Vitals | None,
     ) -> None:
         # Each has its own room, so that callers who wait never cost a webhook.
-        self._api = api and Admission(api, limits)
-        self._webhooks = webhooks and Admission(webhooks, limits)
+        self._api = api and counting_requests(Admission(api, settings.limits))
+        self._webhooks = webhooks and counting_webhooks(Admission(webhooks, settings.limits), settings.providers)
         self._readiness = readiness
+        self._metrics = MetricsPage(settings, vitals)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -41,6 +49,8 @@ class Front:
         if path == "/readyz":
             checks = await self._readiness()
             return await asgi.respond(send, 200 if set(checks.values()) <= {"ok"} else 503, orjson.dumps(checks))
+        if path == "/metrics":
+            return await self._metrics(scope, receive, send)
         role, app = ("receiver", self._webhooks) if path.startswith(receiver.PATH) else ("api", self._api)
         if app is None:
             return await asgi.refuse(send, Refusal(404, "role_not_here", f"This process does not run the {role} role."))

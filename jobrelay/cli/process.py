@@ -27,6 +27,7 @@ from jobrelay.runtime.loops import Alarm, Loop, despite_outages, repeat, supervi
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.settings import Settings
 from jobrelay.service.services import Services
+from jobrelay.service.vitals import Vitals
 from jobrelay.storage.open import open_store
 from jobrelay.streams.intake import Intake
 from jobrelay.streams.processor import Processor
@@ -125,7 +126,8 @@ class Process:
             loops["waiter"] = services.waiter.run
         if "api" in roles:
             api = caller_interfaces(services)
-        loops["http"] = partial(serve_http, Front(api, webhooks, self._readiness, settings.limits), listener)
+        vitals = Vitals(self.ledger) if self._needs_ledger else None
+        loops["http"] = partial(serve_http, Front(api, webhooks, self._readiness, settings, vitals), listener)
         if "processor" in roles:
             loops["processor"] = self._processor()
         if "publisher" in roles:

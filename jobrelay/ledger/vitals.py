@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from jobrelay.ledger.database import Database, Transaction
+from jobrelay.schemas.records import TimelineEntry
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.vitals import OPEN_STATES, Backlogs, JobTime, LedgerVitals, ProviderVitals
 
@@ -61,3 +62,11 @@ async def _add_accounts(transaction: Transaction, providers: dict[str, ProviderV
     if in_full:
         for name, at in await transaction.rows("last_webhooks", providers=list(providers)):
             providers[name].last_webhook_at = at
+
+
+async def state_entries(database: Database, job_ids: list[str]) -> dict[str, list[TimelineEntry]]:
+    """When each job entered each of its states, without the details."""
+    entries: dict[str, list[TimelineEntry]] = {job_id: [] for job_id in job_ids}
+    for row in await database.rows("state_entries", job_ids=job_ids):
+        entries[row[0]].append(TimelineEntry(*row))
+    return entries

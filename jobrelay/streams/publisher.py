@@ -15,6 +15,8 @@ from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.marker import Marker, Position, misfit
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.settings import KafkaSettings, Settings
+from jobrelay.streams.endings import note_endings
+from jobrelay.streams.tracer import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +49,15 @@ class Publisher:
         self._alarm = Alarm()
         self._pacer = Pacer(items_per_job=5)
         self._session: tuple[TransactionalWriter, Marker] | None = None
+        self._tracer = Tracer(ledger) if settings.telemetry.otlp_endpoint else None
 
     async def run(self, stop: asyncio.Event) -> None:
         """The lease only keeps two publishers from fencing each other in turn. Safety rests on the fencing."""
         finished = asyncio.Event()
         async with asyncio.TaskGroup() as group:
             group.create_task(repeat("The publisher's lease", self._keep_lease, Alarm(), finished))
+            if self._tracer:
+                group.create_task(self._tracer.run(finished))
             await repeat("The publisher", self._step, self._alarm, stop)
             finished.set()
         self._session = None
@@ -93,6 +98,7 @@ class Publisher:
         self._session = None
         await asyncio.to_thread(writer.commit, batch.events, batch.marker)
         self._session = writer, batch.marker
+        note_endings(batch.events, self._tracer)
         self._pacer.count(len(batch.events), full=batch.is_full)
         return 0 if batch.is_full else IDLE_SECONDS
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
 
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import BadData
@@ -12,10 +14,11 @@ from jobrelay.ledger.leases import INPUT_BYTES_MAX, Lanes, claim_tasks, renew_le
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate
 from jobrelay.ledger.signals import task_topic
+from jobrelay.runtime import metrics
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import Alarm, despite_outages, repeat
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.facts import Postponed, Report
+from jobrelay.schemas.facts import CallbackAnswered, Polled, Postponed, Report
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import clean_message
 
@@ -27,6 +30,18 @@ ACTIVE_MAX = 1024  # Slow ones included.
 HANDED_OVER: tuple[TaskKind, ...] = ("submit", "copy")
 
 Handler = Callable[[Claim], Awaitable[Report]]
+
+
+def _outcome(report: Report) -> str:
+    if (type(report) is Polled and report.error) or (type(report) is CallbackAnswered and not report.delivered):
+        return "call_failed"
+    return _name_of(type(report))
+
+
+@cache
+def _name_of(report: type[Report]) -> str:
+    """`CreateAccepted` as `create_accepted`."""
+    return re.sub(r"\B(?=[A-Z])", "_", report.__name__).lower()
 
 
 class LeaseLoop:
@@ -162,6 +177,9 @@ class LeaseLoop:
     async def _commit(self, report: Report) -> None:
         """A report may be the only trace of a paid call, so it is kept until the ledger is back."""
         await despite_outages(self.name, lambda: self._ledger.apply(report))
+        outcome = _outcome(report)
+        metrics.tasks(self._provider, self._kind, outcome).inc()
+        log.debug("The %s of %s: %s", self.name, report.job_id, outcome)
 
     async def _keep_leases(self) -> None:
         interval = self._lease_seconds / 4

@@ -60,3 +60,7 @@ SELECT coalesce((SELECT extract(epoch FROM now() - created_at)::float8 FROM outb
                    AND o.kind = 'create' AND NOT o.borrowed)
            LIMIT 10000) events),
        (SELECT halted FROM publisher)
+
+-- name: state_entries
+SELECT job_id, at, kind, state, source, '' FROM timeline
+WHERE job_id = ANY(%(job_ids)b::text[]) AND kind = 'state' ORDER BY job_id, id
