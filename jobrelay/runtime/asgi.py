@@ -8,6 +8,7 @@ import orjson
 from msgspec.structs import asdict
 from starlette.types import Receive, Scope, Send
 
+from jobrelay.runtime.redaction import without_issued_secrets
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.settings import LimitSettings
 from jobrelay.schemas.text import clean_message, nests_deeper_than
@@ -79,7 +80,8 @@ async def respond(
 def problem(error: Refusal | Unavailable) -> tuple[int, bytes, list[tuple[bytes, bytes]]]:
     """Status, body and extra headers."""
     if isinstance(error, Refusal):
-        status, code, detail = error.status, error.code, str(error)
+        # It may quote the request's path or body, and callers log what they are told.
+        status, code, detail = error.status, error.code, without_issued_secrets(str(error))
     else:
         # The full message names our servers' addresses, which are for the log.
         status, code, detail = (

@@ -1,40 +1,56 @@
 """Logging that repeats itself rarely and never shows a secret."""
 
+import json
 import logging
 import re
-from collections.abc import Iterator
+from datetime import UTC, datetime
 
-from pydantic import BaseModel, SecretStr
-
-from jobrelay.runtime.tokens import scrub_text
+from jobrelay.runtime.redaction import Redactor
+from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.settings import Settings
 
 REPEAT_SECONDS = 10
-SECRET_CHARS_MIN = 8
 # These libraries narrate their start-up at INFO, and each reconnect at WARNING or ERROR.
 LIBRARY_LEVELS = {
     "aiokafka": logging.CRITICAL,
     "faust": logging.ERROR,
     "httpx": logging.WARNING,
     "mode": logging.ERROR,
+    "opentelemetry": logging.ERROR,
     "psycopg": logging.WARNING,
     "urllib3": logging.ERROR,
     "uvicorn": logging.WARNING,
 }
 
-_URL_PASSWORD = re.compile(r"(?<=://)([^:/@\s]*):[^@\s]+@")
+_JOB_ID = re.compile(JOB_ID_PATTERN)
 
 
-class _Redacting(logging.Formatter):
-    def __init__(self, secrets: list[str]) -> None:
+class _Text(logging.Formatter):
+    def __init__(self, redact: Redactor) -> None:
         super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
-        self._secrets = secrets
+        self._redact = redact
 
     def format(self, record: logging.LogRecord) -> str:
-        line = _URL_PASSWORD.sub(r"\1:***@", scrub_text(super().format(record)))
-        for secret in self._secrets:
-            line = line.replace(secret, "***")
-        return line
+        return self._redact(super().format(record))
+
+
+class _Json(_Text):
+    def format(self, record: logging.LogRecord) -> str:
+        """Each field is redacted before it is encoded, so that a cut cannot break the JSON."""
+        message = self._redact(record.getMessage())
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": message,
+        }
+        # Every message about a job names it, so no caller has to pass the id twice.
+        if job_id := _JOB_ID.search(message):
+            line["job_id"] = job_id[0]
+        if record.exc_info:
+            line["exception"] = self._redact(self.formatException(record.exc_info))
+        return json.dumps(line)
 
 
 class _Unrepeated(logging.Filter):
@@ -54,23 +70,12 @@ class _Unrepeated(logging.Filter):
         return True
 
 
-def _secrets_in(value: object) -> Iterator[str]:
-    if isinstance(value, SecretStr):
-        yield value.get_secret_value()
-    elif isinstance(value, BaseModel):
-        yield from _secrets_in(dict(value))
-    elif isinstance(value, dict):
-        yield from _secrets_in(tuple(value.values()))
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _secrets_in(item)
-
-
 def start_logging(settings: Settings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Redacting([text for text in _secrets_in(settings) if len(text) >= SECRET_CHARS_MIN]))
+    handler.setFormatter((_Json if settings.telemetry.log_format == "json" else _Text)(Redactor(settings)))
     handler.addFilter(_Unrepeated())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
     logging.getLogger("jobrelay").setLevel(settings.log_level.upper())
     for library, level in LIBRARY_LEVELS.items():
         logging.getLogger(library).setLevel(logging.INFO if settings.log_level == "debug" else level)
