@@ -1,0 +1,82 @@
+# Prometheus alert rules. docs/monitoring.md says what to do about each.
+# Every process reports the same gauges, so a rule takes their max or min, never their sum.
+# `job` is the scrape job, which keeps one installation apart from another.
+groups:
+  - name: jobrelay
+    rules:
+      - alert: JobrelayHalted
+        expr: max by (job) (jobrelay_halted) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Nothing is sent or published, because the ledger and Kafka do not fit. See `jobrelay recover`.
+
+      - alert: JobrelayFileNearExpiry
+        expr: min by (job, provider) (jobrelay_nearest_file_expiry_seconds) < 1200
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.provider }} may remove a file within 20 minutes that is not yet copied."
+
+      - alert: JobrelayConsumerLag
+        expr: max by (job) (jobrelay_consumer_lag_seconds) > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A provider event has waited {{ $value | humanizeDuration }} for the processor.
+
+      - alert: JobrelayOutboxOld
+        expr: max by (job) (jobrelay_outbox_age_seconds) > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: An event has waited {{ $value | humanizeDuration }} for the publisher.
+
+      - alert: JobrelayServerDown
+        expr: max by (job, server) (jobrelay_server_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No process can read figures from {{ $labels.server }}, so the alerts on them are blind.
+
+      - alert: JobrelayNotScraped
+        expr: absent(jobrelay_server_up)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No process with a database answers /metrics, so every other alert is blind.
+
+      # Raise this above your longest normal job, such as a training.
+      - alert: JobrelayOldOpenJob
+        expr: max by (job, provider) (jobrelay_oldest_open_job_age_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A job of {{ $labels.provider }} has been open for {{ $value | humanizeDuration }}.
+
+      # Creates also wait for rate limits and paused accounts, which is no fault.
+      - alert: JobrelayTasksOverdue
+        expr: max by (job, provider, kind) (jobrelay_task_lag_seconds{kind!="submit"}) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A {{ $labels.kind }} task of {{ $labels.provider }} is {{ $value | humanizeDuration }} overdue.
+
+      - alert: JobrelayReviewsWaiting
+        expr: max by (job) (jobrelay_open_reviews) > 0 and max by (job) (jobrelay_oldest_review_age_seconds) > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "Open reviews: {{ $value }}. See `jobrelay review list`."
+
+      - alert: JobrelayAccountStopped
+        expr: max by (job, provider, status) (jobrelay_account_stopped) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.provider }} is {{ $labels.status }}, so its jobs are not sent. See `jobrelay providers list`."
+
+      - alert: JobrelayDeadLetters
+        expr: max by (job) (jobrelay_dead_letters) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Dead letters: {{ $value }}. See `jobrelay dead-letters list`."

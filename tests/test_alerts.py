@@ -1,0 +1,124 @@
+"""The alert rules and the dashboard's queries, as Prometheus's own `promtool` reads and runs them."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.debian import fetch_debian
+from tests.support.metrics import ALERTS, dashboard_queries
+
+# conda-forge's Prometheus has no promtool. Debian 13 moved it into a package of its own.
+PACKAGES = "?and(?not(?virtual), ?or(?name(^prometheus$), ?name(^promtool$)))"
+A = {"provider": "a"}
+# For each alert: the series that it reads, each with a healthy and a bad value; its labels; its summary.
+CASES = {
+    "Halted": (
+        {"halted{}": (0, 1)},
+        {"severity": "critical"},
+        "Nothing is sent or published, because the ledger and Kafka do not fit. See `jobrelay recover`.",
+    ),
+    "FileNearExpiry": (
+        {'nearest_file_expiry_seconds{provider="a",}': (3000, 700)},
+        {"severity": "critical", **A},
+        "a may remove a file within 20 minutes that is not yet copied.",
+    ),
+    "ConsumerLag": (
+        {"consumer_lag_seconds{}": (40, 90)},
+        {"severity": "critical"},
+        "A provider event has waited 1m 30s for the processor.",
+    ),
+    "OutboxOld": (
+        {"outbox_age_seconds{}": (40, 90)},
+        {"severity": "critical"},
+        "An event has waited 1m 30s for the publisher.",
+    ),
+    "ServerDown": (
+        {'server_up{server="kafka",}': (1, 0)},
+        {"severity": "critical", "server": "kafka"},
+        "No process can read figures from kafka, so the alerts on them are blind.",
+    ),
+    "OldOpenJob": (
+        {'oldest_open_job_age_seconds{provider="a",}': (3000, 7200)},
+        {"severity": "warning", **A},
+        "A job of a has been open for 2h 0m 0s.",
+    ),
+    "TasksOverdue": (
+        {
+            'task_lag_seconds{provider="a",kind="poll",}': (200, 600),
+            'task_lag_seconds{provider="a",kind="submit",}': (900, 900),
+        },
+        {"severity": "warning", "kind": "poll", **A},
+        "A poll task of a is 10m 0s overdue.",
+    ),
+    "ReviewsWaiting": (
+        {"open_reviews{}": (3, 3), "oldest_review_age_seconds{}": (400, 900)},
+        {"severity": "warning"},
+        "Open reviews: 3. See `jobrelay review list`.",
+    ),
+    "AccountStopped": (
+        {'account_stopped{provider="a",status="paused",}': (0, 1)},
+        {"severity": "warning", "status": "paused", **A},
+        "a is paused, so its jobs are not sent. See `jobrelay providers list`.",
+    ),
+    "DeadLetters": (
+        {"dead_letters{}": (0, 2)},
+        {"severity": "warning"},
+        "Dead letters: 2. See `jobrelay dead-letters list`.",
+    ),
+    "NotScraped": (
+        {'server_up{server="kafka",}': (1, None)},
+        {"severity": "critical", "job": ""},
+        "No process with a database answers /metrics, so every other alert is blind.",
+    ),
+}
+
+
+@pytest.fixture
+def promtool(tmp_path):
+    program = shutil.which("promtool") or fetch_debian("promtool", PACKAGES) / "usr/bin/promtool"
+
+    def run(*command, document=None):
+        if document:
+            (tmp_path / "input.yml").write_text(json.dumps(document))
+        done = subprocess.run([program, *command, tmp_path / "input.yml" if document else ALERTS], capture_output=True)
+        assert done.returncode == 0, (done.stdout + done.stderr).decode()
+
+    return run
+
+
+def rule_test(name, series, labels, summary):
+    """Two processes report the same: healthy for 20 minutes, then not. A rule that added them up would fail."""
+    inputs = [
+        {
+            "series": f'jobrelay_{selector[:-1]}job="relay",instance="{instance}"}}',
+            "values": f"{healthy}+0x20 " + ("stale" if bad is None else f"{bad}+0x20"),
+        }
+        for selector, (healthy, bad) in series.items()
+        for instance in ("one", "two")
+    ]
+    labels = {key: value for key, value in ({"job": "relay"} | labels).items() if value}
+    firing = [{"exp_labels": labels, "exp_annotations": {"summary": summary}}]
+    checks = [
+        {"eval_time": at, "alertname": f"Jobrelay{name}", "exp_alerts": alerts}
+        for at, alerts in (("20m", []), ("35m", firing))
+    ]
+    return {"interval": "1m", "input_series": inputs, "alert_rule_test": checks}
+
+
+def test_each_alert_is_quiet_in_health_and_fires_once_for_all_processes(promtool):
+    promtool("check", "rules")
+    assert set(re.findall(r"alert: Jobrelay(\w+)", ALERTS.read_text())) == set(CASES)
+    tests = [rule_test(name, *case) for name, case in CASES.items()]
+    promtool("test", "rules", document={"rule_files": [str(ALERTS)], "tests": tests})
+
+
+def test_the_dashboards_queries_parse_and_add_up_no_gauge(promtool):
+    queries = [query.replace("$__rate_interval", "1m") for query in dashboard_queries()]
+    rules = [{"record": f"panel:{number}", "expr": query} for number, query in enumerate(queries)]
+    promtool("check", "rules", document={"groups": [{"name": "dashboard", "rules": rules}]})
+    for query in queries:
+        function, name = re.search(r"(\w+)(?: by \([^)]*\) )?\((jobrelay_\w+)", query).groups()
+        assert function in (("rate",) if name.endswith(("_total", "_bucket")) else ("max", "min")), query
