@@ -3,7 +3,7 @@ import asyncio
 import orjson
 import pytest
 
-from jobrelay.client import ApiError, calls
+from jobrelay.client import calls
 from tests.support.relay import MODEL
 from tests.support.waiting import eventually
 
@@ -95,48 +95,6 @@ async def test_lists_page_without_gaps_and_filter(api):
     assert await ids(state="canceled") == await ids(request_key=jobs[3].request_key) == [jobs[3].job_id]
     assert await ids(source_id="doc", provider="replicate") == [versioned.job_id]
     assert await ids(provider="other") == await ids(source_id="' OR 1=1 --") == []
-
-
-async def test_a_tenant_sees_only_its_own(relay):
-    alice, bob = await relay.new_key("alice"), await relay.new_key("bob")
-    job = await relay.run(client=relay.client_with(alice), key="shared", source={"id": "doc", "version": 1})
-    bobs = await relay.submit(client=relay.client_with(bob), key="shared")
-    with pytest.raises(ApiError):
-        await relay.submit(client=relay.client_with(alice), source={"id": "doc", "version": 1})
-    (review,) = await relay.reviews()
-
-    as_bob, job_path = relay.http_with(bob), f"/v1/jobs/{job.job_id}"
-    readable = [
-        job_path,
-        f"{job_path}/events",
-        job.output[0],
-        f"/v1/reviews/{review.review_id}",
-        "/v1/sources/doc/current",
-    ]
-    for path in readable:
-        assert ((await relay.http_with(alice).get(path)).status_code, (await as_bob.get(path)).status_code) == (
-            200,
-            404,
-        )
-    for path in (
-        f"{job_path}/cancel",
-        f"{job_path}/retry",
-        f"{job_path}/poll",
-        f"/v1/reviews/{review.review_id}/resolve",
-    ):
-        assert (await as_bob.post(path, json={"action": "dismiss", "reason": "x"})).status_code == 404
-    for path in (
-        "/v1/jobs?tenant=alice",
-        "/v1/providers",
-        "/v1/unmatched-events",
-        "/v1/sources/doc/current?tenant=alice",
-    ):
-        assert ((await relay.http.get(path)).status_code, (await as_bob.get(path)).status_code) == (200, 403)
-    assert (await as_bob.post("/v1/providers/replicate/pause")).status_code == 403
-    assert [it["job_id"] for it in (await as_bob.get("/v1/jobs")).json()["items"]] == [bobs.job_id]
-    assert (await as_bob.get(f"/v1/jobs?provider_job_id={job.provider_job_id}")).json()["items"] == []
-    assert (await as_bob.get("/v1/reviews")).json()["items"] == []
-    assert not any(alice in str(row) for row in await relay.sql("SELECT * FROM api_keys"))
 
 
 async def test_prefer_wait_holds_for_the_end_in_another_process_or_for_its_time(api):

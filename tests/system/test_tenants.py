@@ -1,0 +1,140 @@
+"""Bob tries every route on Alice's things. The routes come from the applications, so a new one must be entered here."""
+
+import pytest
+from aiohttp import web
+from fastapi.routing import iter_route_contexts
+from starlette.routing import Router
+
+from jobrelay.client import ApiError
+from tests.support.endpoint import Endpoint
+from tests.support.relay import MODEL
+from tests.support.waiting import eventually
+
+REQUEST = {"provider": "replicate", "model": MODEL}
+
+
+def tries(alice):
+    """For each route: the status that Bob must get, and what he sends beside the path. A list is several tries."""
+    as_alice = {"params": {"tenant": "alice"}}
+    filters = [{name: alice[name]} for name in ("provider_job_id", "source_id", "request_key")]
+    return {
+        "GET /openapi.json": 200,
+        "POST /v1/jobs": [
+            (400, {"json": REQUEST | {"input": {"image": {"$asset": alice[it]}}}}) for it in ("asset_id", "upload_id")
+        ]
+        + [(403, {"json": {"provider": "replicate", "provider_job_id": alice["provider_job_id"]}})]
+        + [(201, {"json": REQUEST | {"input": {}, "source": {"id": alice["source_id"], "version": 2}}})],
+        "GET /v1/jobs": [(200, {}), (403, as_alice), *((200, {"params": it}) for it in filters)],
+        "GET /v1/jobs/{job_id}": 404,
+        "GET /v1/jobs/{job_id}/events": [(404, {}), (404, {"headers": {"Accept": "text/event-stream"}})],
+        "DELETE /v1/jobs/{job_id}": 404,
+        "POST /v1/jobs/{job_id}/resend-callback": 404,
+        "POST /v1/jobs/{job_id}/cancel": 404,
+        "POST /v1/jobs/{job_id}/poll": 404,
+        "POST /v1/jobs/{job_id}/retry": 404,
+        "GET /v1/sources/{source_id}/current": [(404, {}), (403, as_alice)],
+        "GET /v1/assets/{asset_id}": 404,
+        "POST /v1/assets/{asset_id}/link": 404,
+        "DELETE /v1/assets/{asset_id}/link": 404,
+        "DELETE /v1/assets/{asset_id}": 404,
+        "GET /v1/links/{token}/{name}": 404,
+        "POST /v1/files": [(201, {"content": b"her bytes", "headers": {"Idempotency-Key": "upload"}})],
+        "GET /v1/reviews": [(200, {}), (403, as_alice)],
+        "GET /v1/reviews/{review_id}": 404,
+        "POST /v1/reviews/{review_id}/resolve": [(404, {"json": {"action": "dismiss", "reason": "mine"}})],
+        "GET /v1/providers": 403,
+        "POST /v1/providers/{provider}/pause": 403,
+        "POST /v1/providers/{provider}/resume": 403,
+        "GET /v1/unmatched-events": 403,
+        "POST /v1/erasures": [(403, {"json": {"tenant": "alice"}})],
+        "GET /v1/callback-secret": [(200, {}), (403, as_alice)],
+        "POST /v1/callback-secret/rotate": [(403, {"json": {"from_generation": 1}} | as_alice)],
+    }
+
+
+@pytest.fixture
+def routers(monkeypatch):
+    """Every router that is made from now on, and so that of each application in a process."""
+    made, construct = [], Router.__init__
+    monkeypatch.setattr(
+        Router, "__init__", lambda self, *it, **named: made.append(self) or construct(self, *it, **named)
+    )
+    return made
+
+
+def routes_of(routers):
+    routes = [route for router in routers for route in iter_route_contexts(router.routes)]
+    return {(method, route.path_format) for route in routes for method in route.methods}
+
+
+async def alices_things(relay, key, callback_url):
+    client, http = relay.client_with(key), relay.http_with(key)
+    source = {"id": "doc", "version": 1}
+    job = await relay.run(client=client, source=source, metadata={"note": "confidential"}, callback_url=callback_url)
+    with pytest.raises(ApiError):
+        await relay.submit(client=client, source=source)
+    (review,), asset_id = await relay.reviews(), job.output_assets[0].asset_id
+    upload = await http.post("/v1/files", content=b"her bytes", headers={"Idempotency-Key": "upload"})
+
+    async def is_at_rest():
+        return not await relay.sql("SELECT FROM tasks")
+
+    await eventually(is_at_rest)
+    return {
+        "job_id": job.job_id,
+        "provider_job_id": job.provider_job_id,
+        "request_key": job.request_key,
+        "source_id": source["id"],
+        "review_id": review.review_id,
+        "asset_id": asset_id,
+        "upload_id": upload.json()["asset_id"],
+        "token": f"{asset_id}.9999999999.{'0' * 32}",
+        "name": "x.png",
+        "provider": "replicate",
+        "secret": (await http.get("/v1/callback-secret")).json()["secret"],
+    }
+
+
+async def alices_rows(relay):
+    # A late webhook may still add to the count of duplicates.
+    tables = ("jobs", "assets", "reviews", "callback_secrets")
+    queries = [f"SELECT to_jsonb(t) - 'duplicates' FROM {it} t WHERE tenant = 'alice' ORDER BY 1" for it in tables]
+    return [await relay.sql(query) for query in queries]
+
+
+async def test_no_route_shows_or_changes_another_tenants_things(idle_relay, routers):
+    relay = idle_relay
+    relay.configure({"callbacks.private_hosts": "127.0.0.1"})
+    await relay.start()
+    key = await relay.new_key("alice")
+
+    async def take(request):
+        return web.Response()
+
+    async with Endpoint(take) as endpoint:
+        alice = await alices_things(relay, key, endpoint.url)
+    table, before = tries(alice), await alices_rows(relay)
+    routes = sorted(routes_of(routers))
+    assert {f"{method.replace('HEAD', 'GET')} {path}" for method, path in routes} == set(table)
+
+    as_alice, as_bob = relay.http_with(key), relay.http_with(await relay.new_key("bob"))
+    private = [alice[it] for it in ("job_id", "provider_job_id", "review_id", "asset_id", "upload_id", "secret")]
+    wrong, hidden = [], []
+    for method, pattern in routes:
+        cases, path = table[f"{method.replace('HEAD', 'GET')} {pattern}"], pattern.format_map(alice)
+        for status, options in cases if isinstance(cases, list) else [(cases, {})]:
+            own_key = {"Idempotency-Key": alice["request_key"]}
+            options = options | {"headers": own_key | options.get("headers", {})}
+            answer = await as_bob.request(method, path, **options)
+            shown = [it for it in (*private, "confidential") if it in answer.text and it not in f"{path}{options}"]
+            if answer.status_code != status or shown:
+                wrong.append((method, path, answer.status_code, shown, answer.text[:200]))
+            if status == 404 and "{token}" not in pattern:
+                hidden.append((method, path, options))
+    assert wrong == []
+    assert not any(key in str(row) for row in await relay.sql("SELECT * FROM api_keys"))
+    assert await alices_rows(relay) == before
+
+    # Each 404 was for Bob alone, and not for a mistake in this test. Erasures come last.
+    for method, path, options in sorted(hidden, key=lambda it: (it[0] == "DELETE", "jobs" in it[1], -len(it[1]))):
+        assert (await as_alice.request(method, path, **options)).status_code != 404, (method, path)
