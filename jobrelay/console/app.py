@@ -1,0 +1,130 @@
+"""The console as an ASGI application: its routes, and the guards that every one of them passes."""
+
+import logging
+import mimetypes
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from jobrelay.console import job, job_list, login, overview, reviews, strays
+from jobrelay.console.templating import ROOT, STATIC
+from jobrelay.console.visit import Console, SendAsset, Visit, genuine_form, go_to, render
+from jobrelay.ledger.database import BadData
+from jobrelay.schemas.errors import JobrelayError, Refusal
+from jobrelay.service.access import require_writer
+from jobrelay.service.services import Services
+
+log = logging.getLogger(__name__)
+
+OpenPage = Callable[[Console, Request], Awaitable[Response]]
+Page = Callable[..., Awaitable[Response]]  # Takes the visit, and the path's parameters by name.
+
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; media-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
+
+
+async def _static_file(console: Console, request: Request) -> Response:
+    name = request.path_params["name"]
+    if name not in STATIC:
+        raise HTTPException(404)
+    # Its URL names its content.
+    return Response(STATIC[name], 200, {"cache-control": "max-age=31536000"}, mimetypes.guess_type(name)[0])
+
+
+async def _to_overview(console: Console, request: Request) -> Response:
+    return go_to()
+
+
+OPEN_PAGES: list[tuple[str, str, OpenPage]] = [
+    ("GET", "/", _to_overview),
+    ("GET", "/static/{name}", _static_file),
+    ("GET", "/login", login.show_form),
+    ("POST", "/login", login.log_in),
+    ("GET", "/enter", login.enter_by_link),
+]
+PAGES: list[tuple[str, str, Page]] = [
+    ("GET", "", overview.show),
+    ("POST", "/logout", login.log_out),
+    ("POST", "/providers/{name}/{verb}", overview.steer_provider),
+    ("GET", "/jobs", job_list.show),
+    ("GET", "/search", job_list.search),
+    ("GET", "/retry", job_list.preview_retry),
+    ("POST", "/retry", job_list.retry),
+    ("GET", "/jobs/{job_id}", job.show),
+    ("GET", "/jobs/{job_id}/events", job.show_events),
+    ("POST", "/jobs/{job_id}/{verb}", job.act),
+    ("GET", "/assets/{asset_id}", job.send_file),
+    ("GET", "/reviews", reviews.show_queue),
+    ("GET", "/reviews/{review_id}", reviews.show),
+    ("POST", "/reviews/{review_id}", reviews.resolve),
+    ("GET", "/dead-letters", strays.show_dead_letters),
+    ("GET", "/unmatched", strays.show_unmatched),
+    ("POST", "/unmatched", strays.adopt),
+]
+
+
+def create_console(services: Services, send_asset: SendAsset) -> Starlette:
+    console = Console(services, send_asset)
+
+    def route(method: str, path: str, page: OpenPage) -> Route:
+        async def endpoint(request: Request) -> Response:
+            return _guarded(await page(console, request))
+
+        return Route(ROOT + path, endpoint, methods=[method])
+
+    routes = [route(*it) for it in OPEN_PAGES] + [route(method, path, _private(page)) for method, path, page in PAGES]
+    app = Starlette(
+        routes=routes, exception_handlers=dict.fromkeys((JobrelayError, HTTPException, Exception), _failure)
+    )
+    app.router.redirect_slashes = False  # That redirect is built from the Host header.
+    return app
+
+
+def _private(page: Page) -> OpenPage:
+    async def admit(console: Console, request: Request) -> Response:
+        session = request.cookies.get(login.SESSION_COOKIE, "")
+        caller = await console.logins.caller(session)
+        if caller is None:
+            return login.ask_to_log_in(request)
+        visit = Visit(console, request, caller, session)
+        try:
+            if request.method == "POST":
+                visit.form = await genuine_form(console, request, session)
+                if page is not login.log_out:
+                    require_writer(caller)
+            return await page(visit, **request.path_params)
+        except (Refusal, BadData) as error:
+            status = error.status if isinstance(error, Refusal) else 400
+            return await visit.page("refusal", status, title=HTTPStatus(status).phrase, detail=str(error))
+
+    return admit
+
+
+def _guarded(response: Response) -> Response:
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
+    return response
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    """A page that needs nothing of the ledger, which may be what failed."""
+    status, detail = 500, "Something failed on our side. The log has the details."
+    if isinstance(error, HTTPException):
+        status, detail = error.status_code, "The console has no such page."
+    elif isinstance(error, JobrelayError):
+        log.warning("The console cannot answer: %s", error)
+        # The rest names our servers' addresses.
+        status, detail = 503, f"{str(error).partition(':')[0]}. Try again in a moment."
+    return _guarded(render("failure", status, title=HTTPStatus(status).phrase, detail=detail))

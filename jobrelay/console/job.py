@@ -1,0 +1,127 @@
+"""One job: its story, its files, and what can be done to it."""
+
+import re
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+from starlette.responses import Response
+
+from jobrelay.console.templating import command
+from jobrelay.console.visit import Visit, go_to
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.names import ASSET_ID_PATTERN
+from jobrelay.schemas.records import AssetRow, JobRecord
+from jobrelay.schemas.views import JobEvent
+
+PREVIEWS_MAX = 24
+_DECISION = re.compile(r"(\w+ \(attempt \d+\)) \w+: (.*)", re.DOTALL)
+_INPUT_FILE = re.compile(rf'"\$asset":\s*"({ASSET_ID_PATTERN})"')
+
+
+class Action(NamedTuple):
+    verb: str
+    label: str
+    command: str
+    warning: str | None = None
+
+
+class Step(NamedTuple):
+    """A timeline entry, with the wait that led up to it. `left` and `width` are percentages of the whole."""
+
+    event: JobEvent
+    after_seconds: float
+    waited_seconds: float
+    left: float
+    width: float
+
+
+def _actions(job: JobRecord, *, can_retry: bool) -> list[Action]:
+    row = job.row
+    is_open = row.finished_at is None
+    offers = [
+        ("poll", "Poll now", job.task("poll") is not None, None),
+        ("cancel", "Cancel", is_open and not row.cancel_requested and not row.latch, "Cancel this job?"),
+        ("retry", "Retry", can_retry and row.state in ("failed", "canceled"), "A retry is a new job, and is paid for."),
+        ("resend-callback", "Resend callback", not is_open and row.callback_url is not None, None),
+    ]
+    actions = [Action(verb, label, command("jobs", verb, row.job_id), ask) for verb, label, fits, ask in offers if fits]
+    erase = Action("erase", "Erase", command("erase", "--job", row.job_id), "Erase this job and its files for good?")
+    return [] if row.erased_at else [*actions, erase]
+
+
+def _steps(events: list[JobEvent]) -> list[Step]:
+    if not events:
+        return []
+    times = [0, *((event.at - events[0].at).total_seconds() for event in events)]
+    scale = 100 / (max(times) or 1)
+    return [
+        Step(event, end, end - start, start * scale, max(0, end - start) * scale)
+        for event, (start, end) in zip(events, pairwise(times), strict=True)
+    ]
+
+
+def _last_reasons(events: list[JobEvent]) -> dict[str, str]:
+    """By operation, as the timeline names it: `create (attempt 1)`."""
+    decisions = (_DECISION.fullmatch(event.detail) for event in events if event.kind == "operation")
+    return {decision[1]: decision[2] for decision in decisions if decision}
+
+
+async def _input_files(visit: Visit, job_input: str) -> list[AssetRow]:
+    found = []
+    for asset_id in list(dict.fromkeys(_INPUT_FILE.findall(job_input)))[:PREVIEWS_MAX]:
+        with suppress(Refusal):  # It has been erased since.
+            found.append(await visit.services.assets.get(visit.caller, asset_id))
+    return found
+
+
+async def show(visit: Visit, job_id: str) -> Response:
+    jobs = visit.services.jobs
+    record = await jobs.get(visit.caller, job_id)
+    timeline = await jobs.timeline(record)
+    job_input, successors = await visit.browsing.input_of(record), await visit.browsing.successors(record)
+    return await visit.page(
+        "job",
+        job=(await jobs.explain([record]))[0],
+        record=record,
+        timeline=timeline,
+        steps=_steps(timeline.events),
+        reasons=_last_reasons(timeline.events),
+        input=job_input,
+        input_files=await _input_files(visit, job_input or ""),
+        successors=successors,
+        actions=_actions(record, can_retry=job_input is not None and "retry" not in successors),
+        previews_max=PREVIEWS_MAX,
+    )
+
+
+async def show_events(visit: Visit, job_id: str) -> Response:
+    """Apart from the job's page, which so stays quick, and works while Kafka is away."""
+    jobs = visit.services.jobs
+    record = await jobs.get(visit.caller, job_id)
+    evidence = await visit.console.witness.evidence(record, (await jobs.timeline(record)).events)
+    return await visit.page("job_events", row=record.row, evidence=evidence)
+
+
+async def act(visit: Visit, job_id: str, verb: str) -> Response:
+    services = visit.services
+    job = await services.jobs.get(visit.caller, job_id)
+    match verb:
+        case "poll":
+            await services.jobs.poll(job)
+        case "cancel":
+            await services.jobs.cancel(job)
+        case "resend-callback":
+            await services.jobs.resend_callback(job)
+        case "retry":
+            job = (await services.submission.retry(job)).job
+        case "erase":
+            await services.erasure.erase_job(visit.caller, job)
+        case _:
+            raise Refusal(404, "not_found", "A job has no such action.")
+    return go_to("jobs", job.row.job_id, done=verb)
+
+
+async def send_file(visit: Visit, asset_id: str) -> Response:
+    asset = await visit.services.assets.get(visit.caller, asset_id)
+    return await visit.console.send_asset(visit.services, visit.request, asset)

@@ -1,0 +1,126 @@
+"""Lists of jobs: filtered, searched, and retried in bulk."""
+
+import asyncio
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+from starlette.responses import Response
+
+from jobrelay.console.templating import SPANS
+from jobrelay.console.visit import Visit, go_to
+from jobrelay.ledger import reads
+from jobrelay.ledger.browsing import Selection
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.requests import Label
+from jobrelay.schemas.states import State
+from jobrelay.service.access import require_writer
+from jobrelay.service.browsing import RETRIES_MAX, first_id_at
+
+Span = Literal["5m", "1h", "24h", "7d"]
+
+
+class Filters(Struct, frozen=True):
+    state: State | None = None
+    provider: Label | None = None
+    tenant: Label | None = None
+    last: Span | None = None
+    since: str | None = None
+    until: str | None = None
+
+    def selection(self) -> Selection:
+        starts = [_moment(self.since)] if self.since else []
+        if self.last:
+            starts.append(datetime.now(UTC) - timedelta(seconds=SPANS[self.last]))
+        return Selection(
+            tenant=self.tenant,
+            provider=self.provider,
+            state=self.state,
+            first_id=first_id_at(max(starts)) if starts else None,
+            end_id=first_id_at(_moment(self.until)) if self.until else None,
+        )
+
+
+class Paging(Struct, frozen=True):
+    cursor: Label | None = None
+
+
+class Search(Struct, frozen=True):
+    q: Annotated[str, Meta(max_length=1024)] = ""
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise Refusal(400, "invalid_request", f"{text[:80]!r} is not a time such as 2026-03-01T14:30.") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+async def show(visit: Visit) -> Response:
+    filters, cursor = visit.query(Filters), visit.query(Paging).cursor
+    selection, settings, caller = filters.selection(), visit.services.settings, visit.caller
+    return await visit.page(
+        "jobs",
+        jobs=await visit.browsing.page(caller, selection, cursor),
+        counts=await visit.browsing.counts(caller, selection),
+        filters=asdict(filters),
+        cursor=cursor,
+        providers=[name for name, it in settings.providers.items() if caller.operator or it.serves(caller.tenant)],
+    )
+
+
+async def search(visit: Visit) -> Response:
+    text = visit.query(Search).q.strip()
+    if not text:
+        return go_to("jobs")
+    found = await visit.browsing.search(visit.caller, text)
+    if isinstance(found, AssetRow):
+        return await visit.page("search", text=text, jobs=[], upload=found)
+    if len(found) == 1:
+        return (
+            go_to("reviews", text) if text.startswith(f"rev_{found[0].job_id[4:]}") else go_to("jobs", found[0].job_id)
+        )
+    return await visit.page("search", text=text, jobs=found, upload=None)
+
+
+async def preview_retry(visit: Visit) -> Response:
+    """The form names each job, so what is paid for is what was counted, whatever fails meanwhile."""
+    require_writer(visit.caller)
+    filters, chosen = visit.query(Filters), visit.request.query_params.getlist("job")
+    job_ids = await visit.browsing.retryable(visit.caller, filters.selection(), chosen or None)
+    jobs = await reads.load_jobs(visit.services.ledger.database, job_ids[:RETRIES_MAX])
+    rows = [job.row for job in jobs.values()]
+    groups = Counter((row.provider, row.model, row.error.code if row.error else row.state) for row in rows)
+    return await visit.page(
+        "retry",
+        job_ids=list(jobs),
+        groups=groups.most_common(),
+        has_more=len(job_ids) > RETRIES_MAX,
+        left_out=len(set(chosen) - set(job_ids)),
+        filters=asdict(filters),
+    )
+
+
+async def retry(visit: Visit) -> Response:
+    job_ids = list(dict.fromkeys(visit.form.getlist("job")))
+    if len(job_ids) > RETRIES_MAX:
+        raise Refusal(400, "invalid_request", f"At most {RETRIES_MAX} jobs are retried at once.")
+    refused: dict[str, str] = {}
+    # A retry first reads its job's input, which may be large.
+    turns = asyncio.Semaphore(8)
+
+    async def retry_one(job_id: str) -> bool:
+        try:
+            async with turns:
+                job = await visit.services.jobs.get(visit.caller, job_id)
+                return (await visit.services.submission.retry(job)).is_new
+        except Refusal as refusal:
+            refused[job_id] = str(refusal)
+            return False
+
+    made = sum(await asyncio.gather(*map(retry_one, job_ids)))
+    return await visit.page("retried", made=made, repeats=len(job_ids) - made - len(refused), refused=refused)

@@ -1,0 +1,100 @@
+// Every page works without this. It adds live refresh, copy buttons, confirmations and the "/" shortcut.
+
+const REFRESH_MS = 3000;
+const all = (selector) => [...document.querySelectorAll(selector)];
+
+async function fetchPage(url) {
+  const response = await fetch(url, { signal: AbortSignal.timeout(30000) });
+  if (response.redirected) location.reload(); // The session has ended.
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!response.ok) throw new Error(page.querySelector("[role=alert]")?.textContent ?? response.statusText);
+  return page;
+}
+
+function takeContent(region, page) {
+  const fresh = page.getElementById(region.id);
+  if (fresh && fresh.innerHTML !== region.innerHTML) region.replaceChildren(...fresh.childNodes);
+}
+
+// Whether a refresh would take something out of the reader's hands.
+function isInUse() {
+  return (
+    document.querySelector("[data-live] :is(input:checked, :focus-visible), details[open]") ||
+    !getSelection().isCollapsed ||
+    all("pre").some((text) => text.scrollTop > 0) ||
+    all("video, audio").some((player) => !player.paused)
+  );
+}
+
+// These parts read Kafka, so they come after the page, and again only when the job's story has grown.
+async function loadSlowParts() {
+  for (const region of all("[data-load]")) {
+    try {
+      takeContent(region, await fetchPage(region.dataset.load));
+    } catch (error) {
+      const banner = Object.assign(document.createElement("p"), { className: "banner bad" });
+      banner.textContent = `Webhooks and polls cannot be read. ${error.message}`;
+      region.replaceChildren(banner);
+    }
+  }
+}
+
+function showSelection() {
+  const button = document.getElementById("retry-selected");
+  const chosen = all("input[name=job]:checked").length;
+  if (button) Object.assign(button, { disabled: !chosen, textContent: `Retry ${chosen || ""} selected…` });
+}
+
+async function keepFresh(light) {
+  const show = (textContent, tone) => Object.assign(light, { textContent, className: `live ${tone}`, hidden: false });
+  const entries = () => all(".timeline li").length;
+  show("Live", "good");
+  for (let isLive = true; isLive; ) {
+    await new Promise((wake) => setTimeout(wake, REFRESH_MS));
+    if (document.hidden) continue;
+    try {
+      const page = isInUse() ? null : await fetchPage(location.href);
+      if (!page || isInUse()) {
+        show("Holding still", "");
+        continue;
+      }
+      const before = entries();
+      all("[data-live]").forEach((region) => takeContent(region, page));
+      showSelection();
+      show("Live", "good");
+      isLive = page.getElementById("live") !== null;
+      if (entries() !== before) await loadSlowParts();
+    } catch {
+      show("Out of date: no answer", "bad");
+    }
+  }
+  light.hidden = true;
+}
+
+async function copy(button) {
+  const source = button.previousElementSibling;
+  // Without https there is no clipboard, so select the text instead.
+  if (!navigator.clipboard) return getSelection().selectAllChildren(source);
+  await navigator.clipboard.writeText(source.textContent);
+  button.classList.add("done");
+  setTimeout(() => button.classList.remove("done"), 1000);
+}
+
+addEventListener("click", ({ target }) => target.matches(".copy") && copy(target));
+addEventListener("change", showSelection);
+addEventListener("submit", (event) => {
+  const question = event.submitter?.dataset.confirm;
+  if (question && !confirm(question)) event.preventDefault();
+});
+addEventListener("formdata", ({ formData }) => {
+  for (const [name, value] of [...formData]) if (value === "") formData.delete(name); // For a short URL.
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.matches("input, select")) return;
+  event.preventDefault();
+  document.querySelector("[type=search]")?.select();
+});
+
+showSelection();
+loadSlowParts();
+all("#live").forEach(keepFresh);

@@ -1,0 +1,25 @@
+"""Sessions of the console. As with keys, only hashes are kept."""
+
+import hashlib
+
+from jobrelay.ledger.database import Database
+from jobrelay.schemas.views import ApiKey
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+async def start(database: Database, token: str, key_id: str, link: str | None, seconds: int) -> bool:
+    """False if the key is revoked, or the link has been used."""
+    values = {"token_sha256": _digest(token), "link_sha256": link and _digest(link)}
+    return bool(await database.rows("start_console_session", key_id=key_id, seconds=seconds, **values))
+
+
+async def key_of(database: Database, token: str) -> ApiKey | None:
+    rows = await database.rows("console_session_key", token_sha256=_digest(token))
+    return ApiKey(*rows[0]) if rows else None
+
+
+async def end(database: Database, token: str) -> None:
+    await database.rows("end_console_session", token_sha256=_digest(token))

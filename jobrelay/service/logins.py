@@ -1,0 +1,56 @@
+"""Who is at the console. A session stands for an API key, and ends with it."""
+
+import hmac
+import re
+import secrets
+import time
+
+from jobrelay.ledger import logins
+from jobrelay.ledger.database import Database
+from jobrelay.runtime.tokens import derived_key
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.names import ULID_PATTERN
+from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.views import ApiKey
+
+SESSION_SECONDS = 12 * 3600
+LINK_SECONDS = 15 * 60
+# The shape of our other tokens, so that whatever scrubs those from a log scrubs this too.
+_LINK = re.compile(rf"(key_{ULID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
+
+
+class Logins:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._database = database
+        self._link_key = derived_key(settings.secret_key.get_secret_value(), "console links")
+        self._form_key = derived_key(settings.secret_key.get_secret_value(), "console forms")
+
+    async def start(self, key_id: str, link: str | None = None) -> str:
+        """The new session's token."""
+        token = secrets.token_urlsafe(32)
+        if not await logins.start(self._database, token, key_id, link, SESSION_SECONDS):
+            raise Refusal(401, "login_spent", "This link has been used, or its key is revoked.")
+        return token
+
+    async def start_by_link(self, link: str) -> str:
+        parts = _LINK.fullmatch(link)
+        if not parts or not hmac.compare_digest(link, self.link(parts[1], int(parts[2]))):
+            raise Refusal(401, "link_invalid", "This login link is not valid.")
+        if time.time() >= int(parts[2]):
+            raise Refusal(401, "link_expired", "This login link has expired.")
+        return await self.start(parts[1], link)
+
+    def link(self, key_id: str, expires_at: int | None = None) -> str:
+        """A token that starts one session as this key."""
+        claim = f"{key_id}.{expires_at or int(time.time()) + LINK_SECONDS}"
+        return f"{claim}.{hmac.digest(self._link_key, claim.encode(), 'sha256')[:16].hex()}"
+
+    async def caller(self, token: str) -> ApiKey | None:
+        return await logins.key_of(self._database, token) if token else None
+
+    async def end(self, token: str) -> None:
+        await logins.end(self._database, token)
+
+    def form_token(self, cookie: str) -> str:
+        """What a form must send with this cookie. Another site can make a browser send the cookie, but not this."""
+        return hmac.digest(self._form_key, cookie.encode(), "sha256").hex()
