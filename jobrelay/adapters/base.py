@@ -1,127 +1,205 @@
 """What an adapter is: a provider's protocol, put in our terms. It keeps no state about jobs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any
 
-from msgspec import Raw, Struct
+import httpx
 
 from jobrelay.adapters.outputs import OutputFile, find_files
+from jobrelay.adapters.payloads import parse_error, without_fields
+from jobrelay.adapters.types import (
+    Listing,
+    Live,
+    NoSuchJob,
+    NotNow,
+    Order,
+    ProviderJob,
+    Record,
+    Rejected,
+    Traits,
+    Unreadable,
+)
 from jobrelay.runtime.hosts import HostRules
-from jobrelay.runtime.http import CallFailed, GuardedClient
-from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.observation import Observation
+from jobrelay.runtime.http import CallFailed, GuardedClient, Reply, Upload, retry_after_seconds
+from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText
 
+# Polls come at least this many times within the time that a result lasts.
+POLLS_PER_RETENTION = 6
 
-class Unreadable(JobrelayError):
-    """A payload is not a record of one of this provider's jobs."""
-
-
-class NotJson(Unreadable):
-    pass
-
-
-class Rejected(CallFailed):
-    """A documented refusal of this request. Nothing was created, and sending it again would not help."""
-
-
-class NoSuchJob(Rejected):
-    pass
-
-
-class NotNow(CallFailed):
-    """A documented refusal of the whole account: throttled, out of credit, a bad key. Nothing was created."""
-
-    def __init__(self, reason: str, retry_after_seconds: float | None = None) -> None:
-        super().__init__(reason)
-        self.retry_after_seconds = retry_after_seconds
-
-
-class Record(Struct, frozen=True, gc=False):
-    """A provider's description of one job."""
-
-    observation: Observation
-    payload: bytes
-    webhook_url: str | None = None
-    input: Raw | None = None
-    created_at: datetime | None = None
-
-
-class Listing(Struct, frozen=True):
-    records: list[Record]
-    next_cursor: str | None
-
-
-class Defaults(Struct, frozen=True):
-    base_url: str
-    asset_hosts: tuple[str, ...]
-    creates_per_second: float
-    reads_per_second: float
-    deadline_seconds: float
+_ACCOUNT_REFUSALS = (401, 402, 429)
+_REQUEST_REFUSALS = (400, 403, 404, 405, 409, 413, 415, 422)
 
 
 class Adapter(ABC):
-    """Calls raise `Rejected`, `NotNow` or `NotSent` where nothing happened. Any other `CallFailed` is uncertain."""
+    """Calls raise `Rejected`, `NotNow` or `NotSent` where nothing happened. Any other `CallFailed` is uncertain.
 
-    defaults: ClassVar[Defaults]
+    Only `create` and `parse` are required. The other methods say by default that the provider lacks the feature.
+    """
+
+    title: str
+    traits: Traits
+    api_hosts: tuple[str, ...] = ()  # Beside the host of `base_url`.
 
     def __init__(self, name: str, settings: Settings) -> None:
-        account, timeout = settings.providers[name], settings.timing.call_timeout_seconds
+        account, traits, timing = settings.providers[name], self.traits, settings.timing
         self.name = name
         self.account = account
         self.limits = settings.limits
-        self.base_url = account.base_url or self.defaults.base_url
-        self.creates_per_second = account.creates_per_second or self.defaults.creates_per_second
-        self.reads_per_second = account.reads_per_second or self.defaults.reads_per_second
-        deadline_seconds = account.deadline_seconds or self.defaults.deadline_seconds
-        self.policy = Policy(settings.timing, deadline_seconds, has_webhooks=settings.public_url is not None)
-        # Two clients, so that the key can reach the API's host and no other.
-        self.api = GuardedClient(HostRules.only_host_of(self.base_url), timeout)
-        named = account.asset_hosts
-        hosts = HostRules(public=self.defaults.asset_hosts) if named is None else HostRules(named)
-        self.downloads = GuardedClient(hosts, timeout)
+        self.base_url = account.base_url or traits.base_url
+        if not self.base_url:
+            raise SettingsError(f"providers.{name}.base_url is missing.")
+        self.api_key = account.api_key.get_secret_value() if account.api_key else ""
+        self.key_headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        self.creates_per_second = account.creates_per_second or traits.creates_per_second
+        self.reads_per_second = account.reads_per_second or traits.reads_per_second
+        if traits.keeps_seconds:
+            longest = min(timing.poll_interval_seconds_max, traits.keeps_seconds / POLLS_PER_RETENTION)
+            timing = timing.model_copy(update={"poll_interval_seconds_max": longest})
+        is_set_up = traits.webhooks == "per_job" or (traits.webhooks == "per_account" and bool(account.webhook_secret))
+        self.policy = Policy(
+            timing,
+            account.deadline_seconds or traits.deadline_seconds,
+            has_webhooks=is_set_up and settings.public_url is not None,
+            can_read=traits.can_read,
+            longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
+        )
+        # Separate clients: the key reaches no host but the API's, and an output's URL never reaches the API.
+        own = (httpx.URL(self.base_url).raw_host.decode(), *self.api_hosts)
+        named, public = ((), traits.asset_hosts) if account.asset_hosts is None else (account.asset_hosts, ())
+        self._clients: list[GuardedClient] = []
+        self._timeout_seconds = timing.call_timeout_seconds
+        self.api = self.client(HostRules(own))
+        self.downloads = self.client(HostRules(named, public))
+        self.api_downloads = self.client(HostRules((*own, *named), public))
 
-    @abstractmethod
-    def check_model(self, model: str) -> None:
+    # Jobs
+
+    def check_model(self, model: str) -> None:  # noqa: B027
         """Raise `Refusal` for a name that no route of the provider takes."""
 
+    def check_input(self, model: str, job_input: JsonText) -> None:  # noqa: B027
+        """Raise `Refusal` for an input that cannot be sent."""
+
+    def takes_file_bytes(self, model: str) -> bool:
+        """Whether `create` uploads input files, so that the provider need not reach our links."""
+        return False
+
+    def is_idempotent(self, model: str) -> bool:
+        """Whether the same order sent twice makes one job."""
+        return False
+
     @abstractmethod
-    async def create(self, model: str, job_input: JsonText, webhook_url: str | None) -> Record: ...
+    async def create(self, order: Order) -> Record: ...
+
+    async def read(self, job: ProviderJob) -> Record:
+        raise Rejected(f"{self.title} has no status call.")
+
+    async def cancel(self, job: ProviderJob) -> Record | None:
+        """None leaves the outcome to the next status read or webhook."""
+        raise Rejected(f"{self.title} has no cancel call, so the job runs on.")
+
+    def where_to_find(self, model: str, job_input: JsonText | None) -> str | None:
+        """Names the list in which a lost create would show, if there is one. Equal names share a search."""
+        return None
+
+    async def find(self, where: str, after: datetime, before: datetime, cursor: str | None) -> Listing:
+        """One page of that list, for the jobs created in this span."""
+        return Listing([], None)
+
+    async def live(self, job: ProviderJob) -> Live:
+        return self.parse_live((await self.read(job)).payload)
+
+    async def tokens(self, stream_url: str) -> AsyncIterator[str]:
+        """A job's text as it is made, from its start."""
+        return
+        yield
+
+    async def check_key(self) -> bool | None:
+        """One free call. True if the provider took the key, and None if there is no such call."""
+        return None
+
+    # Payloads. These are pure.
 
     @abstractmethod
     def parse(self, payload: bytes) -> Record:
-        """Pure. Raises `Unreadable`."""
+        """A webhook's body, or the payload of a record. Raises `Unreadable`."""
 
-    @abstractmethod
+    def parse_live(self, payload: bytes) -> Live:
+        return Live()
+
     def redact(self, payload: bytes) -> bytes:
-        """Pure. A payload that `parse` has read, without the job's input and logs."""
+        """A payload that `parse` has read, without the job's input and logs."""
+        return without_fields(payload, "input", "logs")
 
-    def files(self, output: Any) -> list[OutputFile]:
-        """Pure. The files in a decoded output, in order."""
+    def files(self, model: str, output: Any) -> list[OutputFile]:
+        """The files in a decoded output, in order."""
         return find_files(output)
 
-    @abstractmethod
-    async def read(self, provider_job_id: str) -> Record: ...
+    # Webhooks
 
-    @abstractmethod
-    async def cancel(self, provider_job_id: str) -> Record: ...
+    async def verify(self, headers: Mapping[bytes, bytes], body: bytes, *, has_token: bool = False) -> None:
+        """Raise `Refusal` unless the provider sent this webhook, and recently. `has_token`: it came to a job's URL."""
+        if not has_token:
+            raise Refusal(401, "token_required", f"{self.title} signs no webhooks, so only a job's own URL takes one.")
 
-    @abstractmethod
-    async def find(self, after: datetime, before: datetime, cursor: str | None) -> Listing:
-        """One page of the account's jobs that were created in this span."""
-
-    @abstractmethod
-    async def verify(self, headers: Mapping[bytes, bytes], body: bytes) -> None:
-        """Raise `Refusal` unless the provider sent this webhook, and recently."""
-
-    @abstractmethod
-    async def prepare_to_verify(self) -> None:
+    async def prepare_to_verify(self) -> None:  # noqa: B027
         """Fetch what `verify` needs, ahead of the first webhook."""
 
+    # For subclasses
+
+    def client(self, hosts: HostRules, timeout_seconds: float | None = None) -> GuardedClient:
+        self._clients.append(GuardedClient(hosts, timeout_seconds or self._timeout_seconds))
+        return self._clients[-1]
+
+    async def exchange(
+        self, method: str, url: str, body: bytes | Upload | None = None, headers: Mapping[str, str] | None = None
+    ) -> Reply:
+        """A call with the key, whatever its status. A `url` that starts with a slash is under `base_url`."""
+        sent = {"Content-Type": "application/json", **self.key_headers, **(headers or {})}
+        target = self.base_url + url if url.startswith("/") else url
+        # A reply echoes the input, which may fill a whole body, and adds the result.
+        return await self.api.call(method, target, sent, body, bytes_max=2 * self.limits.body_bytes_max)
+
+    async def call(
+        self, method: str, url: str, body: bytes | Upload | None = None, headers: Mapping[str, str] | None = None
+    ) -> bytes:
+        reply = await self.exchange(method, url, body, headers)
+        if 200 <= reply.status < 300:
+            return reply.body
+        raise self.failure(reply)
+
+    def failure(self, reply: Reply) -> CallFailed:
+        detail, wait_seconds = parse_error(reply.body)
+        reason = f"{self.title} answered {reply.status}: {detail}"
+        reason = reason.replace(self.api_key, "***") if self.api_key else reason
+        if self.refuses_account(reply.status, detail):
+            waits = [wait for wait in (wait_seconds, retry_after_seconds(reply.headers)) if wait is not None]
+            return NotNow(reason, max(waits, default=None))
+        if reply.status in _REQUEST_REFUSALS:
+            return NoSuchJob(reason) if reply.status == 404 else Rejected(reason)
+        return CallFailed(reason)
+
+    def refuses_account(self, status: int, detail: str) -> bool:
+        return status in _ACCOUNT_REFUSALS
+
+    def record(self, reply: bytes, about: ProviderJob | None = None) -> Record:
+        """A reply that cannot be read leaves the call's outcome unknown."""
+        try:
+            record = self.parse(reply)
+        except Unreadable as error:
+            raise self.unreadable(error) from None
+        if about and record.observation.provider_job_id != about.id:
+            raise CallFailed(f"{self.title} answered about another job.")
+        return record
+
+    def unreadable(self, error: Unreadable) -> CallFailed:
+        return CallFailed(f"The reply of {self.title} cannot be read. {error}")
+
     async def close(self) -> None:
-        await self.api.close()
-        await self.downloads.close()
+        for client in self._clients:
+            await client.close()

@@ -23,12 +23,13 @@ Path = tuple[str | int, ...]
 
 class OutputFile(Struct, frozen=True, gc=False):
     path: Path
-    kind: Literal["url", "data_uri", "base64"]
+    kind: Literal["url", "data_uri", "base64", "api"]  # "api" is a URL that needs the account's key.
     text: str
 
 
-def find_files(output: Any) -> list[OutputFile]:
-    return list(_walk(output, ()))
+def find_files(output: Any, path: Path = ()) -> list[OutputFile]:
+    """`path` is where this value stands in the whole output."""
+    return list(_walk(output, path))
 
 
 def _walk(value: Any, path: Path) -> Iterator[OutputFile]:

@@ -2,11 +2,12 @@
 
 import binascii
 import hmac
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from jobrelay.schemas.errors import Refusal
-
-_HEADERS = (b"webhook-id", b"webhook-timestamp", b"webhook-signature")
+from jobrelay.adapters.signatures import Keys, fresh_timestamp, required
+from jobrelay.schemas.errors import SettingsError
+from jobrelay.schemas.settings import Settings
 
 
 def signing_key(secret: str) -> bytes:
@@ -23,20 +24,9 @@ def sign(key: bytes, message_id: bytes, timestamp: bytes, body: bytes) -> bytes:
 
 
 def check_headers(headers: Mapping[bytes, bytes], now: float, age_seconds_max: float) -> None:
-    for name in _HEADERS:
-        if not headers.get(name):
-            raise Refusal(401, "signature_missing", f"The {name.decode()} header is missing.")
-    timestamp = headers[b"webhook-timestamp"]
-    if not timestamp.isdigit() or len(timestamp) > 12:
-        raise Refusal(401, "timestamp_invalid", "The webhook-timestamp header is not a number of seconds.")
-    age = now - int(timestamp)
-    if abs(age) > age_seconds_max:
-        raise Refusal(
-            401,
-            "timestamp_out_of_range",
-            f"The webhook-timestamp is {abs(age):.0f} seconds {'old' if age > 0 else 'ahead'}, "
-            f"over limits.signature_age_seconds_max ({age_seconds_max:g}).",
-        )
+    for name in ("webhook-id", "webhook-timestamp", "webhook-signature"):
+        required(headers, name)
+    fresh_timestamp(headers, "webhook-timestamp", now, age_seconds_max)
 
 
 def is_signed(keys: Sequence[bytes], headers: Mapping[bytes, bytes], body: bytes) -> bool:
@@ -47,3 +37,21 @@ def is_signed(keys: Sequence[bytes], headers: Mapping[bytes, bytes], body: bytes
         if any(hmac.compare_digest(expected, signature) for signature in offered):
             return True
     return False
+
+
+class Verifier:
+    """Checks an account's webhooks against its `webhook_secret`, or else against the secret that `fetch` brings."""
+
+    def __init__(
+        self, name: str, settings: Settings, fetch: Callable[[], Awaitable[list[bytes]]] | None = None
+    ) -> None:
+        try:
+            given = [signing_key(secret.get_secret_value()) for secret in settings.providers[name].webhook_secret]
+        except ValueError:
+            raise SettingsError(f"providers.{name}.webhook_secret must be whsec_ and then base64.") from None
+        self.keys = Keys(f"the webhook_secret of {name}", given, fetch)
+        self._age_seconds_max = settings.limits.signature_age_seconds_max
+
+    async def verify(self, headers: Mapping[bytes, bytes], body: bytes) -> None:
+        check_headers(headers, time.time(), self._age_seconds_max)
+        await self.keys.check(lambda keys: is_signed(keys, headers, body))

@@ -6,14 +6,14 @@ from fastapi import APIRouter, Path, Query, Request, Response
 
 from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, wait_seconds_of
 from jobrelay.api.openapi import PREFER, described, header
-from jobrelay.api.sse import event_stream
+from jobrelay.api.sse import event_stream, live_stream
 from jobrelay.ledger.creation import Created
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.schemas.identity import DEFAULT_ACTION
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.requests import JobRequest
 from jobrelay.schemas.states import State
-from jobrelay.schemas.views import Job, Page, Receipt, Timeline
+from jobrelay.schemas.views import Job, LiveOutput, Page, Receipt, Timeline
 from jobrelay.service.services import Services
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
@@ -22,6 +22,8 @@ _KEY = header("Idempotency-Key", "The same key and request return the same job. 
 _LAST_EVENT = header("Last-Event-ID", "Resumes an event stream after this event.")
 _TIMELINE = described(Timeline, statuses=(200, 204), headers=(_LAST_EVENT,))
 _TIMELINE["responses"][200]["content"]["text/event-stream"] = {}
+_LIVE = described(LiveOutput, statuses=(200, 204))
+_LIVE["responses"][200]["content"]["text/event-stream"] = {}
 
 
 async def _job(services: Services, request: Request, job: JobRecord) -> Response:
@@ -41,8 +43,10 @@ async def _created(services: Services, request: Request, created: Created) -> Re
 async def create_job(request: Request) -> Response:
     """Record a job. 201 for a new one, 200 for a repeat, 409 if the key came with another request."""
     services, caller = await caller_of(request)
-    body = await body_of(request, JobRequest)
-    created = await services.submission.create(caller, body, request.headers.get("idempotency-key"))
+    body, headers = await body_of(request, JobRequest), request.headers
+    created = await services.submission.create(
+        caller, body, headers.get("idempotency-key"), traceparent=headers.get("traceparent")
+    )
     return await _created(services, request, created)
 
 
@@ -54,6 +58,8 @@ async def list_jobs(
     provider_job_id: Text = None,
     source_id: Text = None,
     request_key: Text = None,
+    route: Text = None,
+    shadows: Annotated[bool, Query(description="Only shadows, which are otherwise left out.")] = False,
     tenant: Tenant = None,
     cursor: Text = None,
     limit: Limit = 50,
@@ -67,6 +73,8 @@ async def list_jobs(
         provider_job_id=provider_job_id,
         source_id=source_id,
         request_key=request_key,
+        route=route,
+        shadows=shadows,
     )
     return answer(await services.jobs.list_jobs(caller, wanted, cursor, limit))
 
@@ -85,6 +93,16 @@ async def get_job_events(request: Request, job_id: str) -> Response:
     if "text/event-stream" in request.headers.get("accept", ""):
         return event_stream(services, job, request.headers.get("last-event-id"))
     return answer(await services.jobs.timeline(job))
+
+
+@router.get("/jobs/{job_id}/live", **_LIVE)
+async def get_live_output(request: Request, job_id: str) -> Response:
+    """A running job's text, logs and progress so far. With `Accept: text/event-stream`, as they grow."""
+    services, caller = await caller_of(request)
+    job = await services.jobs.get(caller, job_id)
+    if "text/event-stream" in request.headers.get("accept", ""):
+        return live_stream(services, job, request.headers.get("last-event-id"))
+    return answer(await services.live.now(job))
 
 
 @router.delete("/jobs/{job_id}", **described(Receipt))

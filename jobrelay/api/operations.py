@@ -1,11 +1,13 @@
-"""Routes for reviews, provider accounts, unmatched events, erasure and callback secrets."""
+"""Routes for reviews, provider accounts, unmatched events, comparisons, erasure and callback secrets."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import AwareDatetime
 
 from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of
 from jobrelay.api.openapi import described
+from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.requests import ErasureRequest, ReviewDecision, RotationRequest
 from jobrelay.schemas.views import CallbackSecret, Page, ProviderAccount, Receipt, Review, UnmatchedEvent
 from jobrelay.service.access import require_writer, visible_tenant
@@ -61,6 +63,15 @@ async def list_unmatched_events(request: Request, cursor: RowCursor = None, limi
     """Verified webhooks that belong to no job, newest first."""
     services, caller = await caller_of(request)
     return answer(await services.providers.unmatched(caller, cursor, limit))
+
+
+@router.get("/comparisons", **described(Page[Comparison]))
+async def compare_routes(
+    request: Request, route: Text = None, since: AwareDatetime | None = None, tenant: Tenant = None
+) -> Response:
+    """Each route's canary arms and shadow pairs, over the jobs created in the last day or `since`."""
+    services, caller = await caller_of(request)
+    return answer(Page(await services.comparisons.compare(caller, route, since, tenant)))
 
 
 @router.post("/erasures", **described(Receipt, body=ErasureRequest))

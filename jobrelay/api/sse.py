@@ -1,6 +1,7 @@
-"""A job's timeline as server-sent events."""
+"""A job's timeline and its live output, as server-sent events."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import msgspec
 from fastapi import Response
@@ -12,25 +13,60 @@ from jobrelay.schemas.views import Job, JobEvent
 from jobrelay.service.services import Services
 
 END = "end"
+KEEP_ALIVE = b": waiting\n\n"
 
 
 def event_stream(services: Services, job: JobRecord, last_event_id: str | None) -> Response:
     if last_event_id == END:
         return Response(status_code=204)  # The one answer after which a browser stops reconnecting.
+    return streamed(_timeline_frames(services.jobs.follow(job.row.job_id, _position(last_event_id))))
+
+
+def live_stream(services: Services, job: JobRecord, last_event_id: str | None) -> Response:
+    """An event's id is how many characters of output have been sent, so a reconnect repeats none."""
+    if last_event_id == END:
+        return Response(status_code=204)
+
+    async def frames(chars_known: int) -> AsyncIterator[bytes]:
+        chars = 0
+        async for item in services.live.follow(job.row.job_id):
+            if item is None:
+                yield KEEP_ALIVE
+            elif isinstance(item, JobRecord):
+                yield _frame(END, END, services.jobs.render(item))
+            elif item.kind != "output":
+                yield _frame(max(chars, chars_known), item.kind, item.text if item.kind == "logs" else float(item.text))
+            else:
+                unknown, chars = item.text[max(0, chars_known - chars) :], chars + len(item.text)
+                if unknown:
+                    yield _frame(chars, "output", unknown)
+
+    return streamed(frames(_position(last_event_id)))
+
+
+def streamed(frames: AsyncIterator[bytes]) -> Response:
+    async def until_outage() -> AsyncIterator[bytes]:
+        with suppress(Unavailable):  # The caller reconnects, and resumes after its last id.
+            async for frame in frames:
+                yield frame
+
+    headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
+    return StreamingResponse(until_outage(), headers=headers, media_type="text/event-stream")
+
+
+def _position(last_event_id: str | None) -> int:
     if last_event_id and not (last_event_id.isascii() and last_event_id.isdecimal() and len(last_event_id) < 19):
         raise Refusal(400, "invalid_request", "Last-Event-ID is not the id of an event of this stream.")
-    frames = _frames(services.jobs.follow(job.row.job_id, int(last_event_id or 0)))
-    headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
-    return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
+    return int(last_event_id or 0)
 
 
-async def _frames(items: AsyncIterator[JobEvent | Job | None]) -> AsyncIterator[bytes]:
-    try:
-        async for item in items:
-            if item is None:
-                yield b": waiting\n\n"
-                continue
-            event_id, name = (item.id, item.kind) if isinstance(item, JobEvent) else (END, END)
-            yield f"id: {event_id}\nevent: {name}\ndata: ".encode() + msgspec.json.encode(item) + b"\n\n"
-    except Unavailable:
-        return  # The caller reconnects, and resumes after its last id.
+async def _timeline_frames(items: AsyncIterator[JobEvent | Job | None]) -> AsyncIterator[bytes]:
+    async for item in items:
+        if item is None:
+            yield KEEP_ALIVE
+        else:
+            yield _frame(item.id, item.kind, item) if isinstance(item, JobEvent) else _frame(END, END, item)
+
+
+def _frame(event_id: int | str, name: str, data: object) -> bytes:
+    return f"id: {event_id}\nevent: {name}\ndata: ".encode() + msgspec.json.encode(data) + b"\n\n"

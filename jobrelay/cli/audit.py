@@ -26,8 +26,8 @@ def audit(
     from msgspec.structs import asdict
 
     from jobrelay.cli.output import print_fields, print_json, tell
-    from jobrelay.cli.replaying import parse_time
     from jobrelay.cli.setup import settings_for_command
+    from jobrelay.cli.times import parse_time
 
     summary = asyncio.run(_run(settings_for_command(config), parse_time("--since", since), deep, as_json))
     if as_json:

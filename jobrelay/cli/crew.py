@@ -11,9 +11,13 @@ from jobrelay.service.services import Services
 from jobrelay.streams.adopter import adopt_parked
 from jobrelay.streams.intake import Intake
 from jobrelay.workers.account import Account
+from jobrelay.workers.fallback import fall_back_while_held
+from jobrelay.workers.follower import Follower
+from jobrelay.workers.identifier import identify_parked
 from jobrelay.workers.lease_loop import LeaseLoop
 from jobrelay.workers.lookup import Lookup
 from jobrelay.workers.notifier import CALLS_PER_HOST, Notifier
+from jobrelay.workers.orders import Orders
 from jobrelay.workers.poller import Poller
 from jobrelay.workers.submitter import Submitter
 from jobrelay.workers.sweeper import sweep
@@ -47,19 +51,27 @@ class Crew:
         lease_loop = partial(LeaseLoop, ledger, account.name, lease_seconds=settings.timing.lease_seconds)
         loops: dict[str, Loop] = {}
         if "submitter" in roles:
+            orders = Orders(settings, account.adapter, ledger.database, self._writer.store)
             submitter, lookup = (
-                Submitter(settings, account, ledger.database),
-                Lookup(settings, account, ledger.database),
+                Submitter(account, orders, ledger.database),
+                Lookup(settings, account, orders, ledger.database),
             )
+            loops["after"] = lease_loop(
+                "after", Follower(self._services.jobs.load, self._services.waiter.wait).follow
+            ).run
             loops["submit"] = self._after_marker(lease_loop("submit", submitter.create, rate=account.creates).run)
             loops["cancel"] = lease_loop("cancel", submitter.cancel, rate=account.reads).run
             loops["lookup"] = lease_loop("lookup", lookup.look_up).run
             loops["deadline"] = lease_loop("deadline", None).run
+            if account.adapter.traits.webhooks == "per_account":
+                loops["identify"] = partial(identify_parked, ledger, account)
+            if any(target.fallback for route in settings.routes.values() for target in route.targets):
+                loops["fallback"] = partial(fall_back_while_held, ledger, account.name)
         if intake and "poller" in roles:
             loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
         if "finalizer" in roles:
             loops["copy"] = lease_loop(
-                "copy", Finalizer(settings, account.adapter, self._writer, account.read).finalize
+                "copy", Finalizer(settings, account.adapter, self._writer, account.read_current).finalize
             ).run
         if "notifier" in roles:
             loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run

@@ -8,6 +8,7 @@ from jobrelay.schemas.views import Job, Timeline, WaitingOn
 OUTPUT_CHARS_MAX = 400
 
 _WAITS: dict[WaitingOn, str] = {
+    "earlier_job": "the job that it comes after",
     "submit": "its turn to be sent",
     "provider_account": "the provider account",
     "create_reply": "the provider's reply to its create",
@@ -36,6 +37,9 @@ def print_job(job: Job, timeline: Timeline | None = None) -> None:
             "provider job": job.provider_job_id and f"{job.provider_job_id} ({job.provider_status})",
             "attempt": job.attempt if job.attempt > 1 else None,
             "retry of": job.retry_of,
+            "route": job.route,
+            "after": job.after,
+            "shadow of": job.shadow_of,
             "erased": job.erased_at,
             "waits on": waiting and _WAITS[waiting.on],
             "next try": waiting and waiting.next_try_at,

@@ -9,7 +9,7 @@ import msgspec
 
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.identity import check_caller_key, request_hash, request_key
-from jobrelay.schemas.inputs import referenced_assets
+from jobrelay.schemas.inputs import check_after_marks, referenced_assets
 from jobrelay.schemas.requests import JobRequest, complete_request
 from jobrelay.schemas.text import json_text
 
@@ -34,6 +34,7 @@ def check_file(path: Path, defaults: Mapping[str, Any]) -> int:
             line = _parse(number, text, defaults)
             digest = request_hash(line.request)
             referenced_assets(json_text(line.request.input))  # Refuses a malformed one.
+            check_after_marks(json_text(line.request.input), has_after=line.request.after is not None)
             first, first_digest = first_with_key.setdefault(request_key(line.request, line.key), (number, digest))
             if first_digest != digest:
                 raise JobrelayError(f"It has the key of line {first}, with another request.")

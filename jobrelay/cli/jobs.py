@@ -18,6 +18,7 @@ Wait = Annotated[bool, typer.Option("--wait", help="Wait for the end. Exits with
 def submit(
     provider: Annotated[str | None, typer.Option(help="An account's name in the settings.")] = None,
     model: Annotated[str | None, typer.Option(help="Such as black-forest-labs/flux-schnell.")] = None,
+    route: Annotated[str | None, typer.Option(help="In place of --provider and --model.")] = None,
     job_input: Annotated[str | None, typer.Option("--input", metavar="JSON", help="The model's input.")] = None,
     key: Annotated[str | None, typer.Option(help="The same key and request return the same job.")] = None,
     source: Annotated[str | None, typer.Option(metavar="ID@VERSION", help="In place of --key.")] = None,
@@ -25,6 +26,7 @@ def submit(
     metadata: Annotated[str | None, typer.Option(metavar="JSON", help="Comes back with the job.")] = None,
     deadline_seconds: Annotated[float | None, typer.Option(help="Counted from now.")] = None,
     callback_url: Annotated[str | None, typer.Option(help="Gets the completion event, signed.")] = None,
+    after: Annotated[str | None, typer.Option(metavar="JOB_ID", help="Send it once this job has completed.")] = None,
     provider_job_id: Annotated[str | None, typer.Option(help="Adopt this provider job.")] = None,
     file: Annotated[
         Path | None,
@@ -39,6 +41,8 @@ def submit(
     fields = submitting.request_fields(
         provider=provider,
         model=model,
+        route=route,
+        after=after,
         input=job_input,
         source=source,
         action=action,
@@ -62,6 +66,7 @@ def list_jobs(
     state: Annotated[State | None, typer.Option()] = None,
     provider: str | None = None,
     source_id: str | None = None,
+    route: str | None = None,
     tenant: Tenant = None,
     limit: Limit = 50,
     as_json: Json = False,
@@ -71,7 +76,7 @@ def list_jobs(
     from jobrelay.cli.remote import listed
     from jobrelay.client import calls
 
-    jobs = listed(calls.jobs(state=state, provider=provider, source_id=source_id, tenant=tenant), limit)
+    jobs = listed(calls.jobs(state=state, provider=provider, source_id=source_id, route=route, tenant=tenant), limit)
     if as_json:
         return print_json(jobs)
     rows = (

@@ -33,12 +33,13 @@ def replay(
 
     from jobrelay.cli import replaying
     from jobrelay.cli.setup import settings_for_command
+    from jobrelay.cli.times import parse_time
     from jobrelay.kafka.reader import Bounds
     from jobrelay.streams.replay import Selection
 
     bounds = Bounds(
-        since=replaying.parse_time("--since", since),
-        until=replaying.parse_time("--until", until),
+        since=parse_time("--since", since),
+        until=parse_time("--until", until),
         partition=partition,
         from_offset=from_offset,
         to_offset=to_offset,

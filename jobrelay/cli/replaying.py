@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -31,19 +29,6 @@ from jobrelay.streams.recover import recover
 from jobrelay.streams.replay import Replayer, Selection, in_thread
 
 FILE_BATCH_BYTES = 4 * 1024 * 1024
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
-
-
-def parse_time(option: str, text: str | None) -> datetime | None:
-    """A time without a zone is local."""
-    if text is None:
-        return None
-    if age := re.fullmatch(r"(\d{1,5})([smhd])", text):
-        return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: int(age[1])})
-    try:
-        return datetime.fromisoformat(text).astimezone(UTC)
-    except ValueError:
-        raise JobrelayError(f"{option} takes a time such as 2030-01-31T12:00Z, or an age such as 12h.") from None
 
 
 @asynccontextmanager

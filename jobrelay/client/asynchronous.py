@@ -26,6 +26,9 @@ class AsyncClient:
     ) -> Job:
         return await self.send(calls.submit(provider, model, input, **options))
 
+    async def submit_to_route(self, route: str, input: Mapping[str, Any], **options: Unpack[calls.JobOptions]) -> Job:
+        return await self.send(calls.submit_to_route(route, input, **options))
+
     async def get(self, job_id: str) -> Job:
         return await self.send(calls.get(job_id))
 

@@ -26,6 +26,9 @@ class Client:
         """Record a job. The same key or source returns the same job, however often it is sent."""
         return self.send(calls.submit(provider, model, input, **options))
 
+    def submit_to_route(self, route: str, input: Mapping[str, Any], **options: Unpack[calls.JobOptions]) -> Job:
+        return self.send(calls.submit_to_route(route, input, **options))
+
     def get(self, job_id: str) -> Job:
         return self.send(calls.get(job_id))
 

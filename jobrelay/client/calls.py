@@ -5,11 +5,13 @@ from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
 
 from jobrelay.client.protocol import Call
+from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.views import (
     Asset,
     CallbackSecret,
     Job,
     Link,
+    LiveOutput,
     Page,
     ProviderAccount,
     Receipt,
@@ -33,6 +35,8 @@ class JobOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     deadline_seconds: float | None
     callback_url: str | None
+    after: str | None
+    shadow_safe: bool | None
 
 
 def segment(text: str) -> str:
@@ -44,9 +48,16 @@ def create(body: Any, key: str | None, wait_seconds: int = 0) -> Call[Job]:
 
 
 def submit(provider: str, model: str, input: Mapping[str, Any], **options: Unpack[JobOptions]) -> Call[Job]:
+    return _submit({"provider": provider, "model": model, "input": input}, options)
+
+
+def submit_to_route(route: str, input: Mapping[str, Any], **options: Unpack[JobOptions]) -> Call[Job]:
+    return _submit({"route": route, "input": input}, options)
+
+
+def _submit(body: dict[str, Any], options: JobOptions) -> Call[Job]:
     key = options.pop("key", None)
-    given = {name: value for name, value in options.items() if value is not None}
-    return create({"provider": provider, "model": model, "input": input, **given}, key)
+    return create(body | {name: value for name, value in options.items() if value is not None}, key)
 
 
 def get(job_id: str, wait_seconds: int = 0) -> Call[Job]:
@@ -60,6 +71,14 @@ def steer(job_id: str, verb: str) -> Call[Job]:
 
 def timeline(job_id: str) -> Call[Timeline]:
     return Call("GET", f"/v1/jobs/{segment(job_id)}/events", Timeline)
+
+
+def live(job_id: str) -> Call[LiveOutput]:
+    return Call("GET", f"/v1/jobs/{segment(job_id)}/live", LiveOutput)
+
+
+def comparisons(**filters: Any) -> Call[Page[Comparison]]:
+    return Call("GET", "/v1/comparisons", Page[Comparison], filters)
 
 
 def current(source_id: str, action: str | None = None) -> Call[Job]:

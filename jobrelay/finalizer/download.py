@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
 import httpx
 
@@ -19,10 +19,13 @@ _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
 
 
 class Download:
-    def __init__(self, client: GuardedClient, url: str, bytes_max: int) -> None:
+    def __init__(
+        self, client: GuardedClient, url: str, bytes_max: int, key_headers: Mapping[str, str] | None = None
+    ) -> None:
         self.declared_type: str | None = None  # Known once the first chunk has come.
         self._client = client
         self._url = url
+        self._key_headers = key_headers
         self.target = client.check(url)
         self._bytes_max = bytes_max
         self._received = 0
@@ -37,7 +40,7 @@ class Download:
             start = self._received
             resume = {"Range": f"bytes={start}-", "If-Range": self._version or ""} if start else {}
             try:
-                async with self._client.download(self._url, resume) as response:
+                async with self._client.download(self._url, resume, self._key_headers) as response:
                     self._accept(response, start)
                     async for chunk in self._client.chunks(response):
                         self._received += len(chunk)

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 
-from jobrelay.adapters.base import Adapter, Record
+from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.types import NoSuchJob, Record
 from jobrelay.finalizer.copying import FileWriter
 from jobrelay.finalizer.output_copy import OutputCopy
 from jobrelay.finalizer.problems import FileRefused, LinkDead
 from jobrelay.ledger.claims import Claim
 from jobrelay.runtime.http import CallFailed, HostRefused
 from jobrelay.schemas.facts import HostNotAllowed, OutputLost, Report
-from jobrelay.schemas.records import JobError, Latch
+from jobrelay.schemas.records import JobError, JobRecord, Latch
 from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText
 from jobrelay.storage.base import ObjectMissing, read_whole
@@ -27,7 +29,7 @@ class Finalizer:
         settings: Settings,
         adapter: Adapter,
         writer: FileWriter,
-        read_status: Callable[[str], Awaitable[Record]],
+        read_status: Callable[[JobRecord], Awaitable[Record]],
     ) -> None:
         self._settings = settings
         self._adapter = adapter
@@ -53,13 +55,13 @@ class Finalizer:
             try:
                 return await copy.run(output)
             except LinkDead as dead:
-                renewed = (await self._read_status(row.provider_job_id)).observation.output
+                renewed = await self._renewed(claim.job, output)
                 if renewed is None:
                     raise LinkDead(str(dead), is_gone=True) from None
                 try:
                     return await copy.run(renewed)
                 except LinkDead as still_dead:
-                    if still_dead.is_gone and task.tries >= LISTED_BUT_GONE_TRIES:
+                    if (still_dead.is_gone or self._is_overdue(row.latch)) and task.tries >= LISTED_BUT_GONE_TRIES:
                         raise
                     raise CallFailed(f"{still_dead}, although the provider still lists it") from None
         except LinkDead as dead:
@@ -70,6 +72,19 @@ class Finalizer:
         except HostRefused as refusal:
             detail = f"An output file cannot be copied: {refusal}. Add it to providers.{row.provider}.asset_hosts."
             return HostNotAllowed(row.job_id, claim.lease_id, detail)
+
+    async def _renewed(self, job: JobRecord, output: JsonText | None) -> JsonText | None:
+        if not self._adapter.traits.can_read:
+            return output
+        try:
+            return (await self._read_status(job)).observation.output
+        except NoSuchJob:
+            return None
+
+    def _is_overdue(self, latch: Latch) -> bool:
+        """An expired signature is answered with 403, like one that is refused for now."""
+        keeps_seconds = self._adapter.traits.keeps_seconds
+        return keeps_seconds is not None and (datetime.now(UTC) - latch.at).total_seconds() > keeps_seconds
 
     async def _latched_output(self, latch: Latch) -> JsonText | None:
         if latch.payload_key is None:

@@ -23,6 +23,7 @@ from jobrelay.schemas.facts import FilesCopied
 from jobrelay.schemas.names import job_prefix, new_id
 from jobrelay.schemas.records import AssetRow, Latch
 from jobrelay.schemas.render import absolute_links, asset_path
+from jobrelay.schemas.routing import mapped_output
 from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText, nests_deeper_than, parse_exactly
 from jobrelay.storage.base import one_chunk
@@ -48,7 +49,7 @@ class OutputCopy:
         if text is None:
             raise LinkDead("the stored copy of its reply is missing", is_gone=True)
         output = self._parse(text)
-        files = [file for file in self._adapter.files(output) if self._is_ours_to_copy(file)]
+        files = [file for file in self._adapter.files(self._claim.job.row.model, output) if self._is_ours_to_copy(file)]
         if len(files) > self._limits.job_files_max:
             raise FileRefused(f"The output has over limits.job_files_max ({self._limits.job_files_max}) files.")
         stored = await self._copy_all(files)
@@ -57,7 +58,9 @@ class OutputCopy:
             if kept:
                 assets.append(self._asset(kept, len(assets)))
             output = replace_at(output, file.path, asset_path(assets[-1].asset_id) if kept else None)
-        encoded = msgspec.json.encode(output)
+        # After the copy, so that a wrong mapping costs no file.
+        mapped = mapped_output(self._claim.job.row.targets, output)
+        encoded = msgspec.json.encode(output if mapped is msgspec.UNSET else mapped)
         inline: JsonText | None = encoded.decode()
         if len(encoded) > INLINE_BYTES_MAX:
             # Its bytes are served as they are, so its links get their origin now.
@@ -66,7 +69,9 @@ class OutputCopy:
             assets.append(self._asset(document, None))
             inline = None
         has_strays = self._written > len(assets)
-        return FilesCopied(self._claim.job_id, self._claim.lease_id, inline, tuple(assets), has_strays)
+        return FilesCopied(
+            self._claim.job_id, self._claim.lease_id, inline, tuple(assets), has_strays, mapped is msgspec.UNSET
+        )
 
     def _parse(self, text: JsonText) -> Any:
         """A status read brings outputs that no webhook check has seen, and that subscribers could not decode."""
@@ -123,10 +128,12 @@ class OutputCopy:
         return None
 
     async def _copy(self, file: OutputFile) -> Stored:
-        if file.kind != "url":
+        if file.kind in ("data_uri", "base64"):
             content, declared = decode_inline(file)
             return await self._put(one_chunk(content), lambda head: media.sniff(head, declared))
-        download = Download(self._adapter.downloads, file.text, self._limits.file_bytes_max)
+        adapter = self._adapter
+        client, key = (adapter.api_downloads, adapter.key_headers) if file.kind == "api" else (adapter.downloads, None)
+        download = Download(client, file.text, self._limits.file_bytes_max, key)
         url = download.target
 
         def type_of(head: bytes) -> str:

@@ -78,7 +78,7 @@ class JobBatch:
             if entry.state:
                 job_input = self.new_inputs.get(row.job_id) if entry.state == "creating" else None
                 yield transition_event(job, entry, job_input, keep_inputs=keep_inputs)
-                if is_end(entry.state):
+                if is_end(entry.state) and row.shadow_of is None:
                     yield completion_event(job, self._settings.api_url)
         if row.erased_at and not self.jobs[row.job_id].row.erased_at:
             yield transition_event(job, entries[-1], None, keep_inputs=False)

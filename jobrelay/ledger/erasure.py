@@ -10,7 +10,8 @@ JOBS_AT_ONCE = 500
 async def erase_jobs(ledger: Ledger, job_ids: list[str], source: Source, by: str) -> tuple[int, int]:
     """How many jobs and files this erased."""
     async with ledger.batch() as batch:
-        await batch.lock(job_ids)
+        shadows = await batch.transaction.rows("shadows_of", job_ids=job_ids)  # Each holds a copy of its job's input.
+        await batch.lock([*job_ids, *(job_id for (job_id,) in shadows)])
         whole = [job for job in batch.jobs.values() if not job.row.erased_at]
         for job in whole:
             batch.apply(Erased(job.row.job_id, source, by))

@@ -138,3 +138,13 @@ async def settle_parked(ledger: Ledger, provider: str, adopt_into: str | None, l
 
 async def list_unmatched(database: Database, before: int, limit: int) -> list[tuple[int, str, str, str, datetime]]:
     return await database.rows("list_unmatched_events", before=before, limit=limit)
+
+
+async def unidentified(database: Database, provider: str, limit: int) -> list[str]:
+    """Provider jobs with parked events that may be an uncertain create's."""
+    return [it for (it,) in await database.rows("unidentified_events", provider=provider, limit=limit)]
+
+
+async def set_identified(database: Database, provider: str, provider_job_id: str, *, is_ours: bool) -> None:
+    origin = "orphan" if is_ours else "foreign"
+    await database.rows("set_event_origin", provider=provider, provider_job_id=provider_job_id, origin=origin)

@@ -20,6 +20,7 @@ _NEED_INPUT: tuple[TaskKind, ...] = ("submit", "lookup")
 _ORDERS: dict[TaskKind, str] = {
     "submit": "lock_due_by_lane",
     "notify": "lock_due_by_lane",
+    "progress": "lock_due_by_lane",
     "copy": "lock_due_by_expiry",
 }
 

@@ -53,7 +53,7 @@ class Ledger:
         try:
             with watched("A write to the ledger"):
                 async with self.database.transaction() as transaction:
-                    batch = JobBatch(transaction, self._policy_of, self.settings)
+                    batch = JobBatch(transaction, self.policy_of, self.settings)
                     yield batch
                     if dry_run:
                         return
@@ -65,7 +65,7 @@ class Ledger:
             handover.finish(committed=committed)
         batch.signal(self.signals)
 
-    def _policy_of(self, provider: str) -> Policy:
+    def policy_of(self, provider: str) -> Policy:
         return self._policies.get(provider, self._orphan_policy)
 
     async def _create(self, jobs: list[NewJob]) -> list[Created]:

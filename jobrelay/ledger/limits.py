@@ -40,7 +40,8 @@ class Stop(Struct, frozen=True):
     next_try_at: datetime | None
 
 
-async def take_tokens(transaction: Transaction, rate: Rate, wanted: int) -> Grant:
+async def take_tokens(transaction: Transaction, rate: Rate, wanted: int, *, if_spare: bool = False) -> Grant:
+    """`if_spare` leaves half of the bucket to calls that jobs depend on."""
     bucket = {"provider": rate.provider, "calls": rate.calls}
     found = await transaction.rows("lock_rate_limit", **bucket)
     if not found:
@@ -58,7 +59,7 @@ async def take_tokens(transaction: Transaction, rate: Rate, wanted: int) -> Gran
         if wanted == 0:
             return Grant(0, FULL_RECHECK_SECONDS)
     tokens = min(rate.burst, tokens + max(elapsed, 0) * rate.per_second)
-    count = min(wanted, int(tokens), 1 if is_probe else wanted)
+    count = min(wanted, max(0, int(tokens - if_spare * (rate.burst - 1) / 2)), 1 if is_probe else wanted)
     if count:
         tokens -= count
         transaction.run("spend_tokens", tokens=tokens, counted_at=now, probe_seconds=PROBE_SECONDS, **bucket)

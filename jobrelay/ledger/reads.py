@@ -18,6 +18,8 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     provider_job_id: str | None = None
     source_id: str | None = None
     request_key: str | None = None
+    route: str | None = None
+    shadows: bool = False  # Only shadows, which are otherwise left out.
 
 
 async def load_jobs(database: Database, job_ids: list[str]) -> dict[str, JobRecord]:
@@ -38,6 +40,12 @@ async def job_progress(database: Database, job_ids: list[str]) -> list[tuple[str
 
 async def current_job_id(database: Database, tenant: str, source_id: str, action: str) -> str | None:
     rows = await database.rows("current_job", tenant=tenant, source_id=source_id, action=action)
+    return rows[0][0] if rows else None
+
+
+async def superseded_in_chain(database: Database, job_id: str) -> str | None:
+    """This job, or one that it comes after, if it is superseded."""
+    rows = await database.rows("superseded_in_chain", job_id=job_id)
     return rows[0][0] if rows else None
 
 

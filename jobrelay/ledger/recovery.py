@@ -67,7 +67,7 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
         superseded = await transaction.rows("newly_superseded", jobs=published)
         await batch.lock({*latest, *(job_id for job_id, _ in superseded)} - new)
         for it in transitions:
-            batch.apply(Recovered(it.job_id, it.job, it.state, it.assets), announce=False)
+            batch.apply(Recovered(it.job_id, it.job, it.state, it.assets, it.handle), announce=False)
             if it.job.erased_at:
                 batch.apply(Erased(it.job_id, "recover", "a published tombstone"), announce=False)
         moved = {entry.job_id for entry in batch.timeline}

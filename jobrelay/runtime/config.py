@@ -6,7 +6,9 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
+from types import NoneType
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -14,6 +16,7 @@ from pydantic_core import ErrorDetails
 
 from jobrelay.schemas.errors import SettingsError
 from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.settings.root import account_shape
 
 DEFAULT_PATH = Path("jobrelay.toml")
 PREFIX = "JOBRELAY_"
@@ -46,7 +49,28 @@ def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> T
         if isinstance(providers, dict) and isinstance(account := providers.get("replicate"), dict):
             account.setdefault("kind", "replicate")
             account.setdefault("api_key", token)
+    if isinstance(accounts := tables.get("providers"), dict):
+        for name, account in accounts.items():
+            if isinstance(account, dict):
+                accounts[name] = _completed(name, account, path.parent if path else Path())
     return tables
+
+
+def _completed(name: str, account: Table, folder: Path) -> Table:
+    if isinstance(account.get("openapi"), str):
+        account["openapi"] = folder / account["openapi"]
+    if "preset" not in account:
+        return account
+    presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("presets").iterdir()}
+    if str(account["preset"]) not in presets:
+        raise SettingsError(f"providers.{name}.preset must be one of: {', '.join(sorted(presets))}.")
+    return dict(_merged(tomllib.loads(presets[account["preset"]].read_text()), account))
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if isinstance(under, dict) and isinstance(over, dict):
+        return under | {name: _merged(under.get(name), value) for name, value in over.items()}
+    return over
 
 
 def _read_file(path: Path) -> Table:
@@ -82,7 +106,7 @@ def _is_setting(variable: str) -> bool:
 
 
 def _nested_names() -> list[tuple[str, str]]:
-    return [(section, field) for section in Settings.model_fields for field in _fields_at((section,))]
+    return [(section, field) for section in Settings.model_fields for field in _fields_at((section,), {})]
 
 
 def _override(tables: Table, variable: str, value: str) -> None:
@@ -102,37 +126,44 @@ def check(model: type[Model], tables: Table, section: tuple[str, ...] = ()) -> M
         return model.model_validate(tables)
     except ValidationError as error:
         # Without the values, which may be secrets.
-        problems = [_explain(section, problem) for problem in error.errors(include_input=False)]
+        problems = [_explain(section, problem, tables) for problem in error.errors(include_input=False)]
         raise SettingsError("The settings are wrong:\n" + "\n".join(f"  {line}" for line in problems)) from None
 
 
-def _explain(section: tuple[str, ...], problem: ErrorDetails) -> str:
-    place = section + tuple(str(part) for part in problem["loc"])
+def _explain(section: tuple[str, ...], problem: ErrorDetails, tables: Table) -> str:
+    place = section + tuple(str(part) for part in problem["loc"] if part != "[key]")
     name = ".".join(place)
     if problem["type"] == "extra_forbidden":
-        return f"{name}: no such setting.{_suggest(place)}"
+        return f"{name}: no such setting.{_suggest(place, tables)}"
     if problem["type"] == "missing":
-        place += tuple(_fields_at(place)[:1])
+        place += tuple(_fields_at(place, tables)[:1])
+        if "routes" in place[:1]:
+            return f"{name}: missing."
         return f"{'.'.join(place)}: missing. Set it in the settings file, or as {PREFIX}{'__'.join(place).upper()}."
     if problem["type"] == "too_short":
         return f"{name}: must have at least {problem['ctx']['min_length']} characters."
     return f"{name}: {problem['msg'].removeprefix('Value error, ')}."
 
 
-def _suggest(place: tuple[str, ...]) -> str:
+def _suggest(place: tuple[str, ...], tables: Table) -> str:
+    """In TOML, a setting written below a [section] header silently joins that section."""
     *section, name = place
-    # In TOML, a top-level setting written below a [section] header silently joins that section.
     if section and name in Settings.model_fields:
         return " It belongs at the top of the file, above the first [section]."
-    near = difflib.get_close_matches(name.lower(), _fields_at(tuple(section)), n=1)
+    if len(section) > 2 and name in _fields_at(place[:2], tables):
+        return f" It belongs directly under [{'.'.join(place[:2])}], above that section's own sections."
+    near = difflib.get_close_matches(name.lower(), _fields_at(tuple(section), tables), n=1)
     return f" Did you mean {near[0]}?" if near else ""
 
 
-def _fields_at(place: tuple[str, ...]) -> list[str]:
+def _fields_at(place: tuple[str, ...], tables: Table) -> list[str]:
     shape: Any = Settings
-    for part in place:
-        if isinstance(shape, type) and issubclass(shape, BaseModel):
-            shape = shape.model_fields[part].annotation
+    for depth, part in enumerate(place):
+        if depth == 1 and place[0] == "providers":
+            shape = account_shape(tables.get("providers", {}).get(part))
+        elif field := getattr(shape, "model_fields", {}).get(part):
+            shape = field.annotation
+            shape = get_args(shape)[0] if NoneType in get_args(shape) else shape
         else:
-            shape = get_args(shape)[-1]
+            shape = next((it for it in get_args(shape) if hasattr(it, "model_fields")), None)
     return list(getattr(shape, "model_fields", ()))

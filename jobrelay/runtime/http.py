@@ -15,8 +15,9 @@ from jobrelay.runtime.transport import PooledTransport, PrivateAddress
 from jobrelay.schemas.errors import JobrelayError
 
 REDIRECTS_MAX = 5
+UPLOAD_BYTES_PER_SECOND_MIN = 256 * 1024
 _REDIRECTS = (301, 302, 303, 307, 308)
-_ALWAYS = {"User-Agent": "jobrelay", "Accept-Encoding": "identity"}
+_ALWAYS = {"user-agent": "jobrelay", "accept-encoding": "identity"}
 
 
 class CallFailed(JobrelayError):
@@ -36,6 +37,25 @@ class Reply(NamedTuple):
     status: int
     headers: httpx.Headers
     body: bytes
+
+
+class Upload(httpx.AsyncByteStream):
+    """A request body that is read as it is sent."""
+
+    def __init__(self, chunks: AsyncIterator[bytes], size: int) -> None:
+        self._chunks = chunks
+        self.size = size
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._chunks
+
+
+def same_origin(url: str, other: str) -> bool:
+    try:
+        one, two = _parse(url)[0], _parse(other)[0]
+    except HostRefused:
+        return False
+    return (one.scheme, one.netloc) == (two.scheme, two.netloc)
 
 
 def retry_after_seconds(headers: httpx.Headers) -> float | None:
@@ -78,21 +98,24 @@ class GuardedClient:
         method: str,
         url: str,
         headers: Mapping[str, str],
-        content: bytes | None = None,
+        content: bytes | Upload | None = None,
         *,
         bytes_max: int | None,
     ) -> Reply:
         """One exchange within the time limit. It follows no redirect, and without `bytes_max` reads no body."""
-        target = self.check(url)
+        target, seconds = self.check(url), self._timeout_seconds
+        if isinstance(content, Upload):
+            headers = {**headers, "Content-Length": str(content.size)}
+            seconds += content.size // UPLOAD_BYTES_PER_SECOND_MIN
         try:
-            async with asyncio.timeout(self._timeout_seconds):
+            async with asyncio.timeout(seconds):
                 response = await self._send(method, target, headers, content)
                 try:
                     body = b"" if bytes_max is None else await self._read(response, bytes_max)
                 finally:
                     await response.aclose()
         except TimeoutError:
-            raise CallFailed(f"{target.host}: no whole reply in {self._timeout_seconds:g} seconds") from None
+            raise CallFailed(f"{target.host}: no whole reply in {seconds:g} seconds") from None
         return Reply(response.status_code, response.headers, body)
 
     async def _read(self, response: httpx.Response, bytes_max: int) -> bytes:
@@ -104,11 +127,14 @@ class GuardedClient:
         return bytes(body)
 
     @asynccontextmanager
-    async def download(self, url: str, headers: Mapping[str, str]) -> AsyncIterator[httpx.Response]:
-        """A GET that follows redirects. `headers` go to every hop, so they must hold no key."""
+    async def download(
+        self, url: str, headers: Mapping[str, str], key_headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        """A GET that follows redirects. `key_headers` go only to the first URL's origin."""
         target = self.check(url)
         for _ in range(REDIRECTS_MAX + 1):
-            response = await self._send("GET", target, headers, None)
+            keys = key_headers if key_headers and same_origin(str(target), url) else {}
+            response = await self._send("GET", target, {**headers, **keys}, None)
             try:
                 if response.status_code not in _REDIRECTS or "location" not in response.headers:
                     yield response
@@ -131,7 +157,7 @@ class GuardedClient:
             raise CallFailed(f"while reading the reply, {error}") from None
 
     async def _send(
-        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | None
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | Upload | None
     ) -> httpx.Response:
         host = url.raw_host.decode()
         public_only = not self._hosts.may_be_private(host)
@@ -140,7 +166,8 @@ class GuardedClient:
             transport = PooledTransport(public_only=public_only, silence_seconds=self._timeout_seconds)
             self._transports[public_only] = transport
         # As a stream, httpx takes it as it is and works out no headers, which the transport does again.
-        request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, stream=httpx.ByteStream(content or b""))
+        stream = content if isinstance(content, Upload) else httpx.ByteStream(content or b"")
+        request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, stream=stream)
         try:
             return await transport.handle_async_request(request)
         except PrivateAddress:

@@ -5,6 +5,9 @@ import re
 
 from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
 
+# A webhook whose token names this job is answered and dropped: it only tests the way in.
+PROBE_JOB_ID = "job_" + "0" * 26
+
 _PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
 _TOKEN = re.compile(_PATTERN)
 # A webhook token, or the token of a signed link.

@@ -49,6 +49,16 @@ def _translate(error: Exception) -> httpx.TransportError:
     return httpx.ReadError(f"the connection broke ({type(error).__name__})")
 
 
+async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """aiohttp repeats a PUT or DELETE after these two errors, and a provider may act on both copies."""
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise _translate(error) from None
+
+
 class _Body(httpx.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
@@ -65,7 +75,7 @@ class _Body(httpx.AsyncByteStream):
 
 
 class PooledTransport(httpx.AsyncBaseTransport):
-    """Sends no cookies, follows no redirect, decodes nothing and never repeats a POST."""
+    """Sends no cookies, follows no redirect, decodes nothing and never repeats a write."""
 
     def __init__(self, *, public_only: bool, silence_seconds: float) -> None:
         connector = aiohttp.TCPConnector(
@@ -82,7 +92,7 @@ class PooledTransport(httpx.AsyncBaseTransport):
         )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        url = request.url
+        url, stream = request.url, request.stream
         # Built from httpx's parts, so the host that was checked is the host that is called.
         target = URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True)
         try:
@@ -90,7 +100,8 @@ class PooledTransport(httpx.AsyncBaseTransport):
                 request.method,
                 target,
                 headers=request.headers.multi_items(),
-                data=b"".join(request.stream) or None,  # type: ignore[arg-type]
+                data=(b"".join(stream) or None) if isinstance(stream, httpx.SyncByteStream) else stream,
+                middlewares=(_send_once,) if request.method in ("PUT", "DELETE") else None,
                 allow_redirects=False,
             )
         except (aiohttp.ClientError, OSError) as error:

@@ -17,6 +17,7 @@ from jobrelay.schemas.rules import (
     canceling,
     copying,
     erasing,
+    following,
     replaying,
     reviewing,
     sending,
@@ -70,6 +71,8 @@ def _claim(job: Draft, fact: facts.Claimed) -> None:
             canceling.claim(job, task, fact.lease_id)
         case "copy":
             copying.claim(job, task, fact.lease_id)
+        case "poll" if not job.policy.can_read:
+            tracking.wait_without_reading(job)
         case _:
             job.lease(task, fact.lease_id)
 
@@ -101,6 +104,10 @@ _RULES: dict[type[facts.Fact], Callable[[Draft, Any], None]] = {
     facts.CreateRefused: sending.create_failed,
     facts.CreateNotSent: sending.create_failed,
     facts.CreateUncertain: sending.create_failed,
+    facts.AccountRefuses: sending.account_refuses,
+    facts.EarlierJobSeen: following.seen,
+    facts.EarlierJobSuperseded: following.superseded,
+    facts.ProgressSent: callbacks.progress_sent,
     facts.Superseded: sending.supersede,
     facts.KeyReused: sending.key_reused,
     facts.Observed: binding.observe,

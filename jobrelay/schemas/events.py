@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from jobrelay.schemas.observation import SCHEMA_VERSION
@@ -32,6 +32,7 @@ class Completion(Struct, kw_only=True, gc=False):
     time: datetime
     datacontenttype: str = "application/json"
     schemaversion: int = SCHEMA_VERSION
+    traceparent: str | UnsetType = UNSET
     data: Job
 
 
@@ -46,6 +47,7 @@ class Transition(Struct, kw_only=True, gc=False):
     job: JobRow
     input: JsonText | None = None  # With `creating`, unless it is too big.
     assets: tuple[AssetRow, ...] | None = ()  # With an end. None if they are too many.
+    handle: str | None = None
 
 
 class Outgoing(Struct, array_like=True, gc=False):
@@ -69,6 +71,8 @@ def transition_event(
     if row.latch and row.latch.output:
         row = replace(row, latch=replace(row.latch, output=None))  # It holds the provider's links.
     event = Transition(job_id=row.job_id, state=state, source=entry.source, at=entry.at, job=row, assets=job.assets)
+    if create := job.create(row.attempt):
+        event.handle = create.handle
     if job_input and len(job_input) <= INLINE_BYTES_MAX:
         event.input = job_input
     value = _encode(event)
@@ -88,6 +92,7 @@ def completion_event(job: JobRecord, api_url: str) -> Outgoing:
         type=f"jobrelay.job.{row.state}",
         subject=row.job_id,
         time=row.finished_at or row.created_at,
+        traceparent=row.traceparent or UNSET,
         data=render_job(job, api_url),
     )
     value = _encode(event)
@@ -95,4 +100,4 @@ def completion_event(job: JobRecord, api_url: str) -> Outgoing:
         job_url = f"{api_url}/v1/jobs/{row.job_id}"
         event.data = replace(event.data, output=msgspec.Raw(b"null"), output_assets=[], output_url=job_url)
         value = _encode(event)
-    return Outgoing("completions", row.job_id, row.tenant, event.type, value)
+    return Outgoing("completions", row.job_id, row.tenant, event.type, value, row.route)

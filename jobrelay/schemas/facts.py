@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import AssetRow, Candidate, JobError, JobRow
-from jobrelay.schemas.states import ReviewAction, Source, State, TaskKind
+from jobrelay.schemas.states import ErrorCode, ReviewAction, Source, State, TaskKind
 from jobrelay.schemas.text import JsonText
 
 
@@ -38,15 +38,35 @@ class CreateAccepted(Report, frozen=True):
 
 class CreateRefused(Report, frozen=True):
     reason: str
+    code: ErrorCode = "provider_rejected"
 
 
 class CreateNotSent(Report, frozen=True):
     reason: str
     account_held: bool = False  # The account's wait covers this job, so it needs no backoff of its own.
+    by_provider: bool = False  # Rather than a fault of ours, which another target would not mend.
 
 
 class CreateUncertain(Report, frozen=True):
     reason: str
+
+
+class AccountRefuses(Fact, frozen=True):
+    """An unsent job waits behind its account's refusal of another job."""
+
+    provider: str
+    reason: str
+
+
+class EarlierJobSeen(Report, frozen=True):
+    state: State | None  # None once it is erased.
+    waited: bool
+
+
+class EarlierJobSuperseded(Report, frozen=True):
+    """Found just before the send, which was not made."""
+
+    earlier_job_id: str
 
 
 class Finding(Struct, frozen=True):
@@ -57,6 +77,7 @@ class Finding(Struct, frozen=True):
     candidates: tuple[Candidate, ...] = ()
     false_leads: tuple[Candidate, ...] = ()
     error: str | None = None
+    has_list: bool = True
 
 
 class LookedUp(Report, frozen=True):
@@ -103,6 +124,7 @@ class FilesCopied(Report, frozen=True):
     output: JsonText | None
     assets: tuple[AssetRow, ...]
     has_strays: bool = False  # It began objects that `assets` does not name.
+    is_unmapped: bool = False  # The route's mapping found nothing in the output.
 
 
 class OutputLost(Report, frozen=True):
@@ -126,6 +148,12 @@ class CallbackAnswered(Report, frozen=True):
     is_final: bool = False
 
 
+class ProgressSent(Report, frozen=True):
+    """Tried once, as Replicate does with all but the last webhook."""
+
+    was_start: bool
+
+
 class CallbackRequested(Fact, frozen=True):
     pass
 
@@ -141,6 +169,7 @@ class Recovered(Fact, frozen=True):
     row: JobRow
     state: State
     assets: tuple[AssetRow, ...] | None  # None if they were too many for an event.
+    handle: str | None = None
 
 
 class MayHaveBeenSent(Fact, frozen=True):

@@ -1,37 +1,96 @@
-"""`{"$asset": "ast_..."}` in a job's input: one of our files, which the provider gets as a link."""
+"""Marks in a job's input: `{"$asset": id}` is one of our files, `{"$after": path}` a part of the earlier job."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ASSET_ID_PATTERN
+from jobrelay.schemas.paths import checked_path, select
+from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.render import render_job
 from jobrelay.schemas.text import JsonText, parse_exactly
 
-MARK = "$asset"
+ASSET, AFTER = "$asset", "$after"
 _ASSET_ID = re.compile(ASSET_ID_PATTERN)
+# Filters are left out: their regular expressions would let a caller stall a process.
+_PLAIN_PATH = re.compile(r"\$(\.(\w+|\*)|\[(-?\d+|\*|'[^'\\]*')\])*")
 
 
 def referenced_assets(job_input: JsonText) -> list[str]:
     asset_ids: list[str] = []
     if "asset" in job_input:  # Not the whole mark, whose `$` may be escaped.
-        _replaced(parse_exactly(job_input), asset_ids.append)
+        _replaced(parse_exactly(job_input), ASSET, lambda mark: asset_ids.append(_asset_id(mark)))
     return asset_ids
 
 
 def with_links(job_input: JsonText, links: Mapping[str, str]) -> JsonText:
-    return msgspec.json.encode(_replaced(parse_exactly(job_input), links.__getitem__)).decode()
+    return _rewritten(job_input, ASSET, lambda mark: links[_asset_id(mark)])
 
 
-def _replaced(value: Any, link_to: Callable[[str], object]) -> Any:
+def check_after_marks(job_input: JsonText, *, has_after: bool) -> None:
+    def check(mark: dict[str, Any]) -> None:
+        _path(mark)
+        if not has_after:
+            raise Refusal(400, "invalid_request", '`input` holds {"$after": ...}, and `after` names no job.')
+
+    if 'after"' in job_input:
+        _replaced(parse_exactly(job_input), AFTER, check)
+
+
+def with_earlier_result(job_input: JsonText, earlier: JobRecord) -> JsonText:
+    view = render_job(earlier, "")
+    document, files = parse_exactly(msgspec.json.encode(view)), {it.url: it.asset_id for it in view.output_assets}
+
+    def with_files(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: with_files(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [with_files(item) for item in value]
+        return {ASSET: files[value]} if isinstance(value, str) and value in files else value
+
+    def value_of(mark: dict[str, Any]) -> Any:
+        value = select(_path(mark), document)
+        if value is UNSET:
+            raise Refusal(400, "earlier_job_failed", f"{view.job_id} has nothing at {mark[AFTER]}. Nothing was sent.")
+        return with_files(value)
+
+    return _rewritten(job_input, AFTER, value_of)
+
+
+def _asset_id(mark: dict[str, Any]) -> str:
+    asset_id = mark[ASSET]
+    if len(mark) > 1 or not isinstance(asset_id, str) or not _ASSET_ID.fullmatch(asset_id):
+        raise Refusal(400, "invalid_request", 'A file in `input` is {"$asset": "ast_..."}, with no other field.')
+    return asset_id
+
+
+def _path(mark: dict[str, Any]) -> str:
+    try:
+        if len(mark) == 1 and isinstance(mark[AFTER], str) and _PLAIN_PATH.fullmatch(mark[AFTER]):
+            return checked_path(mark[AFTER])
+    except ValueError:
+        pass
+    detail = (
+        'A part of the earlier job is {"$after": "$.output[0]"}: a path of names, indexes and *, and no other field.'
+    )
+    raise Refusal(400, "invalid_request", detail)
+
+
+def _rewritten(job_input: JsonText, name: str, value_of: Callable[[dict[str, Any]], object]) -> JsonText:
+    fields = parse_exactly(job_input)
+    rewritten = _replaced(fields, name, value_of)
+    if not isinstance(rewritten, dict):
+        raise Refusal(400, "invalid_request", f"With its {name} filled in, `input` is not a JSON object.")
+    return msgspec.json.encode(rewritten).decode()
+
+
+def _replaced(value: Any, name: str, value_of: Callable[[dict[str, Any]], object]) -> Any:
     if isinstance(value, list):
-        return [_replaced(item, link_to) for item in value]
+        return [_replaced(item, name, value_of) for item in value]
     if not isinstance(value, dict):
         return value
-    if MARK not in value:
-        return {name: _replaced(item, link_to) for name, item in value.items()}
-    if len(value) > 1 or not isinstance(value[MARK], str) or not _ASSET_ID.fullmatch(value[MARK]):
-        raise Refusal(400, "invalid_request", 'A file in `input` is {"$asset": "ast_..."}, with no other field.')
-    return link_to(value[MARK])
+    return value_of(value) if name in value else {key: _replaced(item, name, value_of) for key, item in value.items()}

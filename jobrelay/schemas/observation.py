@@ -9,6 +9,8 @@ from jobrelay.schemas.states import State
 from jobrelay.schemas.text import JsonText
 
 SCHEMA_VERSION = 1
+# Stands for the status of a job that its provider no longer knows.
+FORGOTTEN = "(forgotten)"
 
 
 class Observation(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -22,6 +24,11 @@ class Observation(Struct, frozen=True, omit_defaults=True, gc=False):
     output_removed: bool = False
     partial: bool = False  # It may lack something that a status read would show.
     error: str | None = None
+    handle: str | None = None  # What the adapter needs, beside the id and the model, to reach the job again.
+    metrics: JsonText | None = None
+    output_chars: int = 0  # How far a running job's output and logs have grown.
+    log_chars: int = 0
+    unconfirmed: bool = False  # A write was answered, and what is read back does not show it.
 
 
 class ProviderEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -34,7 +41,7 @@ class ProviderEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
     job_id: str | None = None
     attempt: int | None = None
     echoed: bool = False  # The signed body, not only the URL, names the job.
-    foreign: bool = False  # The signed body names a webhook URL that we did not make.
+    foreign: bool = False  # The body names a webhook URL that we did not make, or is about no job.
     observation: Observation | None = None
     problem: str | None = None
     # The raw payload, with our tokens scrubbed, is in exactly one of these.

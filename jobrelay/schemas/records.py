@@ -16,11 +16,12 @@ from jobrelay.schemas.states import (
     Source,
     State,
     TaskKind,
+    WebhookEvent,
 )
 from jobrelay.schemas.text import JsonText
 
 # Each kind of key has its own namespace, so a caller's key never collides with one that we derive.
-KeyKind = Literal["caller", "source", "retry", "correction", "adopted"]
+KeyKind = Literal["caller", "source", "retry", "correction", "adopted", "shadow"]
 
 
 class JobError(Struct, frozen=True):
@@ -39,6 +40,29 @@ class Latch(Struct, frozen=True, omit_defaults=True):
     payload_key: str | None = None
     expires_at: datetime | None = None
     keep_foreign_links: bool = False
+    metrics: JsonText | None = None
+
+
+class Target(Struct, frozen=True, omit_defaults=True):
+    """Where a routed job may run. The job keeps its own copy, so a changed route leaves open jobs as they were."""
+
+    provider: str
+    model: str
+    input: JsonText | None = None
+    drop: tuple[str, ...] = ()
+    output: JsonText | None = None
+
+
+class WebhookFilter(Struct, frozen=True, omit_defaults=True):
+    """Which events a callback in Replicate's format is for, and how far it has been told."""
+
+    events: tuple[WebhookEvent, ...]
+    start_is_due: bool = False
+    live_chars: int = 0
+
+    @property
+    def wants_live(self) -> bool:
+        return "output" in self.events or "logs" in self.events
 
 
 class JobRow(Struct, kw_only=True, gc=False):
@@ -73,6 +97,9 @@ class JobRow(Struct, kw_only=True, gc=False):
     route: str | None = None
     shadow_of: str | None = None
     traceparent: str | None = None
+    targets: tuple[Target, ...] | None = None  # The one in use, then the fallbacks that are left.
+    after: str | None = None
+    webhook: WebhookFilter | None = None
 
 
 class Lead(Struct, frozen=True):
@@ -95,6 +122,7 @@ class Operation(Struct, frozen=True, kw_only=True, gc=False):
     uncertain_since: datetime | None = None
     leads: tuple[Lead, ...] = ()
     borrowed: bool = False  # A corrected job uses the provider job of the job that it corrects.
+    handle: str | None = None
 
 
 class Task(Struct, frozen=True, kw_only=True, gc=False):
@@ -175,3 +203,12 @@ class JobRecord(Struct, frozen=True, gc=False):
 
     def task(self, kind: TaskKind) -> Task | None:
         return next((task for task in self.tasks if task.kind == kind), None)
+
+    def create(self, attempt: int) -> Operation | None:
+        return next((op for op in self.operations if op.kind == "create" and op.attempt == attempt), None)
+
+    @property
+    def sent_at(self) -> datetime:
+        """Of the current attempt. For an adopted job, when it was adopted."""
+        create = self.create(self.row.attempt)
+        return (create and create.sent_at) or self.row.created_at

@@ -13,6 +13,7 @@ from jobrelay.schemas.views import Asset, Job, JobOperation, Review, Waiting, Wa
 _STORED_LINK = re.compile(f'"(/v1/assets/(ast_{ULID_PATTERN}))"')
 _WAITS: tuple[tuple[TaskKind, WaitingOn], ...] = (
     ("copy", "files"),
+    ("after", "earlier_job"),
     ("submit", "submit"),
     ("poll", "provider"),
     ("lookup", "lookup"),
@@ -65,6 +66,9 @@ def render_job(job: JobRecord, api_url: str) -> Job:
         created_at=row.created_at,
         finished_at=row.finished_at,
         erased_at=row.erased_at,
+        route=row.route,
+        after=row.after,
+        shadow_of=row.shadow_of,
     )
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct, field
 
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.names import NAME_PATTERN, PROVIDER_JOB_ID_PATTERN
+from jobrelay.schemas.names import JOB_ID_PATTERN, NAME_PATTERN, PROVIDER_JOB_ID_PATTERN
 from jobrelay.schemas.states import ReviewAction
 from jobrelay.schemas.text import JsonText, json_text
 
@@ -28,9 +28,10 @@ class SourceVersion(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Either `model` and `input`, to create a provider job, or `provider_job_id`, to adopt one."""
+    """`input` with `provider` and `model`, or with `route`, creates a provider job. `provider_job_id` adopts one."""
 
-    provider: Label
+    provider: Label | None = None
+    route: Label | None = None
     model: Label | None = None
     input: Annotated[Raw, Meta(extra_json_schema={"type": "object"})] = field(default_factory=_null)
     provider_job_id: ProviderJobId | None = None
@@ -39,6 +40,8 @@ class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     metadata: Annotated[Raw, Meta(extra_json_schema={"type": ["object", "null"]})] = field(default_factory=_null)
     deadline_seconds: Annotated[float, Meta(gt=0, le=YEAR_SECONDS)] | None = None
     callback_url: Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$(?!\n)")] | None = None
+    after: Annotated[str, Meta(pattern=f"^{JOB_ID_PATTERN}$(?!\\n)")] | None = None
+    shadow_safe: bool | None = None
 
 
 def complete_request(request: JobRequest) -> tuple[JsonText | None, JsonText]:
@@ -48,8 +51,16 @@ def complete_request(request: JobRequest) -> tuple[JsonText | None, JsonText]:
         raise _invalid(f"`metadata` is over {METADATA_BYTES_MAX} bytes.")
     if request.provider_job_id and job_input is not None:
         raise _invalid("Send `input` to create a provider job, or `provider_job_id` to adopt one, not both.")
-    if not request.provider_job_id and (request.model is None or job_input is None):
-        raise _invalid(f"`{'model' if request.model is None else 'input'}` is missing.")
+    if request.route and (request.provider or request.model or request.provider_job_id):
+        raise _invalid("A `route` chooses the provider and the model, so send neither, nor `provider_job_id`.")
+    if request.provider_job_id and request.after:
+        raise _invalid("An adopted job has already been sent, so it cannot come `after` another.")
+    if not request.route and request.provider is None:
+        raise _invalid("`provider` is missing. Send it with `model`, or send `route`.")
+    if not request.route and not request.provider_job_id and request.model is None:
+        raise _invalid("`model` is missing.")
+    if not request.provider_job_id and job_input is None:
+        raise _invalid("`input` is missing.")
     return job_input, metadata
 
 

@@ -34,7 +34,8 @@ Source = Literal[
 
 OperationState = Literal["pending", "sent", "accepted", "confirmed", "failed", "needs_review"]
 
-TaskKind = Literal["submit", "lookup", "poll", "cancel", "deadline", "copy", "notify", "sweep"]
+TaskKind = Literal["after", "submit", "lookup", "poll", "cancel", "deadline", "copy", "progress", "notify", "sweep"]
+WebhookEvent = Literal["start", "output", "logs", "completed"]
 
 EntryKind = Literal["state", "operation", "review", "callback", "note"]
 
@@ -48,6 +49,7 @@ ErrorCode = Literal[
     "output_expired",
     "output_rejected",
     "failed_by_review",
+    "earlier_job_failed",
 ]
 
 ReviewReason = Literal[
@@ -61,6 +63,7 @@ ReviewReason = Literal[
     "stalled_copy",
     "host_not_allowed",
     "provider_unreachable",
+    "unconfirmed_write",
     "replay_differs",
 ]
 
@@ -72,6 +75,7 @@ BLOCKING: tuple[ReviewReason, ...] = (
     "stalled_copy",
     "host_not_allowed",
     "provider_unreachable",
+    "unconfirmed_write",
 )
 
 ReviewAction = Literal["bind", "resend", "fail", "dismiss"]
@@ -87,6 +91,7 @@ REVIEW_ACTIONS: dict[ReviewReason, tuple[ReviewAction, ...]] = {
     "stalled_copy": ("fail", "dismiss"),
     "host_not_allowed": ("fail", "dismiss"),
     "provider_unreachable": ("fail", "dismiss"),
+    "unconfirmed_write": ("fail", "dismiss"),
     "replay_differs": ("bind", "dismiss"),
 }
 

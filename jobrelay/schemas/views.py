@@ -11,7 +11,9 @@ from jobrelay.schemas.states import EntryKind, KeyRole, OperationState, ReviewAc
 
 Item = TypeVar("Item")
 
-WaitingOn = Literal["submit", "provider_account", "create_reply", "lookup", "review", "provider", "cancel", "files"]
+WaitingOn = Literal[
+    "earlier_job", "submit", "provider_account", "create_reply", "lookup", "review", "provider", "cancel", "files"
+]
 
 
 class Page(Struct, Generic[Item]):
@@ -59,6 +61,17 @@ class Job(Struct, kw_only=True, gc=False):
     created_at: datetime
     finished_at: datetime | None
     erased_at: datetime | None
+    route: str | None = None
+    after: str | None = None
+    shadow_of: str | None = None
+
+
+class LiveOutput(Struct, frozen=True):
+    """What the provider shows of a running job. A field is None where it shows none."""
+
+    output: Any = None
+    logs: str | None = None
+    progress: float | None = None
 
 
 class JobOperation(Struct):

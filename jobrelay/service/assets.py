@@ -10,11 +10,12 @@ from jobrelay.ledger.database import Database
 from jobrelay.runtime.links import LinkSigner, read_token
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ASSET_ID_PATTERN
-from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.records import AssetRow, JobRecord
 from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey, Link
 from jobrelay.service.access import may_see
-from jobrelay.storage.base import Store
+from jobrelay.storage.base import Store, read_whole
 
 _ASSET_ID = re.compile(ASSET_ID_PATTERN)
 
@@ -52,3 +53,8 @@ class Assets:
 
     def read(self, asset: AssetRow, start: int, length: int) -> AsyncGenerator[bytes]:
         return self._store.read(asset.key, start, length)
+
+    async def whole_output(self, job: JobRecord) -> JsonText | None:
+        """Also where it is stored as a file. That file's links have their origin, and the ledger's have none."""
+        stored = next((asset for asset in job.assets if asset.position is None), None)
+        return (await read_whole(self._store, stored.key)).decode() if stored else job.row.output

@@ -1,11 +1,11 @@
 """Reading and steering jobs that exist. Another tenant's job does not exist."""
 
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 
 from msgspec.structs import replace
 
-from jobrelay.ledger import limits, reads
+from jobrelay.ledger import limits, reads, routes
 from jobrelay.ledger.ledger import Ledger, no_such_job
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
@@ -34,8 +34,12 @@ class Jobs:
         found = await reads.load_jobs(self._database, job_ids)
         return [found.get(job_id) or no_such_job(job_id) for job_id in job_ids]
 
+    def load(self, job_id: str) -> Awaitable[JobRecord]:
+        """Whoever's it is."""
+        return self._loads.submit(job_id)
+
     async def get(self, caller: ApiKey, job_id: str) -> JobRecord:
-        job = await self._loads.submit(job_id) if _JOB_ID.fullmatch(job_id) else None
+        job = await self.load(job_id) if _JOB_ID.fullmatch(job_id) else None
         if job is None or not may_see(caller, job.row.tenant):
             raise no_such_job(job_id)
         return job
@@ -45,7 +49,7 @@ class Jobs:
         if job.row.finished_at or not wait_seconds:
             return job
         await self._waiter.wait(job.row.job_id, wait_seconds)
-        return await self._loads.submit(job.row.job_id)
+        return await self.load(job.row.job_id)
 
     def render(self, job: JobRecord) -> Job:
         return render_job(job, self._api_url)
@@ -74,7 +78,7 @@ class Jobs:
     async def follow(self, job_id: str, after: int) -> AsyncIterator[JobEvent | Job | None]:
         """The timeline after an entry, as it grows, and last the ended job. None says that all is quiet."""
         while not self._waiter.stopped:
-            job = await self._loads.submit(job_id)
+            job = await self.load(job_id)
             events = await reads.timeline(self._database, job_id, after)
             for event in events:
                 yield event
@@ -90,6 +94,10 @@ class Jobs:
         return await self._ledger.apply(CallbackRequested(job.row.job_id))
 
     async def cancel(self, job: JobRecord) -> JobRecord:
+        for shadow_id in (
+            await routes.shadow_ids(self._database, job.row.job_id) if job.row.route and not job.row.latch else ()
+        ):
+            await self._ledger.apply(CancelRequested(shadow_id))
         return await self._ledger.apply(CancelRequested(job.row.job_id))
 
     async def poll(self, job: JobRecord) -> JobRecord:

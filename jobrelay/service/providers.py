@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
-from jobrelay.adapters.base import NoSuchJob
+from jobrelay.adapters.types import NoSuchJob, ProviderJob, Unreadable
 from jobrelay.ledger import limits
 from jobrelay.ledger.events import list_unmatched
 from jobrelay.ledger.ledger import Ledger
@@ -11,6 +11,7 @@ from jobrelay.ledger.signals import task_topic
 from jobrelay.runtime.http import CallFailed
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent
 from jobrelay.service.access import require_operator
 from jobrelay.workers.account import Account
@@ -34,16 +35,19 @@ class Providers:
     def _usable_by(self, tenant: str | None) -> list[str]:
         return [name for name, it in self._accounts.items() if tenant is None or it.adapter.account.serves(tenant)]
 
-    async def read(self, name: str, provider_job_id: str) -> Observation:
+    async def read(self, name: str, job: ProviderJob) -> Observation:
         """A status read that a person is waiting for."""
         try:
             async with asyncio.timeout(READ_SECONDS):
-                return (await self.account(name, None).read(provider_job_id)).observation
+                return (await self.account(name, None).read(job)).observation
         except NoSuchJob:
-            raise Refusal(404, "provider_job_not_found", f"{name} has no job {provider_job_id}.") from None
-        except (CallFailed, TimeoutError) as error:
+            raise Refusal(404, "provider_job_not_found", f"{name} has no job {job.id}.") from None
+        except (CallFailed, Unreadable, TimeoutError) as error:
             why = str(error) or f"no answer in {READ_SECONDS} seconds"
             raise Refusal(502, "provider_unavailable", f"The job's status cannot be read: {why}") from None
+
+    async def read_for(self, job: JobRecord, provider_job_id: str) -> Observation:
+        return await self.read(job.row.provider, self.account(job.row.provider, None).about(job, provider_job_id))
 
     async def list_accounts(self, caller: ApiKey) -> Page[ProviderAccount]:
         require_operator(caller, "list provider accounts")

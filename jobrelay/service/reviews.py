@@ -68,7 +68,7 @@ class Reviews:
         return await self.get(caller, review_id)
 
     async def _correct(self, job: JobRecord, review: ReviewRow) -> str:
-        result = review.result or await self._providers.read(job.row.provider, job.row.provider_job_id or "")
+        result = review.result or await self._providers.read_for(job, job.row.provider_job_id or "")
         return (await self._submission.correct(job, result)).job.row.job_id
 
     async def _find(self, caller: ApiKey, review_id: str) -> tuple[JobRecord, ReviewRow]:
@@ -85,7 +85,7 @@ class Reviews:
         if provider_job_id is None:
             raise Refusal(400, "invalid_request", "`bind` needs a provider_job_id.")
         await self._check_free(job, provider_job_id)
-        return await self._providers.read(job.row.provider, provider_job_id)
+        return await self._providers.read_for(job, provider_job_id)
 
     async def _check_free(self, job: JobRecord, provider_job_id: str) -> None:
         owners = await jobs_by_provider_id(self._database, [(job.row.provider, provider_job_id)])

@@ -7,14 +7,17 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.schemas.settings import Settings
 from jobrelay.service.access import Authenticator
 from jobrelay.service.assets import Assets
+from jobrelay.service.comparisons import Comparisons
 from jobrelay.service.erasure import Erasure
 from jobrelay.service.jobs import Jobs
+from jobrelay.service.live import LiveJobs
 from jobrelay.service.providers import Providers
 from jobrelay.service.reviews import Reviews
 from jobrelay.service.submission import Submission
 from jobrelay.service.uploads import Uploads
 from jobrelay.service.waiter import Waiter
 from jobrelay.workers.account import Account
+from jobrelay.workers.live import LiveOutputs
 from jobrelay.workers.notifier import CallbackSecrets
 
 
@@ -29,6 +32,8 @@ class Services:
         self.jobs = Jobs(ledger, self.waiter, settings.api_url)
         self.reviews = Reviews(ledger, self.providers, self.submission)
         self.assets = Assets(settings, ledger.database, writer.store)
+        self.live = LiveJobs(LiveOutputs(ledger.database, accounts), self.jobs, self.assets, self.waiter)
+        self.comparisons = Comparisons(ledger)
         self.uploads = Uploads(ledger, writer)
         self.erasure = Erasure(ledger)
         self.callback_secrets = CallbackSecrets(settings, ledger.database)

@@ -1,23 +1,28 @@
 """Making jobs: new, adopted or retried. Each is committed before any provider is paid."""
 
+import logging
+import re
 from datetime import UTC, datetime
+from typing import get_args
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from jobrelay.ledger import files, reads
+from jobrelay.adapters.types import ProviderJob
+from jobrelay.ledger import files, reads, routes
 from jobrelay.ledger.creation import Created, NewJob
 from jobrelay.ledger.database import BadData
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.identity import DEFAULT_ACTION, UNKNOWN_MODEL, request_hash, request_key
-from jobrelay.schemas.inputs import referenced_assets
+from jobrelay.schemas.inputs import check_after_marks, referenced_assets
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import JobRecord, JobRow, KeyKind
+from jobrelay.schemas.records import JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, complete_request
+from jobrelay.schemas.routing import as_target, choose_targets, draw
 from jobrelay.schemas.settings import is_loopback
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
@@ -26,14 +31,27 @@ from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
 
+log = logging.getLogger(__name__)
+
+KEY_KINDS = len(get_args(KeyKind))
+_TRACEPARENT = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
 
 class Submission:
     def __init__(self, ledger: Ledger, providers: Providers) -> None:
         self._ledger = ledger
         self._providers = providers
 
-    async def create(self, caller: ApiKey, request: JobRequest, key_header: str | None) -> Created:
-        account = self._providers.account(request.provider, caller.tenant)
+    async def create(
+        self,
+        caller: ApiKey,
+        request: JobRequest,
+        key_header: str | None,
+        *,
+        traceparent: str | None = None,
+        webhook: WebhookFilter | None = None,
+    ) -> Created:
+        """With `webhook`, the callback is in Replicate's format."""
         job_input, metadata = complete_request(request)
         if request.callback_url:
             check_callback_url(request.callback_url, self._ledger.settings.callbacks)
@@ -44,7 +62,7 @@ class Submission:
             key_kind=key_kind,
             request_key=key,
             request_hash=request_hash(request),
-            provider=request.provider,
+            provider=request.provider or "",
             model=request.model or UNKNOWN_MODEL,
             created_at=datetime.now(UTC),
             source_id=request.source.id if request.source else None,
@@ -53,28 +71,97 @@ class Submission:
             metadata=metadata,
             deadline_seconds=request.deadline_seconds,
             callback_url=request.callback_url,
+            route=request.route,
+            after=request.after,
+            webhook=webhook,
+            traceparent=traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None,
         )
         if request.provider_job_id:
-            return await self._adopt(caller, account, row, request.provider_job_id)
-        account.adapter.check_model(row.model)
-        await self._check_assets(account, row, job_input or "")
+            return await self._adopt(
+                caller, self._providers.account(row.provider, row.tenant), row, request.provider_job_id
+            )
+        created = await self._send(row, job_input or "")
+        if created.is_new and row.route:
+            await self._shadow(row, job_input or "", request.shadow_safe)
+        return created
+
+    async def _send(self, row: JobRow, job_input: JsonText) -> Created:
+        try:
+            if row.route:
+                row.targets = self._targets(row.route, row)
+                row.provider, row.model = row.targets[0].provider, row.targets[0].model
+            await self._check(row, job_input)
+        except Refusal:
+            # A repeat must find its job, even if the route, the files or the earlier job have changed since.
+            holders = await reads.list_job_ids(
+                self._ledger.database, JobFilter(tenant=row.tenant, request_key=row.request_key), None, KEY_KINDS
+            )
+            if not any(
+                it.row.key_kind == row.key_kind
+                for it in (await reads.load_jobs(self._ledger.database, holders)).values()
+            ):
+                raise
         return await self._record(NewJob(row, job_input))
 
-    async def _check_assets(self, account: Account, row: JobRow, job_input: JsonText) -> None:
-        """Refuse now, before paying, a job whose provider could not fetch its files."""
-        asset_ids, database = referenced_assets(job_input), self._ledger.database
-        if not asset_ids:
+    def _targets(self, name: str, row: JobRow) -> tuple[Target, ...]:
+        settings = self._ledger.settings
+        route = settings.routes.get(name)
+        usable = [it for it in route.targets if settings.providers[it.provider].serves(row.tenant)] if route else []
+        if targets := choose_targets(usable, row.tenant, row.request_key):
+            return targets
+        raise Refusal(400, "route_unknown", f"No route named {name[:80]!r} is set up for this tenant.")
+
+    async def _check(self, row: JobRow, job_input: JsonText) -> None:
+        """Refuse now, before paying, what could never be sent."""
+        adapter, database = self._providers.account(row.provider, row.tenant).adapter, self._ledger.database
+        adapter.check_model(row.model)
+        check_after_marks(job_input, has_after=row.after is not None)
+        if row.after:
+            earlier = (await reads.load_jobs(database, [row.after])).get(row.after)
+            if earlier is None or earlier.row.tenant != row.tenant or earlier.row.shadow_of:
+                raise Refusal(
+                    400, "earlier_job_not_found", f"`after` names {row.after}, and the tenant has no such job."
+                )
+        if asset_ids := referenced_assets(job_input):
+            public_url = self._ledger.settings.public_url
+            is_reachable = public_url is not None and (not _is_local(public_url) or _is_local(adapter.base_url))
+            if not is_reachable and not adapter.takes_file_bytes(row.model):
+                detail = (
+                    "The provider could not fetch this job's files: it cannot reach public_url, or that is not set."
+                )
+                raise Refusal(400, "asset_unreachable", detail)
+            await files.require_assets(database, row.tenant, asset_ids)
+        elif row.after is None and row.targets is None:
+            adapter.check_input(row.model, job_input)
+
+    async def _shadow(self, row: JobRow, job_input: JsonText, shadow_safe: bool | None) -> None:
+        """A shadow that cannot be made is left out: it must never cost the caller its own job."""
+        route = self._ledger.settings.routes[row.route or ""]
+        shadow, is_safe = route.shadow, route.shadow_safe if shadow_safe is None else shadow_safe
+        if shadow is None or not is_safe or row.after or (shadow.provider, shadow.model) == (row.provider, row.model):
             return
-        # A repeat must find its job even if the files are gone by now.
-        if await reads.list_job_ids(database, JobFilter(tenant=row.tenant, request_key=row.request_key), None, 1):
+        if draw("shadow", row.tenant, row.request_key) >= shadow.share:
             return
-        public_url = self._ledger.settings.public_url
-        if public_url is None or (_is_local(public_url) and not _is_local(account.adapter.base_url)):
-            detail = (
-                "The provider could not fetch this job's files: public_url is not set to an address that it reaches."
-            )
-            raise Refusal(400, "asset_unreachable", detail)
-        await files.require_assets(database, row.tenant, asset_ids)
+        twin = JobRow(
+            job_id=new_id("job"),
+            tenant=row.tenant,
+            key_kind="shadow",
+            request_key=f"shadow:{row.job_id}",
+            request_hash=row.request_hash,
+            provider=shadow.provider,
+            model=shadow.model,
+            created_at=row.created_at,
+            deadline_seconds=row.deadline_seconds,
+            route=row.route,
+            shadow_of=row.job_id,
+            targets=(as_target(shadow),),
+        )
+        try:
+            await self._check(twin, job_input)
+            if await routes.spend_shadow_budget(self._ledger.database, row.route or "", shadow.jobs_per_day_max):
+                await self._record(NewJob(twin, job_input))
+        except JobrelayError as error:
+            log.warning("%s has no shadow: %s", row.job_id, error)
 
     async def _record(self, job: NewJob) -> Created:
         created = await self._ledger.create(job)
@@ -91,7 +178,7 @@ class Submission:
             raise Refusal(403, "adoption_not_allowed", "Only an operator or the adopt_into tenant adopts by id.")
         if owner := await self._owner(caller, row.provider, provider_job_id):
             return owner
-        seen = await self._providers.read(row.provider, provider_job_id)
+        seen = await self._providers.read(row.provider, ProviderJob(provider_job_id, row.model))
         row.model = seen.model or row.model
         try:
             return await self._record(NewJob(row, adopted=seen))
@@ -117,21 +204,20 @@ class Submission:
         old = job.row
         if old.erased_at:
             raise erased(old.job_id)
+        if old.shadow_of:
+            raise Refusal(409, "not_retryable", "A shadow is not retried: it is there to show how its provider does.")
         if old.state not in ("failed", "canceled"):
             raise Refusal(
                 409,
                 "not_retryable",
                 f"Only a failed or canceled job can be retried; this one is {old.state}.",
             )
-        account = self._providers.account(old.provider, old.tenant)
         job_input = await reads.job_input(self._ledger.database, old.job_id)
         if job_input is None:
             raise Refusal(
                 409, "not_retryable", "This job's input is not known: it was adopted, or recovered without it."
             )
-        row = _successor(old, "retry")
-        await self._check_assets(account, row, job_input)
-        return await self._record(NewJob(row, job_input))
+        return await self._send(_successor(old, "retry"), job_input)
 
     async def correct(self, job: JobRecord, result: Observation) -> Created:
         """A linked job that takes the provider's result for this one, and pays nothing."""
@@ -149,6 +235,7 @@ def _is_local(url: str) -> bool:
 
 def _successor(old: JobRow, kind: KeyKind) -> JobRow:
     kept = ("tenant", "request_hash", "provider", "model", "source_id", "source_version", "action", "metadata")
+    kept_too = ("route", "targets", "after", "shadow_of", "traceparent")
     return JobRow(
         job_id=new_id("job"),
         key_kind=kind,
@@ -157,5 +244,6 @@ def _successor(old: JobRow, kind: KeyKind) -> JobRow:
         retry_of=old.job_id,
         deadline_seconds=old.deadline_seconds,
         callback_url=old.callback_url,
-        **{name: getattr(old, name) for name in kept},
+        webhook=old.webhook and WebhookFilter(old.webhook.events),
+        **{name: getattr(old, name) for name in (*kept, *kept_too)},
     )

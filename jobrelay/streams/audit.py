@@ -25,7 +25,7 @@ from jobrelay.streams.audit_evidence import Evidence, Published, announcing_topi
 
 CLOCK_MARGIN = timedelta(minutes=1)
 READS_AT_ONCE = 8
-_MOVING_TASKS = ("submit", "lookup", "poll", "copy")
+_MOVING_TASKS = ("after", "submit", "lookup", "poll", "copy")
 _RANKS = {str(state): rank for state, rank in RANK.items()}
 
 
@@ -164,5 +164,8 @@ def _broken_promises(job: JobRecord, published: Published, must_be_announced: bo
     if row.finished_at is None and not is_in_review and not any(task.kind in _MOVING_TASKS for task in job.tasks):
         yield "P4", f"It is {row.state}, with no due time, lease or open review."
 
-    if published.ends != [row.state] and (published.ends or must_be_announced):
+    if row.shadow_of:
+        if published.ends:
+            yield "P6", "It is a shadow, and has a completion event."
+    elif published.ends != [row.state] and (published.ends or must_be_announced):
         yield "P6", f"It is {row.state}, and its completion events are: {', '.join(published.ends) or 'none'}."

@@ -8,12 +8,13 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from jobrelay.adapters.base import Adapter, Record, Unreadable
+from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.types import AboutNoJob, Record, Unreadable
 from jobrelay.kafka.producer import AsyncProducer
 from jobrelay.kafka.topics import EVENTS, topic
 from jobrelay.runtime.tokens import scrub
 from jobrelay.schemas.names import inbox_prefix
-from jobrelay.schemas.observation import SCHEMA_VERSION, Observation, ProviderEvent
+from jobrelay.schemas.observation import FORGOTTEN, SCHEMA_VERSION, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.settings import KafkaSettings
 from jobrelay.storage.base import Store, one_chunk
@@ -34,9 +35,11 @@ async def put_in_inbox(store: Store, provider: str, subject: str, payload: bytes
     return key
 
 
-def observation_of(record: Record, payload_key: str | None) -> Observation:
-    """A big output stays in the stored payload, where the finalizer reads it."""
-    seen = record.observation
+def observation_of(adapter: Adapter, event: ProviderEvent, record: Record) -> Observation:
+    """Of a hint, nothing is believed but the id. A big output stays in the stored payload, for the finalizer."""
+    seen, payload_key = record.observation, event.payload_key
+    if event.source == "webhook" and adapter.traits.webhooks_are_hints:
+        return Observation(seen.provider_job_id, seen.status, model=seen.model, partial=True)
     if payload_key and seen.output and len(seen.output) > PAYLOAD_BYTES_MAX // 4:
         return replace(seen, output=None, payload_key=payload_key)
     return seen
@@ -52,13 +55,14 @@ class Intake:
 
     async def publish(self, event: ProviderEvent, record: Record) -> None:
         """Returns once the broker has the event, or raises `Unavailable`."""
-        provider_job_id = record.observation.provider_job_id
-        payload = scrub(record.payload if self._keep_inputs else self._adapters[event.provider].redact(record.payload))
+        adapter, provider_job_id = self._adapters[event.provider], record.observation.provider_job_id
+        is_whole = self._keep_inputs or record.observation.status == FORGOTTEN
+        payload = scrub(record.payload if is_whole else adapter.redact(record.payload))
         if len(payload) <= PAYLOAD_BYTES_MAX:
             event.payload = msgspec.Raw(payload)
         else:
             event.payload_key = await put_in_inbox(self._store, event.provider, provider_job_id, payload)
-        event.observation = observation_of(record, event.payload_key)
+        event.observation = observation_of(adapter, event, record)
         await self._send(event, provider_job_id)
 
     async def publish_poll(self, job: JobRow, record: Record) -> None:
@@ -68,7 +72,7 @@ class Intake:
 
     async def publish_unreadable(self, event: ProviderEvent, payload: bytes, problem: Unreadable) -> None:
         """A mended adapter may be able to read it later."""
-        event.problem = str(problem)
+        event.problem, event.foreign = str(problem), isinstance(problem, AboutNoJob)
         payload = scrub(payload)
         # What cannot be read cannot be redacted either.
         if len(payload) <= PAYLOAD_BYTES_MAX // 2 and self._keep_inputs:

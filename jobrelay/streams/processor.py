@@ -8,11 +8,12 @@ import msgspec
 
 from jobrelay.kafka.reader import committed_and_first, plan
 from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
-from jobrelay.ledger import dead_letters, recovery
+from jobrelay.ledger import dead_letters, live, recovery
 from jobrelay.ledger.dead_letters import NewLetter
 from jobrelay.ledger.events import Seen, apply_events
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.facts import PollRequested
 from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
 
 log = logging.getLogger(__name__)
@@ -56,17 +57,32 @@ class Processor:
             except NotAnEvent as error:
                 letters.append(NewLetter(record, str(error), None))
                 continue
-            if event.observation is None:
-                letters.append(NewLetter(record, event.problem or "It has no observation.", event.job_id))
-            else:
+            if event.observation:
                 readable.append((record, (event, event.observation)))
+            elif not event.foreign:
+                letters.append(NewLetter(record, event.problem or "It has no observation.", event.job_id))
         outcomes = await apply_events(self._ledger, [seen for _, seen in readable])
         for (record, (event, _)), outcome in zip(readable, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 letters.append(NewLetter(record, str(outcome), event.job_id))
+        await self._keep_live([seen for _, seen in readable])
         if letters:
             await dead_letters.add(self._ledger.database, letters)
             log.warning("Events kept as dead letters: %d. See `jobrelay dead-letters list`.", len(letters))
+            # A webhook that cannot be read still says that something has happened to its job.
+            job_ids = {letter.job_id for letter in letters if letter.job_id}
+            await asyncio.gather(*(self._ledger.apply(PollRequested(it)) for it in job_ids), return_exceptions=True)
+
+    async def _keep_live(self, events: list[Seen]) -> None:
+        """For providers that cannot be asked, and so show their progress only in webhooks."""
+        latest = {
+            event.job_id: (seen.output_chars, event.payload)
+            for event, seen in events
+            if (seen.output_chars or seen.log_chars) and not self._ledger.policy_of(event.provider).can_read
+        }
+        for job_id, (output_chars, payload) in latest.items():
+            if job_id and bytes(payload) != b"null":
+                await live.keep(self._ledger.database, job_id, output_chars, bytes(payload))
 
     async def check_for_gaps(self) -> None:
         """For a start, since a log that has expired whole brings no record to jump to."""

@@ -1,17 +1,20 @@
 """Takes providers' webhooks: verify, normalize, publish, and only then answer. It needs no database."""
 
+import asyncio
 import logging
 from collections.abc import Mapping
 
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from jobrelay.adapters.base import Adapter, NotJson, Record, Unreadable
+from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.types import NotJson, Record, Unreadable
 from jobrelay.runtime import asgi
-from jobrelay.runtime.tokens import WebhookTokens, token_in
+from jobrelay.runtime.tokens import PROBE_JOB_ID, WebhookTokens, token_in
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.observation import ProviderEvent
 from jobrelay.schemas.settings import Settings
+from jobrelay.streams.forwarder import Forwarder
 from jobrelay.streams.intake import Intake, new_event
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,9 @@ class Receiver:
         self._adapters = adapters
         self._intake = intake
         self._limits = settings.limits
+        self._forwarders = {
+            name: Forwarder(it, url) for name, it in adapters.items() if (url := it.account.forward_url)
+        }
         self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,17 +55,34 @@ class Receiver:
             named = self._tokens.read(provider, token)
             if named is None:
                 raise Refusal(401, "token_invalid", "The URL's token was not made with this secret_key.")
+            if named[0] == PROBE_JOB_ID:
+                return 200, b'{"status":"probe"}'
             event.job_id, event.attempt = named
 
         body = await asgi.read_body(scope, receive, self._limits.body_bytes_max)
-        await adapter.verify(dict(scope["headers"]), body)
+        await adapter.verify(dict(scope["headers"]), body, has_token=bool(token))
+        if token or provider not in self._forwarders:
+            return await self._publish(adapter, event, body, token)
+        # Side by side, so that neither the old handler nor Kafka can cost the other a webhook.
+        forwarding = asyncio.create_task(self._forwarders[provider].forward(scope, body))
+        try:
+            answer = await self._publish(adapter, event, body, token)
+        finally:
+            failure = await forwarding
+        if failure:
+            raise Refusal(
+                502, "forward_failed", f"The webhook is recorded, but forward_url did not take it: {failure}."
+            )
+        return answer
+
+    async def _publish(self, adapter: Adapter, event: ProviderEvent, body: bytes, token: str) -> tuple[int, bytes]:
         asgi.check_depth(body, self._limits)
         try:
             record = adapter.parse(body)
         except Unreadable as problem:
             await self._intake.publish_unreadable(event, body, problem)
             if isinstance(problem, NotJson):
-                raise Refusal(400, "body_malformed", f"The body is signed, but malformed. {problem}") from None
+                raise Refusal(400, "body_malformed", f"The body is verified, but malformed. {problem}") from None
             return 202, orjson.dumps({"status": "kept", "detail": f"The body moves no job. {problem}"})
         self._compare_echo(event, record, token)
         await self._intake.publish(event, record)

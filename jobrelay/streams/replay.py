@@ -8,12 +8,13 @@ from typing import Literal, TypeVar
 
 from msgspec import Struct
 
-from jobrelay.adapters.base import Adapter, Unreadable
+from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.types import AboutNoJob, Unreadable
 from jobrelay.ledger.events import Outcome, Replay, Seen, apply_events, job_ids_of, output_changed
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.recovery import Standing, standings
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.observation import ProviderEvent
+from jobrelay.schemas.observation import FORGOTTEN, ProviderEvent
 from jobrelay.schemas.states import is_end
 from jobrelay.storage.base import ObjectMissing, Store, read_whole
 from jobrelay.streams.intake import PAYLOAD_BYTES_MAX, observation_of, put_in_inbox
@@ -105,13 +106,18 @@ class Replayer:
                 adapter = self._adapters.get(event.provider)
                 if adapter is None:
                     raise Unreadable(f"No provider is named {event.provider!r} in the settings.")
+                if event.observation and event.observation.status == FORGOTTEN:
+                    events.append((event, event.observation))  # A 404 has no payload to read again.
+                    continue
                 payload = await self.payload_of(event)
                 parsed = adapter.parse(payload)
                 if len(payload) > PAYLOAD_BYTES_MAX and event.payload_key is None:
                     event.payload_key = await self._keep_imported(
                         event, parsed.observation.provider_job_id, payload, mode
                     )
-                events.append((event, observation_of(parsed, event.payload_key)))
+                events.append((event, observation_of(adapter, event, parsed)))
+            except AboutNoJob:
+                continue
             except (NotAnEvent, Unreadable, ObjectMissing) as error:
                 differences.append(Difference("unreadable", event.job_id if event else None, str(error)))
         return events
@@ -135,6 +141,8 @@ def _agrees(replayed: Seen, job: Standing | None) -> bool:
     event, seen = replayed
     if job is None or job.latched is None or seen.provider_job_id != job.provider_job_id:
         return False
+    if seen.state is None or seen.status == FORGOTTEN:
+        return True
     if is_end(seen.state) or seen.status == job.provider_status:
         return seen.state == job.latched and not output_changed(event, seen)
     return True

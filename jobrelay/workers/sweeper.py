@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection
 
-from jobrelay.ledger import erasure, files
+from jobrelay.ledger import erasure, files, live
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import GARBAGE
@@ -51,6 +51,7 @@ class Housekeeper:
             erased += await erasure.erase_old_jobs(self._ledger, retention.jobs_days)
         if retention.uploads_days:
             erased += await files.erase_uploads(database, erasure.JOBS_AT_ONCE, days=retention.uploads_days)
+        await live.drop_ended(database)
         folders = await files.claim_garbage(database, FOLDERS_AT_ONCE)
         for prefix, sweeps in folders:
             await clear_folder(self._store, prefix)

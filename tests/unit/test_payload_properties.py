@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jobrelay.adapters.base import Unreadable
+from jobrelay.adapters.types import Unreadable
 from jobrelay.adapters.outputs import find_files, replace_at
 from jobrelay.adapters.replicate.payloads import parse_error, parse_page, parse_prediction, without_inputs
 from jobrelay.finalizer import media

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobrelay.adapters import standard_webhooks
-from jobrelay.adapters.base import NotJson, Unreadable
+from jobrelay.adapters.types import NotJson, Unreadable
 from jobrelay.adapters.outputs import find_files
 from jobrelay.adapters.replicate.adapter import ReplicateAdapter
 from jobrelay.adapters.replicate.payloads import parse_error, parse_prediction

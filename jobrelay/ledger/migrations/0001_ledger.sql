@@ -42,6 +42,9 @@ CREATE TABLE jobs (
     route            text COLLATE "C",
     shadow_of        text COLLATE "C",
     traceparent      text,
+    targets          json,
+    after            text COLLATE "C",
+    webhook          json,
     CONSTRAINT one_job_per_key UNIQUE (request_key, tenant, key_kind),
     CONSTRAINT state_fits_finish_time CHECK (
         state = ANY (CASE WHEN finished_at IS NULL THEN '{creating,queued,running}'::text[]
@@ -65,6 +68,8 @@ CREATE INDEX jobs_by_source ON jobs (source_id, tenant, action, source_version, 
     WHERE source_id IS NOT NULL;
 CREATE INDEX jobs_of_highest_version ON jobs (tenant, source_id, action)
     WHERE source_id IS NOT NULL AND NOT superseded;
+CREATE INDEX jobs_by_route ON jobs (route, job_id) WHERE route IS NOT NULL;
+CREATE INDEX shadows ON jobs (shadow_of) WHERE shadow_of IS NOT NULL;
 
 -- The payload of a job's creates. It never changes, so it stays out of the rows that do.
 CREATE TABLE job_inputs (
@@ -83,6 +88,7 @@ CREATE TABLE operations (
     uncertain_since timestamptz,
     leads           json NOT NULL,
     borrowed        boolean NOT NULL,
+    handle          text,
     PRIMARY KEY (job_id, kind, attempt),
     CONSTRAINT operation_state_known CHECK (
         state = ANY ('{pending,sent,accepted,confirmed,failed,needs_review}'::text[])),
@@ -161,6 +167,22 @@ CREATE TABLE callback_secrets (
     tenant     text PRIMARY KEY,
     generation integer NOT NULL,
     rotated_at timestamptz NOT NULL
+);
+
+-- How many shadows each route has made on its latest day, in UTC.
+CREATE TABLE shadow_budgets (
+    route text PRIMARY KEY,
+    day   date NOT NULL,
+    used  integer NOT NULL
+);
+
+-- The latest partial output of each running job that someone watches, so that no process shows less than another
+-- has. It is never logged or backed up, and a row goes when its job ends.
+CREATE UNLOGGED TABLE live_outputs (
+    job_id       text COLLATE "C" PRIMARY KEY,
+    output_chars integer NOT NULL,
+    content      bytea NOT NULL,
+    read_at      timestamptz NOT NULL
 );
 
 CREATE TABLE log_gaps (

@@ -31,7 +31,8 @@ WITH changed_jobs AS (
         provider_status = n.provider_status, superseded = n.superseded, deadline_at = n.deadline_at,
         cancel_requested = n.cancel_requested, duplicates = n.duplicates, latch = n.latch,
         output = n.output, error = n.error, finished_at = n.finished_at,
-        metadata = n.metadata, request_hash = n.request_hash, callback_url = n.callback_url, erased_at = n.erased_at
+        metadata = n.metadata, request_hash = n.request_hash, callback_url = n.callback_url, erased_at = n.erased_at,
+        provider = n.provider, model = n.model, targets = n.targets, webhook = n.webhook
     FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) n WHERE j.job_id = n.job_id
 ), new_inputs AS (
     INSERT INTO job_inputs SELECT * FROM json_populate_recordset(NULL::job_inputs, %(inputs)b::json)
@@ -39,12 +40,13 @@ WITH changed_jobs AS (
     INSERT INTO operations SELECT * FROM json_populate_recordset(NULL::operations, %(operations)b::json)
     ON CONFLICT (job_id, kind, attempt) DO UPDATE
     SET state = excluded.state, resource_id = excluded.resource_id, sent_at = excluded.sent_at,
-        uncertain_since = excluded.uncertain_since, leads = excluded.leads
+        uncertain_since = excluded.uncertain_since, leads = excluded.leads,
+        provider = excluded.provider, handle = excluded.handle
 ), changed_tasks AS (
     INSERT INTO tasks SELECT * FROM json_populate_recordset(NULL::tasks, %(tasks)b::json)
     ON CONFLICT (job_id, kind) DO UPDATE
     SET due_at = excluded.due_at, lease_id = excluded.lease_id, tries = excluded.tries,
-        last_error = excluded.last_error
+        last_error = excluded.last_error, provider = excluded.provider
 ), finished_tasks AS (
     DELETE FROM tasks t USING json_to_recordset(%(finished_tasks)b::json) n(job_id text, kind text)
     WHERE t.job_id = n.job_id AND t.kind = n.kind
@@ -98,6 +100,7 @@ JOIN operations o ON o.provider = n.provider AND o.resource_id = n.resource_id A
 -- name: erase_contents
 -- What `decide` does not load. A dead letter that names no job is found by the provider's id in its bytes.
 WITH inputs AS (DELETE FROM job_inputs WHERE job_id = ANY(%(job_ids)b::text[])),
+live AS (DELETE FROM live_outputs WHERE job_id = ANY(%(job_ids)b::text[])),
 files AS (DELETE FROM assets WHERE job_id = ANY(%(job_ids)b::text[])),
 reviewed AS (DELETE FROM reviews WHERE job_id = ANY(%(job_ids)b::text[])),
 provider_jobs AS (

@@ -49,5 +49,5 @@ FROM rate_limits
 WHERE calls = 'create' AND (paused_by IS NOT NULL OR hold_reason IS NOT NULL OR (SELECT halted IS NOT NULL FROM publisher))
 
 -- name: count_open_work
-SELECT provider, count(*) FILTER (WHERE kind = 'submit'), count(*) FILTER (WHERE kind IN ('lookup', 'poll'))
+SELECT provider, count(*) FILTER (WHERE kind IN ('after', 'submit')), count(*) FILTER (WHERE kind IN ('lookup', 'poll'))
 FROM tasks GROUP BY provider

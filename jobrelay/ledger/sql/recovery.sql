@@ -59,7 +59,7 @@ SELECT id, events FROM outbox WHERE id > %(after)s ORDER BY id LIMIT %(limit)s
 UPDATE outbox SET events = %(events)s WHERE id = %(id)s
 
 -- name: unsent_jobs
-SELECT job_id FROM tasks WHERE kind = 'submit' LIMIT %(limit)s
+SELECT job_id FROM tasks WHERE kind IN ('after', 'submit') LIMIT %(limit)s
 
 -- name: oldest_open_job
 SELECT min(j.created_at) FROM tasks t JOIN jobs j ON j.job_id = t.job_id WHERE j.finished_at IS NULL

@@ -35,3 +35,14 @@ WHERE id < %(before)s AND NOT EXISTS (
     SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
         AND o.kind = 'create' AND NOT o.borrowed)
 ORDER BY id DESC LIMIT %(limit)s
+
+
+-- name: unidentified_events
+-- Only while a create is uncertain, so that other applications' jobs are not read without need.
+SELECT DISTINCT provider_job_id FROM unmatched_events
+WHERE provider = %(provider)s AND origin = 'unknown' AND parked_at >= (
+    SELECT min(sent_at) FROM operations WHERE provider = %(provider)s AND uncertain_since IS NOT NULL)
+LIMIT %(limit)s
+
+-- name: set_event_origin
+UPDATE unmatched_events SET origin = %(origin)s WHERE provider = %(provider)s AND provider_job_id = %(provider_job_id)s

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from jobrelay.schemas.facts import CreateAccepted, Finding, LookedUp, Observed
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, Lead, Operation, Task
-from jobrelay.schemas.rules import canceling, erasing, sending, tracking
+from jobrelay.schemas.rules import callbacks, canceling, erasing, sending, tracking
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import RANK, ReviewAction, ReviewReason, Source, is_end
 
@@ -66,15 +66,27 @@ def create_accepted(job: Draft, fact: CreateAccepted) -> None:
 def bind(job: Draft, attempt: int, seen: Observation, source: Source, proof: str) -> None:
     create = job.operations["create", attempt]
     if create.resource_id is not None:
+        if seen.handle and create.resource_id == seen.provider_job_id:
+            job.put(replace(create, handle=seen.handle))
         observe(job, Observed(job.row.job_id, seen, source, attempt))
         return
     why = f"{seen.provider_job_id}, by {proof}"
-    job.mark(create, "accepted", source, why, resource_id=seen.provider_job_id, uncertain_since=None, leads=())
+    job.mark(
+        create,
+        "accepted",
+        source,
+        why,
+        resource_id=seen.provider_job_id,
+        handle=seen.handle,
+        uncertain_since=None,
+        leads=(),
+    )
     wanted = attempt == job.row.attempt and not job.ended
     if wanted:
         job.row.provider_job_id = seen.provider_job_id
-        job.row.deadline_at = job.row.deadline_at or job.after(job.policy.deadline_seconds)
-        job.drop("submit", "deadline")
+        job.row.deadline_at = job.row.deadline_at or job.after(job.policy.deadline_for(job.row.model))
+        job.drop("after", "submit", "deadline")
+        callbacks.note_start(job)
         job.settle_reviews(("no_proof", "several_candidates"), source, "the provider job was found")
         tracking.schedule_poll(job, tries=0)
     tracking.track(job, attempt, seen, source)
@@ -145,6 +157,9 @@ def review_if_out_of_time(job: Draft, finding: Finding) -> None:
     if finding.error:
         recommended = None
         detail += f"The search failed, and goes on: {finding.error}"
+    elif not finding.has_list:
+        recommended = None
+        detail += "It has no list to search: look in its dashboard, or wait for the job's webhook."
     elif count:
         detail += f"Provider jobs with the same input at about that time: {count}."
     else:

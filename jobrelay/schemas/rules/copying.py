@@ -33,6 +33,8 @@ def copied(job: Draft, fact: FilesCopied) -> None:
     job.row.output = fact.output
     job.assets = fact.assets
     detail = f"the provider reports {job.row.provider_status}; files stored: {len(fact.assets)}"
+    if fact.is_unmapped:
+        job.note("copy", "the route's output mapping finds nothing in this output, which keeps the provider's shape")
     job.end(latch.state, latch.source, detail, latch.error)
     if task.tries or fact.has_strays:
         sweep_if_ended(job)

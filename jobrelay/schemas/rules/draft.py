@@ -85,10 +85,10 @@ class Draft:
         self.row.error = error
         if self.row.latch:
             self.row.latch = replace(self.row.latch, output=None)
-        self.drop("submit", "poll", "deadline", "copy")
+        self.drop("after", "submit", "poll", "deadline", "copy")
         self.settle_reviews(BLOCKING, source, "the job ended")
         self.enter(state, source, detail)
-        if self.row.callback_url:
+        if self.row.callback_url and (self.row.webhook is None or "completed" in self.row.webhook.events):
             self.schedule("notify", self.now)
 
     def fail(self, source: Source, error: JobError) -> None:
@@ -104,10 +104,11 @@ class Draft:
         self.operations[operation.kind, operation.attempt] = operation
         return operation
 
-    def mark(self, operation: Operation, state: OperationState, source: Source, why: str, **fields: Any) -> None:
+    def mark(self, operation: Operation, state: OperationState, source: Source, why: str | None, **fields: Any) -> None:
         """Move an operation, and log the decision with its reason."""
         self.put(replace(operation, state=state, **fields))
-        self.note(source, f"{operation.kind} (attempt {operation.attempt}) {state}: {why}", "operation")
+        if why is not None:
+            self.note(source, f"{operation.kind} (attempt {operation.attempt}) {state}: {why}", "operation")
 
     # Tasks
 
@@ -129,7 +130,7 @@ class Draft:
         )
 
     def _lane(self, kind: TaskKind) -> str | None:
-        if kind == "notify":
+        if kind in ("notify", "progress"):
             return urlsplit(self.row.callback_url or "").netloc
         return self.row.tenant if kind == "submit" else None
 

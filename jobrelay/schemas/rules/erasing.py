@@ -18,11 +18,11 @@ def erase(job: Draft, fact: Erased) -> None:
         _cancel(job, fact)
     row.metadata, row.output, row.request_hash = "{}", None, ""
     row.error = row.error and JobError(row.error.code, "")
-    row.latch = row.latch and replace(row.latch, error=None, payload_key=None)
+    row.latch = row.latch and replace(row.latch, error=None, payload_key=None, metrics=None)
     job.assets, job.reviews = (), ()
     for operation in list(job.operations.values()):
         job.put(replace(operation, leads=tuple(Lead(bare(lead.observation), lead.echoed) for lead in operation.leads)))
-    job.drop("notify")
+    job.drop("notify", "progress")
     job.schedule("sweep", job.now)
     job.note(fact.source, f"erased by {fact.by}")
     row.erased_at = job.now

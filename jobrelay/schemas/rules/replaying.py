@@ -8,7 +8,7 @@ from jobrelay.schemas.rules import binding, canceling, sending
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import BLOCKING, RANK, OperationState, is_end
 
-_RECOVERED_FIELDS = ("attempt", "provider_job_id", "provider_status", "deadline_at")
+_RECOVERED_FIELDS = ("attempt", "provider", "model", "targets", "provider_job_id", "provider_status", "deadline_at")
 
 
 def observe_again(job: Draft, fact: Replayed) -> None:
@@ -51,8 +51,8 @@ def recover(job: Draft, fact: Recovered) -> None:
     row.cancel_requested |= published.cancel_requested
     # An open job's latch was published without its output, so its end is read again.
     row.latch = published.latch if is_end(fact.state) else None
-    _recover_create(job, has_ended=is_end(fact.state))
-    job.drop("submit", "lookup", "deadline", "copy")
+    _recover_create(job, fact.handle, has_ended=is_end(fact.state))
+    job.drop("after", "submit", "lookup", "deadline", "copy")
     job.settle_reviews(BLOCKING, "recover", "the topics know more")
     if is_end(fact.state):
         row.output, job.assets = published.output, fact.assets or ()
@@ -65,12 +65,15 @@ def recover(job: Draft, fact: Recovered) -> None:
             job.schedule("sweep", job.now)
         return
     job.enter(fact.state, "recover", "as it was published")
-    job.schedule("poll" if row.provider_job_id else "submit", job.now)
+    if row.provider_job_id:
+        job.schedule("poll", job.now)
+    else:
+        sending.queue(job)
     if row.provider_job_id and row.cancel_requested:
         canceling.cancel_at_provider(job, row.attempt, "recover", "the caller had asked")
 
 
-def _recover_create(job: Draft, *, has_ended: bool) -> None:
+def _recover_create(job: Draft, handle: str | None, *, has_ended: bool) -> None:
     row = job.row
     for earlier in list(job.operations.values()):
         if earlier.kind == "create" and earlier.attempt < row.attempt and earlier.resource_id is None:
@@ -86,6 +89,7 @@ def _recover_create(job: Draft, *, has_ended: bool) -> None:
             provider=row.provider,
             state=state,
             resource_id=row.provider_job_id,
+            handle=handle,
             borrowed=row.key_kind == "correction",
         )
     )

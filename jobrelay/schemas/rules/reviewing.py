@@ -57,7 +57,7 @@ def _check(job: Draft, review: ReviewRow, fact: ReviewResolved) -> None:
 def _settle_unsent(job: Draft, fact: ReviewResolved) -> None:
     if fact.action == "resend":
         job.mark(job.create, "pending", "review", "to be sent although superseded")
-        job.schedule("submit", job.now)
+        sending.queue(job)
     elif fact.action == "fail":
         sending.end_unsent(job, "failed", "review", fact.reason, JobError("failed_by_review", fact.reason))
     else:

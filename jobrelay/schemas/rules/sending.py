@@ -2,13 +2,15 @@
 
 from msgspec.structs import replace
 
-from jobrelay.schemas.facts import CreateNotSent, CreateRefused, CreateUncertain, KeyReused, Superseded
+from jobrelay.schemas.facts import AccountRefuses, CreateNotSent, CreateRefused, CreateUncertain, KeyReused, Superseded
 from jobrelay.schemas.records import JobError, Operation, Task
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import EndState, Source
 
 # Long enough for the provider's first webhook, which settles most uncertain creates with one read.
 FIRST_LOOKUP_SECONDS = 2
+# A busy server may say no for hours, so later tries stay off the timeline.
+LOGGED_TRIES_MAX = 10
 
 
 def is_unsent(create: Operation) -> bool:
@@ -19,7 +21,11 @@ def start_attempt(job: Draft, source: Source) -> None:
     row = job.row
     job.put(Operation(job_id=row.job_id, kind="create", attempt=row.attempt, provider=row.provider))
     if may_send(job, source):
-        job.schedule("submit", job.now)
+        queue(job)
+
+
+def queue(job: Draft) -> None:
+    job.schedule("after" if job.row.after else "submit", job.now)
 
 
 def may_send(job: Draft, source: Source) -> bool:
@@ -36,7 +42,7 @@ def may_send(job: Draft, source: Source) -> bool:
         # Its own task, because no one claims the submit task while the account is paused.
         job.schedule("deadline", row.deadline_at)
     if row.superseded and not _sending_was_approved(job):
-        job.drop("submit")
+        job.drop("after", "submit")
         if job.create.state != "needs_review":
             job.mark(job.create, "needs_review", source, "superseded before it was sent")
         detail = "A higher version of the source was submitted before this job was sent. Nothing was paid."
@@ -60,10 +66,14 @@ def end_unsent(job: Draft, state: EndState, source: Source, why: str, error: Job
 def claim_submit(job: Draft, task: Task, lease_id: str) -> None:
     if not may_send(job, "submit"):
         return
-    job.mark(job.create, "sent", "submit", "calling the provider", sent_at=job.now)
+    job.mark(job.create, "sent", "submit", _logged(task, "calling the provider"), sent_at=job.now)
     # The lease sits on a lookup task: if the submitter dies, what falls due is a lookup, never a second send.
     job.drop("submit")
     job.lease(replace(task, kind="lookup", lane=None), lease_id)
+
+
+def _logged(task: Task, why: str) -> str | None:
+    return why if task.tries < LOGGED_TRIES_MAX else None
 
 
 def claim_deadline(job: Draft) -> None:
@@ -81,7 +91,7 @@ def become_uncertain(job: Draft, source: Source, why: str) -> None:
     create = job.create
     sent_at = create.sent_at or job.now
     job.mark(create, "sent", source, f"outcome unknown: {why}", sent_at=sent_at, uncertain_since=job.now)
-    job.drop("submit")
+    job.drop("after", "submit")
     job.settle_reviews(("superseded_unsent",), source, "the job may have been sent")
     wait = 0 if create.leads else min(FIRST_LOOKUP_SECONDS, job.policy.timing.proof_grace_seconds)
     job.schedule("lookup", job.after(wait), error=why)
@@ -104,15 +114,41 @@ def create_failed(job: Draft, fact: CreateRefused | CreateNotSent | CreateUncert
         return
     if job.ended:
         job.mark(job.create, "failed", "submit", "nothing was created")
+    elif _has_fallback(job) and (
+        fact.code == "provider_rejected" if isinstance(fact, CreateRefused) else fact.by_provider
+    ):
+        _fall_back(job, fact.reason)
     elif isinstance(fact, CreateRefused):
-        job.mark(job.create, "failed", "submit", "the provider refused the request")
-        job.fail("submit", JobError("provider_rejected", fact.reason))
+        why = "the provider refused the request" if fact.code == "provider_rejected" else "it cannot be sent"
+        job.mark(job.create, "failed", "submit", why)
+        job.fail("submit", JobError(fact.code, fact.reason))
     else:
-        job.mark(job.create, "pending", "submit", f"nothing was created: {fact.reason}", sent_at=None)
+        job.mark(job.create, "pending", "submit", _logged(task, f"nothing was created: {fact.reason}"), sent_at=None)
         if may_send(job, "submit"):
             due_at = job.row.created_at if fact.account_held else job.retry_at(task.tries)
             job.schedule("submit", due_at, task.tries + 1, fact.reason)
     hand_back_lookup(job)
+
+
+def _has_fallback(job: Draft) -> bool:
+    """After a first attempt, the provider may hold a job of ours, which only its own account can find."""
+    return len(job.row.targets or ()) > 1 and job.row.attempt == 1
+
+
+def _fall_back(job: Draft, reason: str) -> None:
+    row = job.row
+    row.targets = (row.targets or ())[1:]
+    row.provider, row.model = row.targets[0].provider, row.targets[0].model
+    why = f"nothing was created, so it falls back to {row.provider}: {reason}"
+    job.mark(job.create, "pending", "submit", why, sent_at=None, provider=row.provider)
+    job.drop("submit", "deadline")
+    if may_send(job, "submit"):
+        job.schedule("submit", job.now)
+
+
+def account_refuses(job: Draft, fact: AccountRefuses) -> None:
+    if "submit" in job.tasks and job.row.provider == fact.provider and _has_fallback(job):
+        _fall_back(job, fact.reason)
 
 
 def supersede(job: Draft, fact: Superseded) -> None:

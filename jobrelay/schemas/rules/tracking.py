@@ -2,9 +2,9 @@
 
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.facts import CancelAnswered, Polled
-from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobError, Latch
-from jobrelay.schemas.rules import canceling
+from jobrelay.schemas.rules import callbacks, canceling
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import RANK, EndState, Source, is_end
 
@@ -29,6 +29,17 @@ def track(job: Draft, attempt: int, seen: Observation, source: Source) -> None:
         _latch(job, seen.state, seen, source)
     else:
         _progress(job, seen, source)
+        callbacks.note_progress(job, seen)
+        if seen.unconfirmed:
+            _review_unconfirmed(job, seen, source)
+
+
+def _review_unconfirmed(job: Draft, seen: Observation, source: Source) -> None:
+    if (job.now - (job.create.sent_at or job.row.created_at)).total_seconds() >= job.policy.timing.proof_grace_seconds:
+        detail = (
+            f"The provider answered this write, and reading it back does not show it. Reading goes on. {seen.error}"
+        )
+        job.open_review("unconfirmed_write", source, detail, None)
 
 
 def _progress(job: Draft, seen: Observation, source: Source) -> None:
@@ -58,20 +69,23 @@ def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> No
     _confirm(job, job.row.attempt, seen, source, "and that end stands")
     error = None
     if state == "failed":
-        error = JobError("provider_failed", seen.error or f"The provider reports {seen.status}.")
-    job.row.latch = Latch(state, source, job.now, error, seen.output, seen.payload_key, seen.expires_at)
+        message = seen.error or f"The provider reports {seen.status}."
+        error = JobError("output_expired" if seen.status == FORGOTTEN else "provider_failed", message)
+    job.row.latch = Latch(
+        state, source, job.now, error, seen.output, seen.payload_key, seen.expires_at, metrics=seen.metrics
+    )
     if state == "completed" and seen.output_removed:
         job.fail(source, JobError("output_expired", "The provider removed the output before it was copied."))
     elif seen.output is None and seen.payload_key is None:
         job.end(state, source, f"the provider reports {seen.status}, with no output", error)
     else:
         job.drop("poll")
-        job.settle_reviews(("provider_unreachable",), source, "the provider reported an end")
+        job.settle_reviews(("provider_unreachable", "unconfirmed_write"), source, "the provider reported an end")
         job.schedule("copy", job.now)
 
 
 def _after_latch(job: Draft, latch: Latch, seen: Observation, source: Source) -> None:
-    if is_end(seen.state) and seen.state != latch.state:
+    if is_end(seen.state) and seen.state != latch.state and seen.status != FORGOTTEN:
         detail = f"The provider first reported {job.row.provider_status}, then {seen.status}. The first end stands."
         job.open_review("conflicting_ends", source, detail, "dismiss", subject=seen.state)
     else:
@@ -85,7 +99,7 @@ def schedule_poll(job: Draft, tries: int, error: str | None = None) -> None:
         first, longest = timing.poll_first_with_webhooks_seconds, longest * WEBHOOK_SLOWDOWN
     due_at = job.after(backoff_seconds(tries, first, longest, growth=POLL_GROWTH, seed=job.row.job_id))
     if job.row.deadline_at and (tries == 0 or not job.overdue):
-        due_at = min(due_at, job.row.deadline_at)
+        due_at = min(due_at, job.row.deadline_at) if job.policy.can_read else job.row.deadline_at
     job.schedule("poll", due_at, tries, error)
 
 
@@ -99,11 +113,22 @@ def polled(job: Draft, fact: Polled) -> None:
         job.retry_later(task, fact.error)
     elif seen and job.overdue and not is_end(seen.state):
         _progress(job, seen, "poll")
-        canceling.cancel_at_provider(job, job.row.attempt, "deadline", "the deadline passed")
-        message = f"The deadline passed while the provider reported {seen.status}."
-        job.fail("deadline", JobError("deadline_exceeded", message))
+        _time_out(job, seen.status)
     else:
         schedule_poll(job, task.tries + 1, fact.error)
+
+
+def wait_without_reading(job: Draft) -> None:
+    """A provider with no status call: only its webhook, or the deadline, can end the job."""
+    if job.overdue:
+        _time_out(job, job.row.provider_status)
+    else:
+        schedule_poll(job, tries=0)
+
+
+def _time_out(job: Draft, status: str | None) -> None:
+    canceling.cancel_at_provider(job, job.row.attempt, "deadline", "the deadline passed")
+    job.fail("deadline", JobError("deadline_exceeded", f"The deadline passed while the provider reported {status}."))
 
 
 def poll_now(job: Draft) -> None:

@@ -1,30 +1,27 @@
 """Provider accounts."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, SecretStr, model_validator
 
-from jobrelay.schemas.settings.fields import (
-    Count,
-    HostPattern,
-    HttpUrl,
-    Name,
-    Positive,
-    Section,
-    Several,
-)
+from jobrelay.schemas.settings.fields import Count, HostPattern, HttpUrl, Name, Positive, Section, Several, shaped
+
+
+def _fits_a_header(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("must be the key alone: not empty, with no spaces or special characters")
+    return key
+
+
+Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 
 class ProviderSettings(Section):
     """One account at a provider. A field left as None takes the default of its kind."""
 
-    kind: Literal["replicate"]
-    api_key: SecretStr
+    kind: str
+    api_key: Key | None = None
     webhook_secret: Several[SecretStr] = ()
     base_url: HttpUrl | None = None
     asset_hosts: Several[HostPattern] | None = None
@@ -34,13 +31,9 @@ class ProviderSettings(Section):
     deadline_seconds: Positive | None = None
     tenants: Several[Name] | None = None
     adopt_into: Name | None = None
-
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr) -> SecretStr:
-        if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
-            raise ValueError("must be the key alone: not empty, with no spaces or special characters")
-        return key
+    forward_url: (
+        Annotated[str, shaped(r"https?://[^\s/?#@]+(/[^\s?#]*)?", "an http or https URL with no user or query")] | None
+    ) = None
 
     @model_validator(mode="after")
     def _adopter_may_use_the_account(self) -> Self:
@@ -50,3 +43,27 @@ class ProviderSettings(Section):
 
     def serves(self, tenant: str) -> bool:
         return self.tenants is None or tenant in self.tenants
+
+
+class KeyedSettings(ProviderSettings):
+    api_key: Key
+
+
+class FalSettings(KeyedSettings):
+    user_id: str | None = None
+    keys_url: HttpUrl = "https://rest.fal.ai/.well-known/jwks.json"
+    history_url: HttpUrl | None = None
+
+
+class OpenAISettings(KeyedSettings):
+    organization: str | None = None
+    project: str | None = None
+
+
+class CogSettings(ProviderSettings):
+    base_url: HttpUrl
+    live_output: bool = False
+
+
+class PluginSettings(ProviderSettings):
+    options: dict[str, Any] = Field(default_factory=dict)

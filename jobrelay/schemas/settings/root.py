@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
+    BeforeValidator,
     Field,
     SecretStr,
     field_validator,
@@ -17,6 +18,7 @@ from jobrelay.schemas.settings.behaviour import (
     TenantSettings,
     TimingSettings,
 )
+from jobrelay.schemas.settings.described import DescribedSettings
 from jobrelay.schemas.settings.facade import FacadeSettings
 from jobrelay.schemas.settings.fields import (
     HttpUrl,
@@ -24,10 +26,33 @@ from jobrelay.schemas.settings.fields import (
     Section,
     is_loopback,
 )
-from jobrelay.schemas.settings.providers import ProviderSettings
-from jobrelay.schemas.settings.routes import RouteSettings
+from jobrelay.schemas.settings.providers import (
+    CogSettings,
+    FalSettings,
+    KeyedSettings,
+    OpenAISettings,
+    PluginSettings,
+    ProviderSettings,
+)
+from jobrelay.schemas.settings.routes import RouteName, RouteSettings
 from jobrelay.schemas.settings.servers import DatabaseSettings, KafkaSettings, ServerSettings, StorageSettings
 from jobrelay.schemas.settings.telemetry import TelemetrySettings
+
+_ACCOUNT_SHAPES: dict[str, type[ProviderSettings]] = {
+    "replicate": KeyedSettings,
+    "fal": FalSettings,
+    "runpod": KeyedSettings,
+    "openai": OpenAISettings,
+    "cog": CogSettings,
+    "http": DescribedSettings,
+}
+
+
+def account_shape(table: object) -> type[ProviderSettings]:
+    return _ACCOUNT_SHAPES.get(str(table.get("kind")), PluginSettings) if isinstance(table, dict) else ProviderSettings
+
+
+Account = Annotated[ProviderSettings, BeforeValidator(lambda table: account_shape(table).model_validate(table))]
 
 
 class Settings(Section):
@@ -46,8 +71,8 @@ class Settings(Section):
     telemetry: TelemetrySettings = TelemetrySettings()
     facade: FacadeSettings = FacadeSettings()
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
-    providers: dict[Name, ProviderSettings] = Field(default_factory=dict)
-    routes: dict[str, RouteSettings] = Field(default_factory=dict)
+    providers: dict[Name, Account] = Field(default_factory=dict)
+    routes: dict[RouteName, RouteSettings] = Field(default_factory=dict)
 
     @field_validator("public_url")
     @classmethod

@@ -1,0 +1,106 @@
+"""Placeholders such as `{input.name}` in a described call. A value stays one value: it can add no path or parameter."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlencode
+
+import msgspec
+from msgspec import UNSET
+
+from jobrelay.schemas.errors import Refusal, SettingsError
+from jobrelay.schemas.settings.described import (
+    Action,
+    Call,
+)
+from jobrelay.schemas.text import JsonText, parse_exactly
+
+Values = Mapping[str, Any]  # By placeholder. One without a value is left out.
+
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
+_ALWAYS = ("model", "reference", "input")
+_ALLOWED = {
+    "create": (*_ALWAYS, "webhook_url"),
+    "status": (*_ALWAYS, "id"),
+    "confirm": (*_ALWAYS, "id"),
+    "cancel": (*_ALWAYS, "id"),
+    "find": ("model", "input", "after", "before", "cursor"),
+}
+
+
+def placeholders(template: Any) -> set[str]:
+    if isinstance(template, Call):
+        template = template.model_dump(include={"call", "body", "extra", "match"})
+    if isinstance(template, dict | list):
+        return set().union(*map(placeholders, template.values() if isinstance(template, dict) else template))
+    return set(_PLACEHOLDER.findall(template)) if isinstance(template, str) else set()
+
+
+def calls_of(action: Action) -> dict[str, Call]:
+    return {name: call for name in _ALLOWED if (call := getattr(action, name))}
+
+
+def check_placeholders(place: str, action: Action) -> None:
+    for name, call in calls_of(action).items():
+        used = placeholders(call)
+        for placeholder in sorted(used):
+            if placeholder not in _ALLOWED[name] and not placeholder.startswith("input."):
+                known = ", ".join(f"{{{it}}}" for it in _ALLOWED[name])
+                raise SettingsError(f"{place}.{name} holds {{{placeholder}}}. It may hold {known} and {{input.NAME}}.")
+        if name in ("status", "cancel") and not used & {"id", "reference"}:
+            raise SettingsError(f"{place}.{name} must hold {{id}}, to say which job it is about.")
+    if action.find and action.find.next and "cursor" not in placeholders(action.find):
+        raise SettingsError(f"{place}.find has next, so its call must hold {{cursor}}.")
+    if action.find and action.find.reference and "reference" not in placeholders(action.create):
+        raise SettingsError(f"{place}.find has reference, so create must send {{reference}}.")
+
+
+def input_values(call: Call, job_input: JsonText | None) -> dict[str, Any]:
+    """The parts of the input that this call names."""
+    names = [name for name in placeholders(call) if name.partition(".")[0] == "input"]
+    fields, values = parse_exactly(job_input) if names and job_input else None, {}
+    for name in sorted(names):
+        value = fields
+        for step in name.split(".")[1:]:
+            value = value.get(step, UNSET) if isinstance(value, dict) else UNSET
+        if value is not UNSET and fields is not None:
+            values[name] = value
+    return values
+
+
+def filled(template: Any, values: Values) -> Any:
+    """A placeholder that stands alone keeps its value's type, and without a value its field is left out."""
+    if isinstance(template, dict):
+        return {name: value for name, part in template.items() if (value := filled(part, values)) is not UNSET}
+    if isinstance(template, list):
+        return [value for part in template if (value := filled(part, values)) is not UNSET]
+    if not isinstance(template, str):
+        return template
+    if alone := _PLACEHOLDER.fullmatch(template):
+        return values.get(alone[1], UNSET)
+    return _PLACEHOLDER.sub(lambda it: as_text(required(it[1], values)), template)
+
+
+def required(name: str, values: Values) -> Any:
+    if values.get(name) is None:
+        raise Refusal(400, "invalid_request", f"`{name}` is missing, and this action needs it.")
+    return values[name]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def method_and_path(call: Call, values: Values) -> tuple[str, str]:
+    method, _, target = call.call.partition(" ")
+    path, _, query = target.partition("?")
+
+    def segment(placeholder: re.Match[str]) -> str:
+        text = as_text(required(placeholder[1], values))
+        if not text.strip("."):
+            raise Refusal(400, "invalid_request", f"`{placeholder[1]}` is empty or only dots, so it names nothing.")
+        return quote(text, safe="/" if placeholder[1] == "model" else "")
+
+    given = filled(dict(parse_qsl(query, keep_blank_values=True)), values)
+    query = urlencode({name: as_text(value) for name, value in given.items() if value is not None})
+    return method, _PLACEHOLDER.sub(segment, path) + (f"?{query}" if query else "")

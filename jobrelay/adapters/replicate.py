@@ -1,0 +1,237 @@
+"""Replicate's predictions and trainings. It has no idempotency key, so every POST that arrives is a bill."""
+
+import re
+from collections.abc import AsyncIterator, Mapping
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import httpx
+import msgspec
+import orjson
+from httpx_sse import EventSource
+from msgspec import Raw, Struct
+
+from jobrelay.adapters import payloads, standard_webhooks
+from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.payloads import NULL
+from jobrelay.adapters.types import (
+    Listing,
+    Live,
+    Order,
+    ProviderJob,
+    Record,
+    Traits,
+    Unreadable,
+)
+from jobrelay.runtime.hosts import HostRules
+from jobrelay.runtime.http import CallFailed
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.identity import UNKNOWN_MODEL
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.states import State, is_end
+from jobrelay.schemas.text import JsonText
+
+STATES: dict[str, State] = {
+    "starting": "queued",
+    "processing": "running",
+    "succeeded": "completed",
+    "failed": "failed",
+    "canceled": "canceled",
+    "aborted": "failed",
+}
+
+# Whether the hour counts from creation or from the end is not documented, so take the earlier.
+RETENTION = timedelta(hours=1)
+
+TRAININGS = "trainings/"
+
+_NAME = r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*"
+_OFFICIAL = re.compile(_NAME, re.ASCII)
+_DEPLOYMENT = re.compile(f"deployments/{_NAME}", re.ASCII)
+_VERSION = re.compile(f"(?:{_NAME}:)?[0-9a-f]{{64}}", re.ASCII)
+_TRAINING = re.compile(rf"{TRAININGS}({_NAME}):([0-9a-f]{{64}})\?destination=({_NAME})", re.ASCII)
+_STREAM_HOSTS = ("*.replicate.com", "*.replicate.net")
+
+
+class _Prediction(Struct, gc=False):
+    id: str
+    status: str
+    model: Any = None
+    input: Raw = NULL
+    output: Raw = NULL
+    logs: Raw = NULL
+    metrics: Raw = NULL
+    urls: Raw = NULL
+    error: Any = None
+    data_removed: Any = False
+    webhook: Any = None
+    created_at: Any = None
+
+
+class _Page(Struct):
+    results: list[Raw]
+    next: str | None = None
+
+
+class _Secret(Struct):
+    key: str
+
+
+_decode = msgspec.json.Decoder(_Prediction).decode
+
+
+class ReplicateAdapter(Adapter):
+    title = "Replicate"
+    traits = Traits(
+        base_url="https://api.replicate.com/v1",
+        asset_hosts=("replicate.delivery", "*.replicate.delivery"),
+        reads_per_second=50,
+        # A run is cut off after 30 minutes, but queues and cold starts are not, and the limit can be raised.
+        deadline_seconds=86_400,
+        longer_deadlines=((TRAININGS, 7 * 86_400),),
+        has_live=True,
+        forgets_jobs=False,
+    )
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self._verifier = standard_webhooks.Verifier(name, settings, self._fetch_secret)
+        self._streams = self.client(HostRules([httpx.URL(self.base_url).host], _STREAM_HOSTS))
+
+    def check_model(self, model: str) -> None:
+        _route(model)
+
+    async def create(self, order: Order) -> Record:
+        path, body = _route(order.model)
+        body["input"] = orjson.Fragment(order.input)
+        if order.webhook_url:
+            # `start` too, so that a create whose reply is lost soon reveals its id.
+            events = ["start", "output", "logs", "completed"] if order.wants_live else ["start", "completed"]
+            body |= {"webhook": order.webhook_url, "webhook_events_filter": events}
+        return self.record(await self.call("POST", path, orjson.dumps(body)))
+
+    async def read(self, job: ProviderJob) -> Record:
+        return self.record(await self.call("GET", _path_of(job)), job)
+
+    async def cancel(self, job: ProviderJob) -> Record:
+        return self.record(await self.call("POST", f"{_path_of(job)}/cancel"), job)
+
+    def where_to_find(self, model: str, job_input: JsonText | None) -> str:
+        return "/trainings" if model.startswith(TRAININGS) else "/predictions"
+
+    async def find(self, where: str, after: datetime, before: datetime, cursor: str | None) -> Listing:
+        query = cursor or urlencode({"created_after": after.isoformat(), "created_before": before.isoformat()})
+        try:
+            return parse_page(await self.call("GET", f"{where}?{query}"))
+        except Unreadable as error:
+            raise self.unreadable(error) from None
+
+    async def tokens(self, stream_url: str) -> AsyncIterator[str]:
+        async with self._streams.download(stream_url, {"Accept": "text/event-stream"}) as response:
+            try:
+                async for event in EventSource(response).aiter_sse():
+                    if event.event == "done":
+                        return
+                    if event.event == "output":
+                        yield event.data
+            except httpx.TransportError as error:
+                raise CallFailed(f"The token stream broke off: {error}") from None
+
+    async def check_key(self) -> bool:
+        await self.call("GET", "/webhooks/default/secret")
+        return True
+
+    def parse(self, payload: bytes) -> Record:
+        return parse_prediction(payload)
+
+    def parse_live(self, payload: bytes) -> Live:
+        return parse_live_prediction(payload)
+
+    async def verify(self, headers: Mapping[bytes, bytes], body: bytes, *, has_token: bool = False) -> None:
+        await self._verifier.verify(headers, body)
+
+    async def prepare_to_verify(self) -> None:
+        await self._verifier.keys.refresh()
+
+    async def _fetch_secret(self) -> list[bytes]:
+        secret = msgspec.json.decode(await self.call("GET", "/webhooks/default/secret"), type=_Secret)
+        return [standard_webhooks.signing_key(secret.key)]
+
+
+def _route(model: str) -> tuple[str, dict[str, object]]:
+    if _VERSION.fullmatch(model):
+        return "/predictions", {"version": model}
+    if _DEPLOYMENT.fullmatch(model):
+        return f"/{model}/predictions", {}
+    if _OFFICIAL.fullmatch(model):
+        return f"/models/{model}/predictions", {}
+    if training := _TRAINING.fullmatch(model):
+        return f"/models/{training[1]}/versions/{training[2]}/trainings", {"destination": training[3]}
+    raise Refusal(
+        400,
+        "invalid_model",
+        "A Replicate model is owner/name, owner/name:version, a 64-digit version id, deployments/owner/name, "
+        "or trainings/owner/name:version?destination=owner/name.",
+    )
+
+
+def _path_of(job: ProviderJob) -> str:
+    return f"/{'trainings' if job.model.startswith(TRAININGS) else 'predictions'}/{quote(job.id, safe='')}"
+
+
+def parse_prediction(payload: bytes) -> Record:
+    prediction, payload = payloads.decoded(payload, _decode, "a prediction")
+    state = STATES.get(prediction.status)
+    has_ended = is_end(state)
+    output = payloads.output_text(prediction.output) if has_ended else None
+    removed = prediction.data_removed is True and not output
+    created_at, model = payloads.moment(prediction.created_at), payloads.label(prediction.model, 240)
+    if b"trainings" in bytes(prediction.urls):
+        model = f"{TRAININGS}{model or UNKNOWN_MODEL}"  # So that an adopted one is read from its own route.
+    error = payloads.message(prediction.error)
+    if error is None and prediction.status == "aborted":
+        error = "Replicate ended the prediction before it started."
+    observation = Observation(
+        provider_job_id=payloads.checked_id(prediction.id),
+        status=payloads.label(prediction.status) or "",
+        state=state,
+        model=model,
+        output=output,
+        expires_at=created_at + RETENTION if created_at and output else None,
+        output_removed=removed,
+        partial=state == "completed" and not output and not removed,
+        error=error,
+        metrics=payloads.metrics_text(prediction.metrics) if has_ended else None,
+        output_chars=0 if has_ended else _content_chars(prediction.output),
+        log_chars=0 if has_ended else _content_chars(prediction.logs),
+    )
+    webhook_url = prediction.webhook if isinstance(prediction.webhook, str) else None
+    return Record(observation, payload, webhook_url, None if prediction.input == NULL else prediction.input, created_at)
+
+
+def parse_live_prediction(payload: bytes) -> Live:
+    prediction = _decode(payload)
+    logs, urls = msgspec.json.decode(prediction.logs), msgspec.json.decode(prediction.urls)
+    stream_url = urls.get("stream") if isinstance(urls, dict) else None
+    # A stream under /v1/files/ carries the provider's links rather than text.
+    is_text = isinstance(stream_url, str) and "/v1/files/" not in stream_url
+    return Live(
+        payloads.output_text(prediction.output),
+        logs if isinstance(logs, str) else None,
+        None,
+        stream_url if is_text else None,
+    )
+
+
+def _content_chars(raw: Raw) -> int:
+    return 0 if raw == NULL else max(0, len(raw) - len('""'))
+
+
+def parse_page(payload: bytes) -> Listing:
+    """Its cursor is only the query of the next page, so no reply can send the key elsewhere."""
+    page, _ = payloads.decoded(payload, partial(msgspec.json.decode, type=_Page), "a list of predictions")
+    next_query = page.next.partition("?")[2] if page.next else None
+    return Listing([parse_prediction(bytes(item)) for item in page.results], next_query)

@@ -1,0 +1,71 @@
+-- name: shadows_of
+SELECT job_id FROM jobs WHERE shadow_of = ANY(%(job_ids)b::text[])
+
+-- name: spend_shadow_budget
+INSERT INTO shadow_budgets AS b VALUES (%(route)s, (now() AT TIME ZONE 'UTC')::date, 1)
+ON CONFLICT (route) DO UPDATE SET day = excluded.day, used = CASE WHEN b.day < excluded.day THEN 1 ELSE b.used + 1 END
+WHERE b.day < excluded.day OR b.day = excluded.day AND b.used < %(jobs_max)s
+RETURNING true
+
+-- name: held_with_fallback
+SELECT t.job_id, r.hold_reason FROM rate_limits r
+JOIN tasks t ON t.provider = r.provider AND t.kind = 'submit' JOIN jobs j ON j.job_id = t.job_id
+WHERE r.provider = %(provider)s AND r.calls = 'create' AND r.hold_reason IS NOT NULL
+  AND j.attempt = 1 AND json_array_length(j.targets) > 1
+LIMIT %(limit)s
+
+-- name: superseded_in_chain
+WITH RECURSIVE chain AS (
+    SELECT job_id, after, superseded FROM jobs WHERE job_id = %(job_id)s
+    UNION ALL
+    SELECT j.job_id, j.after, j.superseded FROM chain JOIN jobs j ON j.job_id = chain.after
+)
+SELECT job_id FROM chain WHERE superseded LIMIT 1
+
+
+-- name: route_outcomes
+SELECT j.job_id, j.shadow_of, j.provider, j.model, j.state, f.*,
+       extract(epoch FROM j.finished_at - j.created_at)::float8 AS seconds
+FROM jobs j, LATERAL (
+    SELECT count(*) AS files, coalesce(sum(size), 0) AS bytes,
+           coalesce(array_agg(DISTINCT content_type ORDER BY content_type), ARRAY[]::text[]) AS types
+    FROM assets a WHERE a.job_id = j.job_id AND a.position IS NOT NULL) f
+WHERE j.route = %(route)s AND j.job_id >= %(first_id)s AND j.state IN ('completed', 'failed') AND j.erased_at IS NULL
+  AND (%(tenant)s::text IS NULL OR j.tenant = %(tenant)s)
+
+-- name: arm_figures
+-- Of the rows named `x`.
+json_build_object(
+    'provider', min(x.provider), 'model', min(x.model), 'jobs', count(*), 'failure_rate', avg((x.state = 'failed')::int),
+    'seconds_p50', percentile_cont(0.5) WITHIN GROUP (ORDER BY x.seconds) FILTER (WHERE x.state = 'completed'),
+    'seconds_p95', percentile_cont(0.95) WITHIN GROUP (ORDER BY x.seconds) FILTER (WHERE x.state = 'completed'),
+    'seconds_p99', percentile_cont(0.99) WITHIN GROUP (ORDER BY x.seconds) FILTER (WHERE x.state = 'completed'),
+    'files_per_job', avg(x.files) FILTER (WHERE x.state = 'completed'),
+    'bytes_per_job', percentile_cont(0.5) WITHIN GROUP (ORDER BY x.bytes) FILTER (WHERE x.state = 'completed'),
+    'file_types', ARRAY(SELECT DISTINCT unnest(string_to_array(
+        string_agg(DISTINCT array_to_string(x.types, ' '), ' ') FILTER (WHERE x.state = 'completed' AND x.files > 0),
+        ' ')) ORDER BY 1))
+
+-- name: compare_route
+WITH outcomes AS MATERIALIZED ({route_outcomes}),
+pairs AS MATERIALIZED (
+    SELECT o.job_id AS original, s.job_id AS shadow, o.state = s.state AS states_agree,
+           CASE WHEN o.state = 'completed' AND s.state = 'completed' THEN o.files = s.files END AS counts_agree,
+           CASE WHEN o.state = 'completed' AND s.state = 'completed' THEN o.types = s.types END AS types_agree,
+           json_build_array(o.provider, o.model, s.provider, s.model)::text AS arms
+    FROM outcomes o JOIN outcomes s ON s.shadow_of = o.job_id
+)
+SELECT json_build_object(
+    'arms', ARRAY(
+        SELECT {arm_figures} FROM outcomes x WHERE shadow_of IS NULL
+        GROUP BY provider, model ORDER BY count(*) DESC, provider, model),
+    'shadows', ARRAY(
+        SELECT json_build_object(
+            'original', (SELECT {arm_figures} FROM pairs JOIN outcomes x ON x.job_id = original WHERE arms = p.arms),
+            'shadow', (SELECT {arm_figures} FROM pairs JOIN outcomes x ON x.job_id = shadow WHERE arms = p.arms),
+            'states_agree', avg(states_agree::int),
+            'file_counts_agree', avg(counts_agree::int),
+            'file_types_agree', avg(types_agree::int))
+        FROM pairs p
+        GROUP BY arms ORDER BY count(*) DESC, arms)
+)::text

@@ -1,0 +1,88 @@
+"""How a route's providers compare: its canary arms, and its jobs beside their shadows."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec import Struct
+
+
+class Arm(Struct, kw_only=True):
+    """The ended jobs of one provider and model, but for canceled ones. Times and files are of completed jobs."""
+
+    provider: str
+    model: str
+    jobs: int
+    failure_rate: float
+    seconds_p50: float | None
+    seconds_p95: float | None
+    seconds_p99: float | None
+    files_per_job: float | None
+    bytes_per_job: float | None  # The median.
+    file_types: list[str]
+
+
+class Pairs(Struct, kw_only=True):
+    """Jobs of one arm and their shadows, where both have ended. File agreement is among pairs that both completed."""
+
+    original: Arm
+    shadow: Arm
+    states_agree: float
+    file_counts_agree: float | None
+    file_types_agree: float | None
+
+
+class Comparison(Struct, kw_only=True):
+    route: str
+    since: datetime
+    arms: list[Arm]  # The busiest first. The others are held to it.
+    shadows: list[Pairs]
+
+
+class Thresholds(Struct, frozen=True, kw_only=True):
+    jobs_min: int
+    agreement_min: float
+    failure_gap_max: float
+    latency_ratio_max: float
+    size_ratio_max: float
+
+
+def breaches(comparison: Comparison, limits: Thresholds) -> Iterator[str]:
+    if len(comparison.arms) < 2 and not comparison.shadows:
+        yield "There is nothing to compare: no second target and no shadow has ended a job."
+    for arm in comparison.arms[1:]:
+        base, name = comparison.arms[0], f"The canary on {arm.provider}"
+        yield from (f"{name} {problem}" for problem in _worse(base, arm, limits))
+        if arm.file_types != base.file_types and None not in (arm.files_per_job, base.files_per_job):
+            made, expected = (", ".join(it.file_types) or "no files" for it in (arm, base))
+            yield f"{name} makes {made}, against {expected}."
+        if _ratio(arm.files_per_job, base.files_per_job) > limits.size_ratio_max:
+            yield f"{name} makes {arm.files_per_job:.2f} files a job, against {base.files_per_job:.2f}."
+    for pairs in comparison.shadows:
+        name = f"The shadow on {pairs.shadow.provider}"
+        yield from (f"{name} {problem}" for problem in _worse(pairs.original, pairs.shadow, limits))
+        shares = {
+            "end states": pairs.states_agree,
+            "file counts": pairs.file_counts_agree,
+            "file types": pairs.file_types_agree,
+        }
+        for what, share in shares.items():
+            if share is not None and share < limits.agreement_min:
+                yield f"{name} agrees on {what} in {share:.1%} of pairs, under {limits.agreement_min:.1%}."
+
+
+def _worse(base: Arm, arm: Arm, limits: Thresholds) -> Iterator[str]:
+    if arm.jobs < limits.jobs_min:
+        yield f"has {arm.jobs} ended jobs, and {limits.jobs_min} are needed to judge it."
+    if arm.failure_rate - base.failure_rate > limits.failure_gap_max:
+        yield f"fails {arm.failure_rate:.1%} of jobs, against {base.failure_rate:.1%}."
+    if arm.seconds_p95 and base.seconds_p95 and arm.seconds_p95 / base.seconds_p95 > limits.latency_ratio_max:
+        yield f"takes {arm.seconds_p95:.1f} seconds at the 95th percentile, against {base.seconds_p95:.1f}."
+    if _ratio(arm.bytes_per_job, base.bytes_per_job) > limits.size_ratio_max:
+        yield f"makes {arm.bytes_per_job:.0f} bytes a job, against {base.bytes_per_job:.0f}."
+
+
+def _ratio(one: float | None, other: float | None) -> float:
+    """The larger over the smaller."""
+    if one is None or other is None or one == other:
+        return 1
+    return max(one, other) / min(one, other) if min(one, other) else float("inf")

@@ -1,0 +1,46 @@
+"""JSONPath (RFC 9535), the one way in which settings and requests point into JSON."""
+
+from functools import lru_cache
+from typing import Any
+
+from msgspec import UNSET
+
+PATH_CHARS_MAX = 500
+
+
+@lru_cache(maxsize=1024)
+def _compiled(path: str) -> Any:
+    import jsonpath  # Most processes never need it.
+
+    try:
+        return jsonpath.compile(path, strict=True)
+    except (jsonpath.JSONPathError, RecursionError) as error:
+        raise ValueError(f"must be a JSONPath such as $.images[0].url ({getattr(error, 'message', error)})") from None
+
+
+def checked_path(path: str) -> str:
+    if len(path) > PATH_CHARS_MAX:
+        raise ValueError(f"must be a JSONPath of at most {PATH_CHARS_MAX} characters")
+    _compiled(path)
+    return path
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str) and (value == "$" or value.startswith(("$.", "$[")))
+
+
+def is_singular(path: str) -> bool:
+    return bool(_compiled(path).singular_query())
+
+
+def matches(path: str, document: Any) -> list[tuple[tuple[str | int, ...], Any]]:
+    """Each match's place and value."""
+    if not isinstance(document, dict | list):
+        return [((), document)] if path == "$" else []  # The library would parse a string as JSON.
+    return [(tuple(match.parts), match.obj) for match in _compiled(path).finditer(document)]
+
+
+def select(path: str, document: Any) -> Any:
+    """One value, or a list for a path that can match several. UNSET where nothing matches."""
+    values = [value for _, value in matches(path, document)]
+    return UNSET if not values else values[0] if is_singular(path) else values

@@ -1,0 +1,20 @@
+"""Moves routed jobs on while their account refuses all creates, which no worker then claims."""
+
+import asyncio
+
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.routes import held_with_fallback
+from jobrelay.runtime.loops import Alarm, repeat
+from jobrelay.schemas.facts import AccountRefuses
+
+JOBS_AT_ONCE = 500
+RECHECK_SECONDS = 1
+
+
+async def fall_back_while_held(ledger: Ledger, provider: str, stop: asyncio.Event) -> None:
+    async def step() -> float:
+        held = await held_with_fallback(ledger.database, provider, JOBS_AT_ONCE)
+        await asyncio.gather(*(ledger.apply(AccountRefuses(job_id, provider, reason)) for job_id, reason in held))
+        return 0 if len(held) == JOBS_AT_ONCE else RECHECK_SECONDS
+
+    await repeat(f"Falling back from {provider}", step, Alarm(), stop)

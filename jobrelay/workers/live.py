@@ -1,0 +1,61 @@
+"""What a running job has made so far, read from its provider while someone is watching."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from jobrelay.adapters.outputs import find_files
+from jobrelay.adapters.types import Live
+from jobrelay.ledger import live
+from jobrelay.ledger.database import Database
+from jobrelay.runtime.tokens import scrub_text
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.routing import mapped_output
+from jobrelay.schemas.text import parse_exactly
+from jobrelay.workers.account import Account
+
+FRESH_SECONDS = 0.4
+READ_SECONDS = 2
+LOG_CHARS_MAX = 256 * 1024
+
+
+class LiveOutputs:
+    def __init__(self, database: Database, accounts: Mapping[str, Account]) -> None:
+        self._database = database
+        self.accounts = accounts
+
+    async def of(self, job: JobRecord, *, fresh_seconds: float = FRESH_SECONDS) -> Live:
+        """In the route's shape. Where the provider cannot be read just now, what it showed last."""
+        row, account = job.row, self.accounts.get(job.row.provider)
+        if account is None or not account.adapter.traits.has_live or row.provider_job_id is None or row.finished_at:
+            return Live()
+        content, age_seconds = await live.latest(self._database, row.job_id)
+        if not account.adapter.traits.can_read:
+            return _presentable(job, account.adapter.parse_live(content)) if content else Live()
+        if age_seconds > fresh_seconds:
+            with suppress(JobrelayError, TimeoutError):
+                async with asyncio.timeout(READ_SECONDS):
+                    now = await account.if_spare(partial(account.adapter.live, account.about(job, row.provider_job_id)))
+                if now:
+                    now = _presentable(job, now)
+                    await live.keep(self._database, row.job_id, len(now.output or ""), msgspec.json.encode(now))
+                    content, _ = await live.latest(self._database, row.job_id)
+        return msgspec.json.decode(content, type=Live) if content else Live()
+
+
+def _presentable(job: JobRecord, shown: Live) -> Live:
+    """Files wait for the end, when they have links of ours. An application would keep the provider's, which die."""
+    output = mapped_output(job.row.targets, parse_exactly(shown.output)) if shown.output else UNSET
+    is_mapped = bool(job.row.targets and job.row.targets[0].output)
+    return replace(
+        shown,
+        output=None if output is UNSET or find_files(output) else msgspec.json.encode(output).decode(),
+        logs=shown.logs and scrub_text(shown.logs[:LOG_CHARS_MAX]),
+        stream_url=None if is_mapped else shown.stream_url,
+    )

@@ -1,0 +1,69 @@
+"""From what a caller asked for to what a provider is sent."""
+
+from contextlib import suppress
+from functools import partial
+
+from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.types import InputFile, Order
+from jobrelay.ledger import files, reads
+from jobrelay.ledger.database import Database
+from jobrelay.runtime.links import LinkSigner, file_name
+from jobrelay.runtime.tokens import WebhookTokens
+from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.schemas.inputs import referenced_assets, with_earlier_result, with_links
+from jobrelay.schemas.names import reference
+from jobrelay.schemas.records import JobRecord, JobRow
+from jobrelay.schemas.routing import mapped_input
+from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.text import JsonText
+from jobrelay.storage.base import Store
+
+
+async def resolved_input(database: Database, row: JobRow, job_input: JsonText) -> JsonText:
+    """With the earlier job's result in it, and in the shape of the job's target. Files are still `$asset` marks."""
+    if row.after:
+        earlier = (await reads.load_jobs(database, [row.after])).get(row.after)
+        if earlier is None or earlier.row.erased_at:
+            raise Refusal(400, "earlier_job_failed", f"{row.after}, which this job comes after, is erased.")
+        if earlier.row.state != "completed":
+            raise Unavailable(f"{row.after}, which this job comes after, has not completed")
+        job_input = with_earlier_result(job_input, earlier)
+    return mapped_input(row.targets[0], job_input) if row.targets else job_input
+
+
+async def load_input(database: Database, row: JobRow) -> JsonText | None:
+    """The resolved input of a job that has been sent, unless erasure has taken it."""
+    with suppress(Refusal):
+        if job_input := await reads.job_input(database, row.job_id):
+            return await resolved_input(database, row, job_input)
+    return None
+
+
+class Orders:
+    def __init__(self, settings: Settings, adapter: Adapter, database: Database, store: Store) -> None:
+        self._adapter = adapter
+        self._database = database
+        self._store = store
+        self._link_origin = settings.public_url or settings.api_url
+        self._public_url = settings.public_url if adapter.traits.webhooks == "per_job" else None
+        self._signer = LinkSigner(settings.secret_key.get_secret_value())
+        self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
+
+    async def for_attempt(self, job: JobRecord, stored_input: JsonText) -> Order:
+        """The same each time for one send, so that a provider's idempotency check sees one request."""
+        row, webhook_url = job.row, None
+        if self._public_url:
+            token = self._tokens.make(row.provider, row.job_id, row.attempt)
+            webhook_url = f"{self._public_url}/webhooks/{row.provider}/{token}"
+        job_input, input_files = await resolved_input(self._database, row, stored_input), {}
+        if asset_ids := referenced_assets(job_input):
+            # Counted from the send, so that no link runs out in a queue of ours.
+            expires_at = int(job.sent_at.timestamp() + self._adapter.policy.deadline_for(row.model))
+            links = {}
+            for asset in await files.require_assets(self._database, row.tenant, asset_ids):
+                link = links[asset.asset_id] = self._link_origin + self._signer.path(asset, expires_at)
+                chunks = partial(self._store.read, asset.key)
+                input_files[link] = InputFile(file_name(asset), asset.content_type, asset.size, chunks)
+            job_input = with_links(job_input, links)
+        wants_live = row.webhook is not None and row.webhook.wants_live
+        return Order(row.model, job_input, reference(row.job_id, row.attempt), webhook_url, input_files, wants_live)
