@@ -5,8 +5,6 @@ from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
 from typing import Any
 
-import httpx
-
 from jobrelay.adapters.outputs import OutputFile, find_files
 from jobrelay.adapters.payloads import parse_error, without_fields
 from jobrelay.adapters.types import (
@@ -21,7 +19,7 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.hosts import HostRules
+from jobrelay.runtime.hosts import HostRules, host_of
 from jobrelay.runtime.http import CallFailed, GuardedClient, Reply, Upload, retry_after_seconds
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.policy import Policy
@@ -69,7 +67,7 @@ class Adapter(ABC):
             longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
         )
         # Separate clients: the key reaches no host but the API's, and an output's URL never reaches the API.
-        own = (httpx.URL(self.base_url).raw_host.decode(), *self.api_hosts)
+        own = (host_of(self.base_url), *self.api_hosts)
         named, public = ((), traits.asset_hosts) if account.asset_hosts is None else (account.asset_hosts, ())
         self._clients: list[GuardedClient] = []
         self._timeout_seconds = timing.call_timeout_seconds

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, cast
 from urllib.parse import quote, urlencode
 
-import httpx
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -30,7 +29,7 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.hosts import HostRules
+from jobrelay.runtime.hosts import HostRules, host_of
 from jobrelay.runtime.http import Reply, same_origin
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.observation import Observation
@@ -96,7 +95,7 @@ class FalAdapter(Adapter):
         account = cast(FalSettings, settings.providers[name])
         # The key goes to fal's history host only where it is fal's own queue that has the key.
         self._history_url = account.history_url or (HISTORY_URL if account.base_url is None else None)
-        self.api_hosts = (httpx.URL(self._history_url).host,) if self._history_url else ()
+        self.api_hosts = (host_of(self._history_url),) if self._history_url else ()
         super().__init__(name, settings)
         self.key_headers = {"Authorization": f"Key {self.api_key}"}
         self._user_id = account.user_id

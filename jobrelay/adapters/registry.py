@@ -1,14 +1,11 @@
 """Which adapter serves which `kind`."""
 
-import difflib
 from importlib import import_module
-from importlib.metadata import entry_points
 
 from jobrelay.adapters.base import Adapter
+from jobrelay.runtime.config import plugin_kinds
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.settings import Settings
-
-ENTRY_POINTS = "jobrelay.adapters"
 
 # By name, so that a process loads only the adapters that it uses.
 KINDS = {
@@ -36,14 +33,10 @@ def open_adapters(settings: Settings) -> dict[str, Adapter]:
 
 
 def _adapter_of(name: str, kind: str) -> type[Adapter]:
-    places = KINDS if kind in KINDS else {it.name: it.value for it in entry_points(group=ENTRY_POINTS)} | KINDS
-    if kind not in places:
-        near = difflib.get_close_matches(kind.lower(), places, n=1)
-        hint = f"Did you mean {near[0]}?" if near else 'For a preset, set kind = "http" and preset = "NAME".'
-        raise SettingsError(f"providers.{name}.kind must be one of: {', '.join(places)}. {hint}")
-    module, _, attribute = places[kind].partition(":")
+    place = KINDS.get(kind) or plugin_kinds()[kind]
+    module, _, attribute = place.partition(":")
     try:
         adapter: type[Adapter] = getattr(import_module(module), attribute)
     except (ImportError, AttributeError) as error:
-        raise SettingsError(f"providers.{name}.kind: its adapter, {places[kind]}, does not load: {error}") from None
+        raise SettingsError(f"providers.{name}.kind: its adapter, {place}, does not load: {error}") from None
     return adapter

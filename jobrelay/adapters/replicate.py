@@ -25,7 +25,7 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.hosts import HostRules
+from jobrelay.runtime.hosts import HostRules, host_of
 from jobrelay.runtime.http import CallFailed
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import UNKNOWN_MODEL
@@ -99,7 +99,7 @@ class ReplicateAdapter(Adapter):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         self._verifier = standard_webhooks.Verifier(name, settings, self._fetch_secret)
-        self._streams = self.client(HostRules([httpx.URL(self.base_url).host], _STREAM_HOSTS))
+        self._streams = self.client(HostRules([host_of(self.base_url)], _STREAM_HOSTS))
 
     def check_model(self, model: str) -> None:
         _route(model)

@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 
 from jobrelay.schemas.errors import SettingsError
 from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.root import account_shape
+from jobrelay.schemas.settings.root import ACCOUNT_SHAPES, account_shape
 
 DEFAULT_PATH = Path("jobrelay.toml")
 PREFIX = "JOBRELAY_"
@@ -56,12 +56,25 @@ def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> T
     return tables
 
 
+def plugin_kinds() -> dict[str, str]:
+    """Where each installed third-party adapter is."""
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group="jobrelay.adapters")}
+
+
 def _completed(name: str, account: Table, folder: Path) -> Table:
+    presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("presets").iterdir()}
+    kind = str(account.get("kind", "http")).strip()
+    if kind not in ACCOUNT_SHAPES and kind not in plugin_kinds():
+        hint = f' For {kind}, set kind = "http" and preset = "{kind}".' if kind in presets else ""
+        raise SettingsError(
+            f"providers.{name}.kind must be one of: {', '.join([*ACCOUNT_SHAPES, *plugin_kinds()])}.{hint}"
+        )
     if isinstance(account.get("openapi"), str):
         account["openapi"] = folder / account["openapi"]
     if "preset" not in account:
         return account
-    presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("presets").iterdir()}
     if str(account["preset"]) not in presets:
         raise SettingsError(f"providers.{name}.preset must be one of: {', '.join(sorted(presets))}.")
     return dict(_merged(tomllib.loads(presets[account["preset"]].read_text()), account))

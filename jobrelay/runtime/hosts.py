@@ -9,6 +9,10 @@ import httpx
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
+def host_of(url: str) -> str:
+    return httpx.URL(url).raw_host.decode()
+
+
 class HostRules:
     """`named` hosts come from the operator: one given in full may be private. `public` ones never may."""
 
@@ -19,7 +23,7 @@ class HostRules:
 
     @classmethod
     def only_host_of(cls, url: str) -> Self:
-        return cls([httpx.URL(url).raw_host.decode()])
+        return cls([host_of(url)])
 
     def allows(self, host: str) -> bool:
         return bool(host) and (host in self._exact or host.endswith(self._suffixes))

@@ -124,6 +124,19 @@ class Relay:
         for name, value in values.items():
             self.variables[f"JOBRELAY_{name.upper().replace('.', '__')}"] = "" if value is None else str(value)
 
+    def use_file(self, text):
+        """Settings that variables cannot give, such as routes. Variables still win."""
+        (self.folder / "settings.toml").write_text(text)
+        self.variables["JOBRELAY_CONFIG"] = str(self.folder / "settings.toml")
+
+    async def add_account(self, name, sim, **fields):
+        """Start another simulator, and set its account up."""
+        await self._cleanup.enter_async_context(sim)
+        fields = {"creates_per_second": 5000, "reads_per_second": 5000, **sim.account(), **fields}
+        joined = {field: ",".join(value) if isinstance(value, list) else value for field, value in fields.items()}
+        self.configure({f"providers.{name}.{field}": value for field, value in joined.items()})
+        return sim
+
     @property
     def settings(self):
         return load_settings(None, self.variables)

@@ -6,7 +6,7 @@ import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from jobrelay.adapters.replicate import payloads
+from jobrelay.adapters import payloads, replicate
 from jobrelay.client import calls
 from tests.support.relay import without
 from tests.support.waiting import eventually
@@ -28,7 +28,7 @@ def ids(jobs):
 async def piled_up(relay, monkeypatch, count, script=None, **options):
     """Jobs whose ends came while the adapter did not know `succeeded`."""
     with monkeypatch.context() as broken:
-        broken.delitem(payloads.STATES, "succeeded")
+        broken.delitem(replicate.STATES, "succeeded")
         jobs = await asyncio.gather(*(relay.held(script, **options) for _ in range(count)))
         await relay.sim.finish()
         return [await relay.when(job, lambda it: it.provider_status == "succeeded") for job in jobs]
@@ -95,7 +95,7 @@ async def test_events_are_chosen_by_time_offset_provider_tenant_and_job(unpolled
 async def test_a_wrong_end_stands_and_a_review_makes_a_corrected_job_unpaid(unpolled, monkeypatch):
     relay = unpolled
     with monkeypatch.context() as broken:
-        broken.setitem(payloads.STATES, "succeeded", "failed")
+        broken.setitem(replicate.STATES, "succeeded", "failed")
         wrong = await relay.run(source={"id": "doc", "version": 1}, metadata={"order": 7})
     for _ in range(2):
         await replay(relay, "--apply")

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jobrelay.adapters.types import Unreadable
 from jobrelay.adapters.outputs import find_files, replace_at
-from jobrelay.adapters.replicate.payloads import parse_error, parse_page, parse_prediction, without_inputs
+from jobrelay.adapters.payloads import parse_error, without_fields
+from jobrelay.adapters.replicate import parse_page, parse_prediction
+from jobrelay.adapters.types import Unreadable
 from jobrelay.finalizer import media
 from jobrelay.finalizer.inline import decode_inline
 from jobrelay.finalizer.problems import FileRefused
@@ -62,7 +63,7 @@ def test_a_prediction_is_unreadable_or_can_be_stored_redacted_and_read_again(pay
         seen = record.observation
         assert b"\0" not in f"{seen.status}{seen.model}{seen.error}{seen.output}".encode()
         assert msgspec.json.decode(msgspec.json.encode(seen), type=type(seen)) == seen
-        assert parse_prediction(without_inputs(record.payload)).observation == seen
+        assert parse_prediction(without_fields(record.payload, "input")).observation == seen
 
 
 @given(ESCAPES)
@@ -75,7 +76,7 @@ def test_only_halves_of_surrogate_pairs_are_mended(text):
 @example(b'{"results":[],"next":"http://[broken"}')
 def test_a_page_is_unreadable_or_names_no_host(payload):
     with suppress(Unreadable):
-        assert "other.test" not in (parse_page(payload)[1] or "")
+        assert "other.test" not in (parse_page(payload).next_cursor or "")
 
 
 @given(damaged(st.dictionaries(st.sampled_from(["detail", "title", "retry_after"]), JSON_TEXTS).map(as_object)))

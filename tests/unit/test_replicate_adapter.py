@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobrelay.adapters import standard_webhooks
-from jobrelay.adapters.types import NotJson, Unreadable
 from jobrelay.adapters.outputs import find_files
-from jobrelay.adapters.replicate.adapter import ReplicateAdapter
-from jobrelay.adapters.replicate.payloads import parse_error, parse_prediction
+from jobrelay.adapters.payloads import parse_error
+from jobrelay.adapters.replicate import ReplicateAdapter, parse_prediction
+from jobrelay.adapters.types import NotJson, Unreadable
 from jobrelay.schemas.errors import Refusal, SettingsError
 from tests.support.values import JSON_VALUES, settings_with
 

@@ -68,7 +68,7 @@ def test_the_token_alone_sets_up_replicate(load):
         (FILE + "creates_per_second = 0", {}, "greater than 0"),
         (FILE + 'asset_hosts = ["https://cdn.test"]', {}, "with no scheme or port"),
         (FILE + "oops\n", {}, "line 11"),
-        (FILE.replace('"replicate"', '"replicat"'), {}, "kind: Input should be 'replicate'"),
+        (FILE.replace('"replicate"', '"replicat"'), {}, "kind must be one of: replicate, fal"),
         (FILE.replace("s3://bucket", "/data"), {}, "storage.url: must be s3://bucket or file:///path"),
         (FILE.replace("kafka:9092", "kafka://kafka:9092"), {}, "bootstrap_servers: must be host:port"),
         (FILE.encode("utf-16"), {}, "not UTF-8"),

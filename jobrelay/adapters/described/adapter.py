@@ -208,7 +208,7 @@ class DescribedAdapter(Adapter):
             return True
         with suppress(NotSent):
             target = self.api.check(url)
-            return HostRules(self.api_hosts).allows(target.host) and target.scheme in (
+            return HostRules(self.api_hosts).allows(target.raw_host.decode()) and target.scheme in (
                 "https",
                 urlsplit(self.base_url).scheme,
             )

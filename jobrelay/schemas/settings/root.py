@@ -38,7 +38,7 @@ from jobrelay.schemas.settings.routes import RouteName, RouteSettings
 from jobrelay.schemas.settings.servers import DatabaseSettings, KafkaSettings, ServerSettings, StorageSettings
 from jobrelay.schemas.settings.telemetry import TelemetrySettings
 
-_ACCOUNT_SHAPES: dict[str, type[ProviderSettings]] = {
+ACCOUNT_SHAPES: dict[str, type[ProviderSettings]] = {
     "replicate": KeyedSettings,
     "fal": FalSettings,
     "runpod": KeyedSettings,
@@ -49,7 +49,11 @@ _ACCOUNT_SHAPES: dict[str, type[ProviderSettings]] = {
 
 
 def account_shape(table: object) -> type[ProviderSettings]:
-    return _ACCOUNT_SHAPES.get(str(table.get("kind")), PluginSettings) if isinstance(table, dict) else ProviderSettings
+    return (
+        ACCOUNT_SHAPES.get(str(table.get("kind")).strip(), PluginSettings)
+        if isinstance(table, dict)
+        else ProviderSettings
+    )
 
 
 Account = Annotated[ProviderSettings, BeforeValidator(lambda table: account_shape(table).model_validate(table))]
