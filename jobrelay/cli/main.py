@@ -5,7 +5,21 @@ from typing import Annotated
 
 import typer
 
-from jobrelay.cli import admin, audit, dead_letters, demo, erase, jobs, providers, replay, review, servers, sim, tail
+from jobrelay.cli import (
+    admin,
+    audit,
+    dead_letters,
+    demo,
+    doctor,
+    erase,
+    jobs,
+    providers,
+    replay,
+    review,
+    servers,
+    sim,
+    tail,
+)
 from jobrelay.schemas.errors import JobrelayError
 
 app = typer.Typer(
@@ -19,6 +33,7 @@ for command in (
     servers.dev,
     servers.serve,
     admin.migrate,
+    doctor.doctor,
     tail.tail,
     replay.replay,
     replay.recover,

@@ -14,7 +14,7 @@ from jobrelay.schemas.settings import KafkaSettings
 ADMIN_SECONDS = 10
 FIRST_LOOK_SECONDS = 1
 
-_silent = logging.Logger("silent", logging.CRITICAL)  # It would repeat what the error says.
+silent_log = logging.Logger("silent", logging.CRITICAL)  # It would repeat what the error says.
 
 
 def connect(kafka: KafkaSettings, seconds: float = ADMIN_SECONDS) -> tuple[AdminClient, ClusterMetadata]:
@@ -28,7 +28,7 @@ def connect(kafka: KafkaSettings, seconds: float = ADMIN_SECONDS) -> tuple[Admin
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             complaints.append(error.str())
 
-    options: dict[str, Any] = {"error_cb": note, "logger": _silent}
+    options: dict[str, Any] = {"error_cb": note, "logger": silent_log}
     admin = AdminClient(client_options(kafka) | options)
     waited, failure = 0.0, "no answer"
     while waited < seconds:

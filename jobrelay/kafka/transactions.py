@@ -21,6 +21,10 @@ FIRST_WINDOW = 64
 _CONTENT_TYPES = {"completions": "application/cloudevents+json", "transitions": "application/json"}
 
 
+def transactional_id(kafka: KafkaSettings, owner: str) -> str:
+    return f"{kafka.topic_prefix}.publisher.{owner}"
+
+
 class TransactionalWriter:
     """Making one fences every earlier one. After any error it is closed, and must not be used again."""
 
@@ -28,7 +32,7 @@ class TransactionalWriter:
         self._settings = settings
         self._kafka = kafka = settings.kafka
         options = {
-            "transactional.id": f"{kafka.topic_prefix}.publisher.{ledger_id}",
+            "transactional.id": transactional_id(kafka, ledger_id),
             "transaction.timeout.ms": TRANSACTION_SECONDS * 1000,
             "queue.buffering.max.messages": 0,
             "linger.ms": 5,  # The commit flushes at once; this only gathers a batch's records into few requests.

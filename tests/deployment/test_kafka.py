@@ -6,6 +6,7 @@ import orjson
 import pytest
 from confluent_kafka.admin import NewTopic
 
+from jobrelay.cli.checks.kafka import check_kafka
 from jobrelay.client import Subscriber
 from jobrelay.kafka.admin import connect
 from jobrelay.kafka.tls import tls_context
@@ -43,6 +44,11 @@ def first_completion(relay, fields):
         return next(iter(events))
 
 
+async def acl_advice(relay):
+    (finding,) = [it async for it in check_kafka(relay.settings) if it.check == "acls"]
+    return finding.fix
+
+
 async def test_a_cluster_with_tls_logins_and_only_the_documented_acls(secure, tmp_path):
     relay, kafka = secure
     await kafka.allow_only(documented_acls("jobrelay"), relay.name)
@@ -53,6 +59,8 @@ async def test_a_cluster_with_tls_logins_and_only_the_documented_acls(secure, tm
     assert migrated.stderr == "Everything is up to date.\n"
     assert {orjson.loads(line)["subject"] for line in tailed.stdout.splitlines()} == {job.job_id for job in jobs}
 
+    assert await acl_advice(relay) is None
+
     for fields in (kafka.by_certificate(), kafka.by_password() | {"sasl_mechanism": "PLAIN"}):
         await relay.stop_all()
         log_in(relay, fields)
@@ -61,6 +69,12 @@ async def test_a_cluster_with_tls_logins_and_only_the_documented_acls(secure, tm
     await relay.stop_all()
 
     await asyncio.gather(each_wrong_setting_is_named(relay, kafka, tmp_path), faust_checks_the_host_name(relay, kafka))
+    await kafka.allow_only([("Topic", "prefixed", "jobrelay.", ["Read"])], relay.name)
+    log_in(relay, kafka.by_password())
+    advice = await acl_advice(relay)
+    assert all(it in advice for it in ("Write on the topic", "Read on the groups", "Write on the transactional ids"))
+    assert "Read on the topic" not in advice
+    await kafka.allow_only(documented_acls("jobrelay"), relay.name)
     await topics_of_someone_else(relay, kafka)
 
     await kafka.allow_only(documented_acls("A subscriber"), relay.name)

@@ -88,6 +88,21 @@ async def test_the_main_job_behind_pgbouncer_in_transaction_mode(idle_relay, pgb
         assert connection.execute(left).fetchall() == [("Asia/Tokyo", "on", 0, 0)]
 
 
+@pytest.mark.long
+async def test_an_outage_of_postgresql_or_of_pgbouncer_is_waited_out(idle_relay, pgbouncer):
+    relay = idle_relay
+    relay.configure({"database.url": pgbouncer.in_front_of(relay.database_url)})
+    await relay.start()
+    jobs = []
+    for server in (relay.cluster.postgres, pgbouncer):
+        jobs.append(await relay.held())
+        await asyncio.to_thread(server.kill)
+        await relay.sim.finish()
+        await asyncio.to_thread(server.start)
+        await relay.ended(jobs[-1], 120)
+    await relay.assert_promises(jobs)
+
+
 @pytest.fixture
 def postgres_with_tls(tmp_path):
     """It takes no connection without TLS and a client's certificate."""
@@ -99,15 +114,17 @@ def postgres_with_tls(tmp_path):
     (data / "postgresql.auto.conf").write_text(f"ssl = on\nssl_ca_file = '{authority.file.name}'\n")
     (data / "pg_hba.conf").write_text("hostssl all all 127.0.0.1/32 scram-sha-256 clientcert=verify-ca\n")
     with psycopg.connect(server.url) as connection:
+        connection.execute("CREATE USER plain PASSWORD 'plain'; GRANT CREATE ON SCHEMA public TO plain")
         connection.execute("SELECT pg_reload_conf()")
     yield server, authority
     server.kill()
 
 
-async def test_the_main_job_on_postgresql_with_tls(cluster, postgres_with_tls, tmp_path):
+async def test_the_main_job_on_postgresql_with_tls_and_no_superuser(cluster, postgres_with_tls, tmp_path):
     server, authority = postgres_with_tls
     certificate, key = authority.issue("jobrelay")
-    url = f"{server.url}?sslmode=verify-full&sslrootcert={authority.file}&sslcert={certificate}&sslkey={key}"
+    url = f"postgresql://plain:plain@127.0.0.1:{server.port}/jobrelay"
+    url += f"?sslmode=verify-full&sslrootcert={authority.file}&sslcert={certificate}&sslkey={key}"
 
     def takes_tls():
         try:

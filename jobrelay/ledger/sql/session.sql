@@ -28,13 +28,13 @@ SELECT topic, count FROM signals
 SELECT pg_backend_pid(), set_config('TimeZone', 'UTC', false)
 
 -- name: server_facts
-SELECT clock_timestamp(), current_setting('server_version_num')::int / 10000, current_setting('transaction_read_only'),
-       current_setting('fsync'), current_setting('synchronous_commit'),
-       ARRAY(SELECT relname::text FROM pg_class
-             WHERE relkind = 'r' AND relname <> 'migrations'
-               AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass('migrations'))
-               AND relowner = (SELECT relowner FROM pg_class WHERE oid = to_regclass('migrations'))
-               AND NOT (SELECT bool_and(has_table_privilege(pg_class.oid, it))
+-- The ledger's tables are those that share a schema and an owner with `migrations`.
+SELECT clock_timestamp(), current_setting('server_version_num')::int / 10000,
+       current_setting('transaction_read_only')::bool,
+       current_setting('fsync')::bool AND current_setting('synchronous_commit') <> 'off',
+       ARRAY(SELECT t.relname::text FROM pg_class t JOIN pg_class m USING (relnamespace, relowner)
+             WHERE m.oid = to_regclass('migrations') AND t.relkind = 'r'
+               AND NOT (SELECT bool_and(has_table_privilege(t.oid, it))
                         FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) it) ORDER BY 1)
 
 -- name: lock_migrations

@@ -1,0 +1,1 @@
+"""What `jobrelay doctor` checks, a module to a subject."""

@@ -1,0 +1,57 @@
+"""Which of the ACLs that we need are missing. Every call here blocks."""
+
+from confluent_kafka import KafkaError, KafkaException, Producer, TopicCollection
+from confluent_kafka.admin import AclOperation, AdminClient
+
+from jobrelay.kafka.admin import ADMIN_SECONDS, silent_log
+from jobrelay.kafka.clients import producer_options
+from jobrelay.kafka.topics import PROCESSOR_GROUP, own_topics, topic, unavailable
+from jobrelay.kafka.transactions import transactional_id
+from jobrelay.schemas.settings import Settings
+
+
+def missing_rights(admin: AdminClient, settings: Settings) -> list[str]:
+    try:
+        return [*_on_topics(admin, settings), *_on_the_group(admin, settings), *_on_transactions(settings)]
+    except KafkaException as error:
+        raise unavailable(error) from None
+
+
+def _on_topics(admin: AdminClient, settings: Settings) -> list[str]:
+    names = TopicCollection(own_topics(settings))
+    answers = admin.describe_topics(names, include_authorized_operations=True, request_timeout=ADMIN_SECONDS)
+    return [
+        f"{operation.name.title()} on the topic {name}"
+        for name, answer in answers.items()
+        for operation in (AclOperation.READ, AclOperation.WRITE)
+        if _lacks(answer.result().authorized_operations, operation)
+    ]
+
+
+def _on_the_group(admin: AdminClient, settings: Settings) -> list[str]:
+    group = topic(settings.kafka, PROCESSOR_GROUP)
+    answers = admin.describe_consumer_groups([group], include_authorized_operations=True, request_timeout=ADMIN_SECONDS)
+    try:
+        is_refused = _lacks(answers[group].result().authorized_operations, AclOperation.READ)
+    except KafkaException as error:
+        if error.args[0].code() not in (KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.GROUP_ID_NOT_FOUND):
+            raise
+        is_refused = error.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED
+    return [f"Read on the groups that start with {settings.kafka.topic_prefix}."] if is_refused else []
+
+
+def _on_transactions(settings: Settings) -> list[str]:
+    """Under an id of its own, so that it fences no publisher. It writes no record."""
+    options = {"transactional.id": transactional_id(settings.kafka, "doctor"), "logger": silent_log}
+    try:
+        Producer(producer_options(settings.kafka) | options).init_transactions(ADMIN_SECONDS)
+    except KafkaException as error:
+        if error.args[0].code() != KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
+            raise
+        return [f"Write on the transactional ids that start with {transactional_id(settings.kafka, '')}"]
+    return []
+
+
+def _lacks(allowed: list[AclOperation] | None, operation: AclOperation) -> bool:
+    """None means that the broker did not say."""
+    return allowed is not None and operation not in allowed
