@@ -67,14 +67,11 @@ def _is_from_outside(scope: Scope) -> bool:
 
 def counting_webhooks(app: ASGIApp, providers: Collection[str]) -> ASGIApp:
     def counted(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        started_at = time.monotonic()
-
         def noting(message: Message) -> Awaitable[None]:
             if "status" in message:
                 name = scope["path"].removeprefix(receiver.PATH).partition("/")[0]
                 provider = name if name in providers else "(unknown)"
                 metrics.webhooks(provider, message["status"]).inc()
-                metrics.webhook_seconds(provider).observe(time.monotonic() - started_at)
             return send(message)
 
         return app(scope, receive, noting)

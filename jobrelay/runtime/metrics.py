@@ -11,8 +11,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from jobrelay.schemas.states import EndState
 
-_ANSWER_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_JOB_BUCKETS = (0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 14_400, 86_400)
+_BUCKET_SECONDS = (0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 14_400, 86_400)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 _registry = CollectorRegistry()
@@ -23,17 +22,16 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
     return Counter(f"jobrelay_{name}", meaning, labels, registry=_registry)
 
 
-def _histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-    return Histogram(f"jobrelay_{name}", meaning, ["provider"], buckets=buckets, registry=_registry)
+def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(f"jobrelay_{name}", meaning, labels, buckets=_BUCKET_SECONDS, registry=_registry)
 
 
 # Each takes its labels' values and returns the series. `labels` itself costs several times an increment.
 webhooks = cache(_counter("webhooks_total", "Webhooks answered.", "provider", "status").labels)
-webhook_seconds = cache(_histogram("webhook_duration_seconds", "Time to answer a webhook.", _ANSWER_BUCKETS).labels)
 api_requests = cache(_counter("api_requests_total", "API requests answered.", "method", "route", "status").labels)
 tasks = cache(_counter("tasks_total", "Tasks whose report is committed.", "provider", "kind", "outcome").labels)
 jobs_ended = cache(_counter("jobs_ended_total", "Completion events committed to Kafka.", "provider", "state").labels)
-job_seconds = cache(_histogram("job_duration_seconds", "From a job's creation to its end.", _JOB_BUCKETS).labels)
+job_seconds = cache(_histogram("job_duration_seconds", "From a job's creation to its end.", "provider").labels)
 traces = cache(_counter("traces_total", "Jobs chosen for tracing.", "outcome").labels)
 
 
@@ -41,7 +39,6 @@ def start_at_zero(providers: Iterable[str]) -> None:
     """Prometheus cannot see the increase that brings a series into being, such as the first failure."""
     for provider in providers:
         job_seconds(provider)
-        webhook_seconds(provider)
         for state in get_args(EndState):
             jobs_ended(provider, state)
         for status in (200, 401, 503):
