@@ -5,7 +5,8 @@ from aiohttp import web
 from fastapi.routing import iter_route_contexts
 from starlette.routing import Router
 
-from jobrelay.client import ApiError
+from jobrelay.client import ApiError, calls
+from tests.support.console import Person
 from tests.support.endpoint import Endpoint
 from tests.support.relay import MODEL
 from tests.support.waiting import eventually
@@ -13,42 +14,78 @@ from tests.support.waiting import eventually
 REQUEST = {"provider": "replicate", "model": MODEL}
 
 
-def tries(alice):
+AS_ALICE = {"params": {"tenant": "alice"}}
+
+
+def api_tries(alice):
     """For each route: the status that Bob must get, and what he sends beside the path. A list is several tries."""
-    as_alice = {"params": {"tenant": "alice"}}
     filters = [{name: alice[name]} for name in ("provider_job_id", "source_id", "request_key")]
     return {
         "GET /openapi.json": 200,
         "POST /v1/jobs": [
             (400, {"json": REQUEST | {"input": {"image": {"$asset": alice[it]}}}}) for it in ("asset_id", "upload_id")
         ]
+        + [(400, {"json": REQUEST | {"input": {}, "after": alice["job_id"]}})]
         + [(403, {"json": {"provider": "replicate", "provider_job_id": alice["provider_job_id"]}})]
         + [(201, {"json": REQUEST | {"input": {}, "source": {"id": alice["source_id"], "version": 2}}})],
-        "GET /v1/jobs": [(200, {}), (403, as_alice), *((200, {"params": it}) for it in filters)],
+        "GET /v1/jobs": [(200, {}), (403, AS_ALICE), *((200, {"params": it}) for it in filters)],
         "GET /v1/jobs/{job_id}": 404,
         "GET /v1/jobs/{job_id}/events": [(404, {}), (404, {"headers": {"Accept": "text/event-stream"}})],
+        "GET /v1/jobs/{job_id}/live": [(404, {}), (404, {"headers": {"Accept": "text/event-stream"}})],
         "DELETE /v1/jobs/{job_id}": 404,
         "POST /v1/jobs/{job_id}/resend-callback": 404,
         "POST /v1/jobs/{job_id}/cancel": 404,
         "POST /v1/jobs/{job_id}/poll": 404,
         "POST /v1/jobs/{job_id}/retry": 404,
-        "GET /v1/sources/{source_id}/current": [(404, {}), (403, as_alice)],
+        "GET /v1/sources/{source_id}/current": [(404, {}), (403, AS_ALICE)],
         "GET /v1/assets/{asset_id}": 404,
         "POST /v1/assets/{asset_id}/link": 404,
         "DELETE /v1/assets/{asset_id}/link": 404,
         "DELETE /v1/assets/{asset_id}": 404,
         "GET /v1/links/{token}/{name}": 404,
         "POST /v1/files": [(201, {"content": b"her bytes", "headers": {"Idempotency-Key": "upload"}})],
-        "GET /v1/reviews": [(200, {}), (403, as_alice)],
+        "GET /v1/reviews": [(200, {}), (403, AS_ALICE)],
         "GET /v1/reviews/{review_id}": 404,
         "POST /v1/reviews/{review_id}/resolve": [(404, {"json": {"action": "dismiss", "reason": "mine"}})],
         "GET /v1/providers": 403,
         "POST /v1/providers/{provider}/pause": 403,
         "POST /v1/providers/{provider}/resume": 403,
         "GET /v1/unmatched-events": 403,
+        "GET /v1/comparisons": [(200, {}), (403, AS_ALICE)],
         "POST /v1/erasures": [(403, {"json": {"tenant": "alice"}})],
-        "GET /v1/callback-secret": [(200, {}), (403, as_alice)],
-        "POST /v1/callback-secret/rotate": [(403, {"json": {"from_generation": 1}} | as_alice)],
+        "GET /v1/callback-secret": [(200, {}), (403, AS_ALICE)],
+        "POST /v1/callback-secret/rotate": [(403, {"json": {"from_generation": 1}} | AS_ALICE)],
+    }
+
+
+def console_tries(alice):
+    """Bob is logged in with his key, and his forms carry his token."""
+    ids = ("job_id", "provider_job_id", "source_id", "request_key", "review_id", "asset_id", "upload_id")
+    verbs = ("poll", "cancel", "resend-callback", "retry", "erase")
+    adoption = {"provider": "replicate", "provider_job_id": alice["provider_job_id"]}
+    return {
+        "GET /console": 200,
+        "GET /console/": 303,
+        "GET /console/static/{name}": [(200, {"path": {"name": "base.css"}})],
+        "GET /console/login": 200,
+        "POST /console/login": 403,
+        "GET /console/enter": [(303, {"params": {"token": alice["token"]}})],
+        "POST /console/logout": 303,
+        "POST /console/providers/{name}/{verb}": [(403, {"path": {"name": "replicate", "verb": "pause"}})],
+        "GET /console/jobs": [(200, {}), (403, AS_ALICE)],
+        "GET /console/search": [(200, {"params": {"q": alice[name]}}) for name in ids],
+        "GET /console/retry": [(200, {"params": {"job": alice["job_id"]}}), (403, AS_ALICE)],
+        "POST /console/retry": [(200, {"data": {"job": alice["job_id"]}})],
+        "GET /console/jobs/{job_id}": 404,
+        "GET /console/jobs/{job_id}/events": 404,
+        "POST /console/jobs/{job_id}/{verb}": [(404, {"path": {"verb": verb}}) for verb in verbs],
+        "GET /console/assets/{asset_id}": 404,
+        "GET /console/reviews": 200,
+        "GET /console/reviews/{review_id}": 404,
+        "POST /console/reviews/{review_id}": [(404, {"data": {"action": "dismiss"}})],
+        "GET /console/dead-letters": 403,
+        "GET /console/unmatched": 403,
+        "POST /console/unmatched": [(403, {"data": adoption})],
     }
 
 
@@ -70,7 +107,8 @@ def routes_of(routers):
 async def alices_things(relay, key, callback_url):
     client, http = relay.client_with(key), relay.http_with(key)
     source = {"id": "doc", "version": 1}
-    job = await relay.run(client=client, source=source, metadata={"note": "confidential"}, callback_url=callback_url)
+    fields = {"source": source, "metadata": {"note": "confidential"}, "callback_url": callback_url}
+    job = await relay.ended(await client.send(calls.create({"route": "paint", "input": {}, **fields}, None)))
     with pytest.raises(ApiError):
         await relay.submit(client=client, source=source)
     (review,), asset_id = await relay.reviews(), job.output_assets[0].asset_id
@@ -102,9 +140,22 @@ async def alices_rows(relay):
     return [await relay.sql(query) for query in queries]
 
 
+async def sender(relay, key):
+    user = await Person.log_in(relay, key)
+    user.http.headers["Authorization"] = f"Bearer {key}"
+
+    def send(method, path, options):
+        if method == "POST" and path.startswith("/console"):
+            options = options | {"data": options.get("data", {}) | {"csrf": user.csrf}}
+        return user.http.request(method, path, **options)
+
+    return send
+
+
 async def test_no_route_shows_or_changes_another_tenants_things(idle_relay, routers):
     relay = idle_relay
     relay.configure({"callbacks.private_hosts": "127.0.0.1"})
+    relay.use_file(f'routes.paint.targets = [{{provider = "replicate", model = "{MODEL}"}}]')
     await relay.start()
     key = await relay.new_key("alice")
 
@@ -113,28 +164,32 @@ async def test_no_route_shows_or_changes_another_tenants_things(idle_relay, rout
 
     async with Endpoint(take) as endpoint:
         alice = await alices_things(relay, key, endpoint.url)
-    table, before = tries(alice), await alices_rows(relay)
+    table, before = api_tries(alice) | console_tries(alice), await alices_rows(relay)
     routes = sorted(routes_of(routers))
     assert {f"{method.replace('HEAD', 'GET')} {path}" for method, path in routes} == set(table)
 
-    as_alice, as_bob = relay.http_with(key), relay.http_with(await relay.new_key("bob"))
+    bobs_key = await relay.new_key("bob")
     private = [alice[it] for it in ("job_id", "provider_job_id", "review_id", "asset_id", "upload_id", "secret")]
+    as_alice, as_bob = await sender(relay, key), await sender(relay, bobs_key)
     wrong, hidden = [], []
-    for method, pattern in routes:
-        cases, path = table[f"{method.replace('HEAD', 'GET')} {pattern}"], pattern.format_map(alice)
-        for status, options in cases if isinstance(cases, list) else [(cases, {})]:
-            own_key = {"Idempotency-Key": alice["request_key"]}
-            options = options | {"headers": own_key | options.get("headers", {})}
-            answer = await as_bob.request(method, path, **options)
+    for method, pattern in sorted(routes, key=lambda it: it[1].endswith("/logout")):
+        cases = table[f"{method.replace('HEAD', 'GET')} {pattern}"]
+        for status, case in cases if isinstance(cases, list) else [(cases, {})]:
+            options = case | {"headers": {"Idempotency-Key": alice["request_key"]} | case.get("headers", {})}
+            path = pattern.format_map(alice | options.pop("path", {}))
+            answer = await as_bob(method, path, options)
             shown = [it for it in (*private, "confidential") if it in answer.text and it not in f"{path}{options}"]
             if answer.status_code != status or shown:
-                wrong.append((method, path, answer.status_code, shown, answer.text[:200]))
-            if status == 404 and "{token}" not in pattern:
-                hidden.append((method, path, options))
-    assert wrong == []
-    assert not any(key in str(row) for row in await relay.sql("SELECT * FROM api_keys"))
+                wrong.append(f"{method} {path} {case}: {answer.status_code}, showing {shown}")
+            if status in (400, 404) and "{token}" not in pattern:
+                hidden.append((method, path, options, status))
+    assert not wrong, "\n".join(wrong)
     assert await alices_rows(relay) == before
+    comparisons = [(await send("GET", "/v1/comparisons", {})).json()["items"][0] for send in (as_alice, as_bob)]
+    assert [len(it["arms"]) for it in comparisons] == [1, 0]
+    assert not any(key in str(row) for row in await relay.sql("SELECT * FROM api_keys"))
 
-    # Each 404 was for Bob alone, and not for a mistake in this test. Erasures come last.
-    for method, path, options in sorted(hidden, key=lambda it: (it[0] == "DELETE", "jobs" in it[1], -len(it[1]))):
-        assert (await as_alice.request(method, path, **options)).status_code != 404, (method, path)
+    # Each 400 and 404 was for Bob alone, and not for a mistake in this test. Her job is erased last.
+    erasures = [it for it in hidden if it[1].endswith("/erase") or it[:2] == ("DELETE", f"/v1/jobs/{alice['job_id']}")]
+    for method, path, options, status in sorted(hidden, key=lambda it: it in erasures):
+        assert (await as_alice(method, path, options)).status_code != status, (method, path)
