@@ -2,27 +2,26 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from jobrelay.adapters import payloads
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.described import replies, templates
+from jobrelay.adapters.described.checks import check_account
 from jobrelay.adapters.described.replies import Asked
+from jobrelay.adapters.described.requests import Request, create_request, hollow_request
 from jobrelay.adapters.described.templates import Values
 from jobrelay.adapters.described.webhooks import DescribedVerifier
-from jobrelay.adapters.multipart import multipart
 from jobrelay.adapters.outputs import OutputFile, find_files
 from jobrelay.adapters.types import (
     AboutNoJob,
-    InputFile,
     Listing,
     Live,
     Order,
@@ -34,7 +33,7 @@ from jobrelay.adapters.types import (
 )
 from jobrelay.runtime.hosts import HostRules
 from jobrelay.runtime.http import CallFailed, NotSent, Reply, Upload, same_origin
-from jobrelay.schemas.errors import Refusal, SettingsError
+from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.paths import matches
 from jobrelay.schemas.settings import Settings
@@ -54,23 +53,14 @@ log = logging.getLogger(__name__)
 _MODEL = re.compile(r"\w[\w.:@-]*(/\w[\w.:@-]*)*", re.ASCII)
 
 
-class _Request(NamedTuple):
-    method: str
-    url: str
-    body: bytes | Upload | None
-    headers: dict[str, str]
-
-
 class DescribedAdapter(Adapter):
     def __init__(self, name: str, settings: Settings) -> None:
         described = self._described = cast(DescribedSettings, settings.providers[name])
         self.title, self.api_hosts = name, described.api_hosts
-        actions: dict[str, Action] = {f"providers.{name}.actions.{key}": it for key, it in described.actions.items()}
-        actions |= {f"providers.{name}": described} if described.create else {}
         self.traits = Traits(
             webhooks="per_job" if described.webhook else None,
             webhooks_are_hints=True,
-            has_live=any(action.reply.progress for action in actions.values()),
+            has_live=any(action.reply.progress for action in (described, *described.actions.values())),
             keeps_seconds=described.keeps_seconds,
         )
         super().__init__(name, settings)
@@ -84,28 +74,7 @@ class DescribedAdapter(Adapter):
             from jobrelay.adapters.described.contract import Contract  # Its libraries take a second to load.
 
             self._contract = Contract(f"providers.{name}.openapi", described.openapi, self.base_url)
-        self._check_settings(actions)
-
-    def _check_settings(self, actions: Mapping[str, Action]) -> None:
-        described, place = self._described, f"providers.{self.name}"
-        if not self.api_key and "auth" in described.model_fields_set | ({"auth"} if described.preset else set()):
-            raise SettingsError(f"{place}.api_key is missing.")
-        if (
-            described.adopt_into
-            and described.webhook
-            and (described.webhook.scheme == "ed25519" or not described.create)
-        ):
-            raise SettingsError(
-                f"{place}.adopt_into needs webhooks signed with the account's own secret, "
-                "and a status call for the account itself."
-            )
-        for place, action in actions.items():
-            templates.check_placeholders(place, action)
-            if "webhook_url" in templates.placeholders(action.create) and described.webhook is None:
-                raise SettingsError(f"{place}.create sends {{webhook_url}}, so the account needs a webhook section.")
-            for name, call in templates.calls_of(action).items():
-                if self._contract and not self._contract.has_call(call.call):
-                    raise SettingsError(f"{place}.{name}: the OpenAPI document has no {call.call.partition('?')[0]}.")
+        check_account(name, described, self._contract.has_call if self._contract else None)
 
     def _action(self, model: str) -> tuple[Action, CreateCall]:
         action = self._described.actions.get(model, self._described)
@@ -131,9 +100,8 @@ class DescribedAdapter(Adapter):
             )
 
     def check_input(self, model: str, job_input: JsonText) -> None:
-        if self._action(model)[1].format == "json":
-            request = self._create_request(Order(model, job_input, "job_0-1", "https://jobrelay.invalid/"))
-            self._checked(request, cast(bytes | None, request.body))
+        if (create := self._action(model)[1]).format == "json":
+            self._checked(create_request(create, Order(model, job_input, "job_0-1", "https://jobrelay.invalid/")))
 
     def takes_file_bytes(self, model: str) -> bool:
         return self._action(model)[1].format != "json"
@@ -142,47 +110,10 @@ class DescribedAdapter(Adapter):
         create = self._described.actions.get(model, self._described).create
         return bool(create and create.idempotency_header)
 
-    def _create_request(self, order: Order) -> _Request:
-        create = self._action(order.model)[1]
-        values = {"model": order.model, "reference": order.reference, "input": parse_exactly(order.input)}
-        values |= templates.input_values(create, order.input) | (
-            {"webhook_url": order.webhook_url} if order.webhook_url else {}
-        )
-        method, url = templates.method_and_path(create, values)
-        headers = {create.idempotency_header: order.reference} if create.idempotency_header else {}
-        if create.body is None and not create.extra and method in ("GET", "DELETE"):
-            return _Request(method, url, None, headers)
-        body = templates.filled("{input}" if create.body is None else create.body, values)
-        if create.format == "file":
-            file = order.files.get(str(body))
-            if file is None:
-                raise Refusal(
-                    400, "invalid_request", f'This action sends {create.body}, which must be {{"$asset": ...}}.'
-                )
-            return _Request(
-                method, url, Upload(file.chunks(), file.size), headers | {"Content-Type": file.content_type}
-            )
-        if create.extra or create.format == "multipart":
-            if not isinstance(body, dict):
-                raise Refusal(400, "invalid_request", f"This action sends {create.body}, which must be an object.")
-            body |= templates.filled(create.extra, values)
-        if create.format == "json":
-            return _Request(method, url, None if body is UNSET else msgspec.json.encode(body), headers)
-        upload, content_type = multipart(
-            {name: order.files.get(str(it)) or templates.as_text(it) for name, it in body.items() if it is not None}
-        )
-        return _Request(method, url, upload, headers | content_type)
-
     async def create(self, order: Order) -> Record:
-        action, request = self._action(order.model)[0], self._create_request(order)
-        if isinstance(request.body, Upload):
-            # The document is held to the request with its files emptied, since a file may not fit in memory.
-            hollow = self._create_request(
-                replace(order, files={link: _hollow(file) for link, file in order.files.items()})
-            )
-            checked = self._checked(hollow, b"".join([chunk async for chunk in cast(Upload, hollow.body)]))
-        else:
-            checked = self._checked(request, request.body)
+        action, create = self._action(order.model)
+        request = create_request(create, order)
+        checked = self._checked(await hollow_request(create, order) if isinstance(request.body, Upload) else request)
         reply = await self.exchange(*request)
         if not 200 <= reply.status < 300:
             raise self.failure(reply)
@@ -227,8 +158,8 @@ class DescribedAdapter(Adapter):
         try:
             method, path = templates.method_and_path(call, values)
             body = None if call.body is None else msgspec.json.encode(templates.filled(call.body, values))
-            request = _Request(method, url or path, body, {})
-            checked = self._checked(request, body)
+            request = Request(method, url or path, body, {})
+            checked = self._checked(request)
         except Refusal as refusal:
             raise Rejected(str(refusal)) from None
         reply = await self.exchange(*request)
@@ -236,9 +167,10 @@ class DescribedAdapter(Adapter):
             raise CallFailed(problem)
         return reply
 
-    def _checked(self, request: _Request, body: bytes | None) -> Any:
+    def _checked(self, request: Request) -> Any:
         if self._contract is None:
             return None
+        body = request.body if isinstance(request.body, bytes) else None
         checked = self._contract.request(request.method, request.url, self._described.headers | request.headers, body)
         self._contract.check_request(checked)
         return checked
@@ -361,10 +293,3 @@ class DescribedAdapter(Adapter):
 def _write_id(item_id: str | None, reference: str) -> str:
     """Many writes touch one item, and each must be a provider job of its own."""
     return "@".join(filter(None, (item_id, reference)))
-
-
-def _hollow(file: InputFile) -> InputFile:
-    async def chunks() -> AsyncIterator[bytes]:
-        yield b"-"
-
-    return replace(file, size=1, chunks=chunks)

@@ -51,8 +51,9 @@ def opened(document: Any) -> tuple[Asked, Any] | None:
 
 
 def text_at(path: str | None, document: Any) -> str | None:
-    value = UNSET if path is None else select(path, document)
-    return None if value is UNSET or value is None else as_text(value)
+    """The first match."""
+    found = matches(path, document) if path else ()
+    return next((as_text(value) for _, value in found if value is not None), None)
 
 
 def observation_of(action: Action, asked: Asked, reply: Any) -> Observation:

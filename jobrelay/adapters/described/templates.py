@@ -8,9 +8,8 @@ from urllib.parse import parse_qsl, quote, urlencode
 import msgspec
 from msgspec import UNSET
 
-from jobrelay.schemas.errors import Refusal, SettingsError
+from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.settings.described import (
-    Action,
     Call,
 )
 from jobrelay.schemas.text import JsonText, parse_exactly
@@ -18,14 +17,6 @@ from jobrelay.schemas.text import JsonText, parse_exactly
 Values = Mapping[str, Any]  # By placeholder. One without a value is left out.
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
-_ALWAYS = ("model", "reference", "input")
-_ALLOWED = {
-    "create": (*_ALWAYS, "webhook_url"),
-    "status": (*_ALWAYS, "id"),
-    "confirm": (*_ALWAYS, "id"),
-    "cancel": (*_ALWAYS, "id"),
-    "find": ("model", "input", "after", "before", "cursor"),
-}
 
 
 def placeholders(template: Any) -> set[str]:
@@ -34,25 +25,6 @@ def placeholders(template: Any) -> set[str]:
     if isinstance(template, dict | list):
         return set().union(*map(placeholders, template.values() if isinstance(template, dict) else template))
     return set(_PLACEHOLDER.findall(template)) if isinstance(template, str) else set()
-
-
-def calls_of(action: Action) -> dict[str, Call]:
-    return {name: call for name in _ALLOWED if (call := getattr(action, name))}
-
-
-def check_placeholders(place: str, action: Action) -> None:
-    for name, call in calls_of(action).items():
-        used = placeholders(call)
-        for placeholder in sorted(used):
-            if placeholder not in _ALLOWED[name] and not placeholder.startswith("input."):
-                known = ", ".join(f"{{{it}}}" for it in _ALLOWED[name])
-                raise SettingsError(f"{place}.{name} holds {{{placeholder}}}. It may hold {known} and {{input.NAME}}.")
-        if name in ("status", "cancel") and not used & {"id", "reference"}:
-            raise SettingsError(f"{place}.{name} must hold {{id}}, to say which job it is about.")
-    if action.find and action.find.next and "cursor" not in placeholders(action.find):
-        raise SettingsError(f"{place}.find has next, so its call must hold {{cursor}}.")
-    if action.find and action.find.reference and "reference" not in placeholders(action.create):
-        raise SettingsError(f"{place}.find has reference, so create must send {{reference}}.")
 
 
 def input_values(call: Call, job_input: JsonText | None) -> dict[str, Any]:

@@ -1,0 +1,95 @@
+import asyncio
+import re
+from pathlib import Path
+
+from aiohttp import web
+
+from jobrelay.sim.bfl import BflSim
+from jobrelay.sim.runway import RunwaySim
+from tests.support.endpoint import Endpoint
+from tests.support.values import image
+from tests.support.waiting import eventually
+
+GUIDE = (Path(__file__).parents[2] / "docs" / "http-providers.md").read_text()
+
+
+class Acme:
+    """The provider of the guide's first example. It honours an idempotency key, and drops each key's first reply."""
+
+    def __init__(self):
+        self.jobs = {}
+        self.drops_replies = False
+
+    async def __call__(self, request):
+        if request.path == "/file":
+            return web.Response(body=image("PNG"))
+        assert request.headers["X-Api-Key"] == "acme-key"
+        if request.method == "POST":
+            key = request.headers.get("Idempotency-Key", len(self.jobs))
+            is_new, job = key not in self.jobs, self.jobs.setdefault(key, {"task_id": 7000 + len(self.jobs)})
+            if is_new and self.drops_replies:
+                request.transport.close()
+            return web.json_response(job)
+        result = {"video": str(request.url.with_path("/file")), "page": "https://acme.example/about"}
+        return web.json_response({"task_id": int(request.path.rpartition("/")[2]), "state": "DONE", "result": result})
+
+
+async def test_the_guides_provider_runs_from_under_25_lines_and_an_idempotent_create_is_repeated(idle_relay):
+    relay, acme = idle_relay, Acme()
+    settings = re.search(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[1]
+    assert len(settings.splitlines()) < 25
+    async with Endpoint(acme) as endpoint:
+        relay.use_file(settings)
+        given = {"base_url": f"{endpoint.url}/v1", "api_key": "acme-key", "asset_hosts": "127.0.0.1"}
+        given["create.idempotency_header"] = "Idempotency-Key"
+        relay.configure({f"providers.acme.{name}": value for name, value in given.items()})
+        await relay.start()
+
+        job = await relay.ended(await relay.client.submit("acme", "film/v2", {"seed": 2**70}, key="plain"))
+        assert job.output == {"video": job.output_assets[0].url, "page": "https://acme.example/about"}
+        assert (endpoint.requests[0][0], endpoint.requests[0][2]) == ("/v1/models/film/v2", b'{"seed":%d}' % 2**70)
+        assert not any("X-Api-Key" in headers for path, headers, _ in endpoint.requests if path == "/file")
+
+        acme.drops_replies = True
+        job = await relay.ended(await relay.client.submit("acme", "film/v2", {}, key="lost reply"))
+        assert (job.state, job.provider_job_id, len(acme.jobs)) == ("completed", "7001", 2)
+
+
+async def test_the_presets_traps(idle_relay):
+    relay = idle_relay
+    bfl, runway = await relay.add_account("bfl", BflSim()), await relay.add_account("runway", RunwaySim())
+    runway.faults.canceled_is_gone = True
+    bfl.faults.read_delay_seconds = 0.2
+    relay.configure({"timing.proof_grace_seconds": 5, "timing.poll_interval_seconds_max": 0.3})
+    await relay.start()
+
+    async def start(name, sim, state=None, **script):
+        job = await relay.client.submit(name, sim.model, sim.job_input(script), key=f"{name} {script}")
+        return await relay.when(job, lambda now: now.state == state) if state else job
+
+    async def error_within_a_503():
+        assert (await relay.ended(await start("bfl", bfl, status="failed"))).provider_status == "Error"
+
+    async def no_cancel():
+        job = await start("bfl", bfl, "running", hold=True)
+        await relay.client.cancel(job.job_id)
+        await bfl.finish(job.provider_job_id)
+        assert len((await relay.ended(job)).output_assets) == 1
+
+    async def cancel_while_queued():
+        job = await start("runway", runway, "queued", hold="starting")
+        await relay.client.cancel(job.job_id)
+        assert (await relay.ended(job)).state == "canceled"
+
+    async def no_delete_while_running():
+        job = await start("runway", runway, "running", hold=True)
+        await relay.client.cancel(job.job_id)
+
+        async def refused():
+            return any("destroy its result" in event.detail for event in (await relay.timeline(job)).events)
+
+        await eventually(refused)
+        await runway.finish(job.provider_job_id)
+        assert (await relay.ended(job)).state == "completed" and runway.jobs[job.provider_job_id].cancels == 0
+
+    await asyncio.gather(error_within_a_503(), no_cancel(), cancel_while_queued(), no_delete_while_running())
