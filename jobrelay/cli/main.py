@@ -8,6 +8,7 @@ import typer
 from jobrelay.cli import (
     admin,
     audit,
+    compare,
     dead_letters,
     demo,
     doctor,
@@ -38,6 +39,7 @@ for command in (
     replay.replay,
     replay.recover,
     audit.audit,
+    compare.compare,
     erase.erase,
     sim.sim,
 ):

@@ -1,7 +1,8 @@
 -- name: audit_settled_before
 -- A job's finish time is its transaction's start, so every job that finished before this is committed.
+-- PgBouncer may add each client's address to the name.
 SELECT least(now(), min(xact_start)) FROM pg_stat_activity
-WHERE datname = current_database() AND application_name = current_setting('application_name')
+WHERE datname = current_database() AND split_part(application_name, ' - ', 1) = split_part(current_setting('application_name'), ' - ', 1)
 
 -- name: audit_gaps
 SELECT partition, first_offset, last_offset, noticed_at FROM log_gaps
