@@ -7,20 +7,23 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from jobrelay.cli.demo_exhibits import MODEL, stage_trouble, trickle
 from jobrelay.cli.dev import Installation, local_installation
 from jobrelay.cli.explain import print_job
 from jobrelay.cli.output import print_table, progress_bar, tell
 from jobrelay.cli.process import Process, run_to_end, stop_on_signals
 from jobrelay.client import AsyncClient, Job, calls
+from jobrelay.console.login import login_url
 from jobrelay.local.ports import free_port
 from jobrelay.runtime.loops import until_stopped
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.service.access import Authenticator
+from jobrelay.service.logins import LINK_SECONDS, Logins
 from jobrelay.sim import audit
 from jobrelay.sim.faults import Faults
 from jobrelay.sim.operator import resolve_from_records
 from jobrelay.sim.replicate import ReplicateSim
 
-MODEL = "black-forest-labs/flux-schnell"
 JOBS_AT_ONCE = 200
 JOB_SECONDS_MAX = 90
 
@@ -67,10 +70,10 @@ def run_demo(count: int, seed: int, keep: bool) -> bool:
         config = Path(folder, "jobrelay.toml")
         config.write_text(SETTINGS.format(port=port, sim_port=sim_port, sim=sim))
         with local_installation(config, Path(folder), port, environ={}) as installation:
-            return run_to_end(_run(installation, sim, count, keep))
+            return run_to_end(_run(installation, sim, count, seed, keep))
 
 
-async def _run(installation: Installation, sim: ReplicateSim, count: int, keep: bool) -> bool:
+async def _run(installation: Installation, sim: ReplicateSim, count: int, seed: int, keep: bool) -> bool:
     stop, settings = stop_on_signals(), installation.settings
     async with (
         sim,
@@ -84,13 +87,25 @@ async def _run(installation: Installation, sim: ReplicateSim, count: int, keep: 
             if not await until_stopped(showing, stop):
                 raise JobrelayError("The demo was stopped before its audit.")
             if keep:
-                tell(f"\nStill running on {settings.api_url}; Ctrl-C stops it. In another shell:")
-                tell(f"  . {shlex.quote(os.fspath(installation.env_file))}\n  jobrelay jobs list")
-                await stop.wait()
+                await until_stopped(_keep_running(installation, process, client, sim, seed), stop)
         finally:
             stop.set()
             await serving
     return showing.result()
+
+
+async def _keep_running(
+    installation: Installation, process: Process, client: AsyncClient, sim: ReplicateSim, seed: int
+) -> None:
+    settings, database = installation.settings, process.ledger.database
+    await stage_trouble(client, sim, f"{settings.api_url}/webhooks/replicate")
+    operator = await Authenticator(database).caller(f"Bearer {installation.api_key}")
+    link = login_url(settings.api_url, Logins(settings, database).link(operator.key_id))
+    tell("\nStill running, with a trickle of jobs and some trouble to look into. Ctrl-C stops it.")
+    tell(f"The console, by a link that works once within {LINK_SECONDS // 60} minutes:\n  {link}")
+    tell(f"Or in another shell:\n  . {shlex.quote(os.fspath(installation.env_file))}\n  jobrelay jobs list")
+    await trickle(client, seed)
+    await asyncio.Event().wait()
 
 
 def _input(number: int) -> dict[str, Any]:
