@@ -16,11 +16,12 @@ TRICKLE_JOBS = 3600
 STAGING_SECONDS = 10
 # The reply is lost, no webhook comes, and the provider's records do not say whose job is whose.
 _BLIND = {"lost_create_reply": 1, "missing_webhook": 1, "echo_webhook": False}
+_IN_THE_WAY = ("create_5xx", "create_429", "slow_create", "invalid_webhook")
 
 
 async def stage_trouble(client: AsyncClient, sim: ReplicateSim, webhook_url: str) -> None:
     """Two reviews, an unmatched event, a dead letter, and a job that runs until it is canceled."""
-    usual = {name: getattr(sim.faults, name) for name in ("create_5xx", "create_429", *_BLIND)}
+    usual = {name: getattr(sim.faults, name) for name in (*_IN_THE_WAY, *_BLIND)}
     sim.faults.update(dict.fromkeys(usual, 0) | {"echo_webhook": True})
     # Another application of the same account, and a webhook that no adapter can read.
     async with httpx.AsyncClient(trust_env=False) as http:
@@ -32,6 +33,7 @@ async def stage_trouble(client: AsyncClient, sim: ReplicateSim, webhook_url: str
     await client.submit("replicate", MODEL, {"prompt": "a slow sunrise", "sim": {"hold": True}}, key="demo-endless")
 
     await _until(sim, "a slow sunrise", "processing", 1)
+    await _until(sim, "not ours", "succeeded", 1)
     sim.faults.update(_BLIND)
     for key in ("demo-twin-1", "demo-twin-2"):
         await client.submit("replicate", MODEL, {"prompt": "two identical orders"}, key=key)

@@ -60,7 +60,6 @@ class Visit:
             may_write=self.caller.role != "subscriber",
             csrf=self.console.logins.form_token(self.session),
             open_reviews=await self.browsing.open_reviews(self.caller),
-            has_routes=bool(self.services.settings.routes),
             notice=NOTICES.get(self.request.query_params.get("done", "")),
             **values,
         )

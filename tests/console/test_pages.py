@@ -17,7 +17,7 @@ from tests.support.console import Person, jobs_in, words_of
 from tests.support.endpoint import Endpoint
 from tests.support.waiting import eventually
 
-NO_POLLS = {"timing.poll_first_with_webhooks_seconds": 25}
+NO_POLLS = {"timing.poll_first_with_webhooks_seconds": 120}
 
 
 async def test_lists_search_and_bulk_retry(relay, monkeypatch):
