@@ -60,6 +60,14 @@ base_url = "http://127.0.0.1:{sim_port}/v1"
 asset_hosts = ["127.0.0.1"]
 creates_per_second = 200
 reads_per_second = 200
+
+[routes.image]
+shadow_safe = true
+shadow = {{ provider = "replicate", model = "stability-ai/sdxl", share = 0.4, jobs_per_day_max = 1000 }}
+targets = [
+    {{ provider = "replicate", model = "black-forest-labs/flux-schnell", weight = 75 }},
+    {{ provider = "replicate", model = "black-forest-labs/flux-dev", weight = 25 }},
+]
 """
 
 

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jobrelay.console import job, job_list, login, overview, reviews, strays
+from jobrelay.console import comparisons, job, job_list, login, overview, reviews, strays
 from jobrelay.console.templating import ROOT, STATIC
 from jobrelay.console.visit import Console, SendAsset, Visit, genuine_form, go_to, render
 from jobrelay.ledger.database import BadData
@@ -69,6 +69,7 @@ PAGES: list[tuple[str, str, Page]] = [
     ("GET", "/reviews", reviews.show_queue),
     ("GET", "/reviews/{review_id}", reviews.show),
     ("POST", "/reviews/{review_id}", reviews.resolve),
+    ("GET", "/routes", comparisons.show),
     ("GET", "/dead-letters", strays.show_dead_letters),
     ("GET", "/unmatched", strays.show_unmatched),
     ("POST", "/unmatched", strays.adopt),

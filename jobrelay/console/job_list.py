@@ -26,6 +26,7 @@ Span = Literal["5m", "1h", "24h", "7d"]
 class Filters(Struct, frozen=True):
     state: State | None = None
     provider: Label | None = None
+    route: Label | None = None
     tenant: Label | None = None
     last: Span | None = None
     since: str | None = None
@@ -38,6 +39,7 @@ class Filters(Struct, frozen=True):
         return Selection(
             tenant=self.tenant,
             provider=self.provider,
+            route=self.route,
             state=self.state,
             first_id=first_id_at(max(starts)) if starts else None,
             end_id=first_id_at(_moment(self.until)) if self.until else None,

@@ -29,6 +29,7 @@ NOTICES = {
     "resume": "The account sends creates again.",
 }
 WAITS = {
+    "earlier_job": "an earlier job",
     "submit": "its turn",
     "provider_account": "a stopped account",
     "create_reply": "the create's reply",
@@ -77,6 +78,10 @@ def count(number: int) -> str:
     return f"{COUNT_MAX:,}+" if number > COUNT_MAX else f"{number:,}"
 
 
+def percent(share: float | None) -> str:
+    return "\N{EN DASH}" if share is None else f"{share:.1%}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -107,5 +112,5 @@ TEMPLATES = jinja2.Environment(
 )
 TEMPLATES.globals |= {"url": url, "static": static, "command": command, "SPANS": SPANS, "WAITS": WAITS}
 TEMPLATES.filters |= {"duration": duration, "relative": relative, "utc": utc, "capped": count, "excerpt": excerpt}
-TEMPLATES.filters |= {"of": counted, "total": lambda counts: sum(counts.values())}
+TEMPLATES.filters |= {"of": counted, "percent": percent, "total": lambda counts: sum(counts.values())}
 TEMPLATES.filters |= {"number": "{:,}".format, "words": lambda name: name.replace("_", " ")}

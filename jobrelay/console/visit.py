@@ -60,6 +60,7 @@ class Visit:
             may_write=self.caller.role != "subscriber",
             csrf=self.console.logins.form_token(self.session),
             open_reviews=await self.browsing.open_reviews(self.caller),
+            routes=self.services.comparisons.route_names(self.caller),
             notice=NOTICES.get(self.request.query_params.get("done", "")),
             **values,
         )

@@ -13,6 +13,7 @@ from jobrelay.schemas.states import State
 class Selection(Struct, frozen=True, kw_only=True):
     tenant: str | None = None
     provider: str | None = None
+    route: str | None = None
     state: State | None = None
     first_id: str | None = None
     end_id: str | None = None  # The first id that is left out.
@@ -42,7 +43,7 @@ async def retryable(database: Database, selection: Selection, job_ids: list[str]
 
 
 async def successors(database: Database, job_id: str) -> dict[str, str]:
-    """The job's `retry` and `correction`, where it has them."""
+    """The job's `retry`, `correction` and `shadow`, where it has them."""
     return dict(await database.rows("successor_jobs", job_id=job_id))
 
 

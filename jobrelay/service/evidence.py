@@ -75,7 +75,7 @@ class Witness:
         ]
 
     def _announcement(self, row: JobRow) -> Announcement | None:
-        if row.finished_at is None:
+        if row.finished_at is None or row.shadow_of:
             return None
         name = completion_topic(self._settings, row.tenant, row.route)
         for it in find_by_key(self._settings.kafka, name, row.job_id, [row.finished_at - MARGIN], None).messages:

@@ -102,6 +102,7 @@ async def test_every_route_keeps_to_the_keys_scope(relay):
         "GET /assets/{asset_id}": [(f"/assets/{asset_id}", {}, 404, 200)],
         "GET /reviews": [("/reviews", {}, 200, 200)],
         "GET /reviews/{review_id}": [(resolve, {}, 404, 200)],
+        "GET /routes": [("/routes", {"route": "image"}, 200, 200)],
         "GET /dead-letters": [("/dead-letters", {}, 403, 403)],
         "GET /unmatched": [("/unmatched", {}, 403, 403)],
         "POST /unmatched": [("/unmatched", {"provider": "replicate", "provider_job_id": candidate}, 403, 403)],

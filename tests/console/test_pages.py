@@ -4,6 +4,8 @@ import re
 import shlex
 from datetime import UTC, datetime, timedelta
 
+from unittest.mock import Mock
+
 import pytest
 from aiohttp import web
 
@@ -11,6 +13,7 @@ from jobrelay.console import charts
 from jobrelay.console.templating import duration, excerpt
 from jobrelay.kafka import keyed
 from jobrelay.ledger.browsing import Ends
+from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.names import new_id
 from jobrelay.service import browsing, trends
 from tests.support.console import Person, jobs_in, words_of
@@ -127,6 +130,8 @@ async def test_one_jobs_story_and_stray_events(idle_relay, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(keyed, "RECORDS_READ_MAX", 2)
         assert "may be missing" in await me.reads(f"{page}/events")
+        patch.setattr(keyed, "plan", Mock(side_effect=Unavailable("Kafka is unavailable: broker-7 is down")))
+        assert "Kafka is unavailable. Try again" in await me.reads(f"{page}/events", 503) and await me.get(page)
 
     await me.post(f"{page}/erase")
     assert await commands(page) == [] and "picture" not in await me.reads(page) + await me.reads(f"{page}/events")

@@ -49,11 +49,14 @@ async function keepFresh(light) {
   const show = (textContent, tone) => Object.assign(light, { textContent, className: `live ${tone}`, hidden: false });
   const entries = () => all(".timeline li").length;
   show("Live", "good");
-  for (let isLive = true; isLive; ) {
-    await new Promise((wake) => setTimeout(wake, REFRESH_MS));
+  for (let isLive = true, tookMs = 0; isLive; ) {
+    // A ledger that answers slowly is asked less often.
+    await new Promise((wake) => setTimeout(wake, Math.max(REFRESH_MS, 5 * tookMs)));
     if (document.hidden) continue;
     try {
+      const began = performance.now();
       const page = isInUse() ? null : await fetchPage(location.href);
+      tookMs = performance.now() - began;
       if (!page || isInUse()) {
         show("Holding still", "");
         continue;

@@ -2,8 +2,9 @@
 
 -- name: browsed_jobs
 SELECT job_id FROM jobs j
-WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
+WHERE shadow_of IS NULL AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(provider)s::text IS NULL OR provider = %(provider)s)
+  AND (%(route)s::text IS NULL OR route = %(route)s)
   AND (%(first_id)s::text IS NULL OR job_id >= %(first_id)s)
   AND (%(end_id)s::text IS NULL OR job_id < %(end_id)s)
 
@@ -14,7 +15,7 @@ SELECT count(*) FROM ({browsed_jobs} AND state = %(state)s ORDER BY job_id DESC 
 {browsed_jobs}
   AND (%(job_ids)s::text[] IS NULL OR job_id = ANY(%(job_ids)s))
   AND state IN ('failed', 'canceled') AND (%(state)s::text IS NULL OR state = %(state)s)
-  AND erased_at IS NULL AND shadow_of IS NULL
+  AND erased_at IS NULL
   AND EXISTS (SELECT FROM job_inputs i WHERE i.job_id = j.job_id)
   AND NOT EXISTS (
       SELECT FROM jobs r WHERE r.request_key = 'retry:' || j.job_id AND r.tenant = j.tenant AND r.key_kind = 'retry')
@@ -22,7 +23,8 @@ ORDER BY job_id DESC LIMIT %(limit)s
 
 -- name: successor_jobs
 SELECT key_kind, job_id FROM jobs
-WHERE request_key IN ('retry:' || %(job_id)s, 'correction:' || %(job_id)s) AND retry_of = %(job_id)s
+WHERE request_key IN ('retry:' || %(job_id)s, 'correction:' || %(job_id)s, 'shadow:' || %(job_id)s)
+  AND %(job_id)s IN (retry_of, shadow_of)
 
 -- name: input_start
 SELECT left(input, %(chars)s) FROM job_inputs WHERE job_id = %(job_id)s
@@ -38,7 +40,8 @@ WHERE %(before)s::bigint IS NULL OR id < %(before)s ORDER BY id DESC LIMIT %(lim
 
 -- name: ended_jobs
 SELECT state, created_at, finished_at FROM jobs
-WHERE finished_at >= %(since)s AND erased_at IS NULL AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
+WHERE finished_at >= %(since)s AND erased_at IS NULL AND shadow_of IS NULL
+  AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
 
 -- name: nth_newest_end
 SELECT finished_at FROM ({ended_jobs}) ended ORDER BY finished_at DESC OFFSET %(count)s LIMIT 1

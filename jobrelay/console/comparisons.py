@@ -1,0 +1,46 @@
+"""A route's canary arms, and its jobs beside their shadows."""
+
+from datetime import UTC, datetime, timedelta
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from jobrelay.console.job_list import Span
+from jobrelay.console.templating import SPANS
+from jobrelay.console.visit import Visit
+from jobrelay.ledger.reads import JobFilter
+from jobrelay.schemas.comparisons import Arm
+from jobrelay.schemas.requests import Label
+from jobrelay.schemas.views import Job
+
+PAIRS = 10
+SAMPLES_FROM = 50
+
+
+class Choice(Struct, frozen=True):
+    route: Label | None = None
+    last: Span = "24h"
+
+
+async def _newest_of(visit: Visit, route: str, arm: Arm) -> Job | None:
+    wanted = JobFilter(route=route, provider=arm.provider, state="completed")
+    jobs = await visit.services.jobs.list_jobs(visit.caller, wanted, None, SAMPLES_FROM)
+    return next((job for job in jobs.items if job.model == arm.model and not job.erased_at), None)
+
+
+async def show(visit: Visit) -> Response:
+    choice, comparisons, caller = visit.query(Choice), visit.services.comparisons, visit.caller
+    route = choice.route or next(iter(comparisons.route_names(caller)), None)
+    if route is None:
+        return await visit.page("routes", route=None, last=choice.last)
+    (comparison,) = await comparisons.compare(caller, route, datetime.now(UTC) - timedelta(seconds=SPANS[choice.last]))
+    pairs = await comparisons.recent_pairs(caller, route, PAIRS)
+    return await visit.page(
+        "routes",
+        route=route,
+        last=choice.last,
+        comparison=comparison,
+        roles=[(arm, "canary" if number else "main") for number, arm in enumerate(comparison.arms)],
+        samples=[await _newest_of(visit, route, arm) for arm in comparison.arms] if len(comparison.arms) > 1 else [],
+        pairs=[(await visit.services.jobs.explain(pair), await visit.browsing.input_of(pair[0])) for pair in pairs],
+    )
