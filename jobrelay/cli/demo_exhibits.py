@@ -50,7 +50,7 @@ async def _until(sim: ReplicateSim, prompt: str, status: str, count: int) -> Non
 
 
 async def trickle(client: AsyncClient, seed: int) -> None:
-    """About a job a second, so that the charts and lists move."""
+    """About a job a second, by a route with a canary and a shadow, so that the charts and lists move."""
     dice = random.Random(seed)
     for number in range(TRICKLE_JOBS):
         script: dict[str, object] = {"run_seconds": round(dice.uniform(0.5, 4), 1), "file_bytes": 4096}
@@ -58,5 +58,5 @@ async def trickle(client: AsyncClient, seed: int) -> None:
             script["status"] = "failed"
         job_input = {"prompt": f"{dice.choice(SUBJECTS)}, take {number}", "sim": script}
         with suppress(ApiError):
-            await client.submit("replicate", MODEL, job_input, key=f"order-{1000 + number}")
+            await client.submit_to_route("image", job_input, key=f"order-{1000 + number}")
         await asyncio.sleep(dice.expovariate(1))

@@ -8,11 +8,14 @@ from starlette.responses import Response
 from jobrelay.console.job_list import Span
 from jobrelay.console.templating import SPANS
 from jobrelay.console.visit import Visit
+from jobrelay.ledger.browsing import Selection
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.schemas.comparisons import Arm
+from jobrelay.schemas.names import first_id_at
 from jobrelay.schemas.requests import Label
 from jobrelay.schemas.views import Job
 
+JOBS_MAX = 10_000
 PAIRS = 10
 SAMPLES_FROM = 50
 
@@ -33,13 +36,16 @@ async def show(visit: Visit) -> Response:
     route = choice.route or next(iter(comparisons.route_names(caller)), None)
     if route is None:
         return await visit.page("routes", route=None, last=choice.last)
-    (comparison,) = await comparisons.compare(caller, route, datetime.now(UTC) - timedelta(seconds=SPANS[choice.last]))
+    since = datetime.now(UTC) - timedelta(seconds=SPANS[choice.last])
+    edge = await visit.browsing.nth_newest(caller, Selection(route=route, first_id=first_id_at("job", since)), JOBS_MAX)
+    (comparison,) = await comparisons.compare(caller, route, edge or since)
     pairs = await comparisons.recent_pairs(caller, route, PAIRS)
     return await visit.page(
         "routes",
         route=route,
         last=choice.last,
         comparison=comparison,
+        cut_to=edge and JOBS_MAX,
         roles=[(arm, "canary" if number else "main") for number, arm in enumerate(comparison.arms)],
         samples=[await _newest_of(visit, route, arm) for arm in comparison.arms] if len(comparison.arms) > 1 else [],
         pairs=[(await visit.services.jobs.explain(pair), await visit.browsing.input_of(pair[0])) for pair in pairs],

@@ -42,7 +42,12 @@ def _actions(job: JobRecord, *, can_retry: bool) -> list[Action]:
     offers = [
         ("poll", "Poll now", job.task("poll") is not None, None),
         ("cancel", "Cancel", is_open and not row.cancel_requested and not row.latch, "Cancel this job?"),
-        ("retry", "Retry", can_retry and not row.shadow_of and row.state in ("failed", "canceled"), "A retry is a new job, and is paid for."),
+        (
+            "retry",
+            "Retry",
+            can_retry and not row.shadow_of and row.state in ("failed", "canceled"),
+            "A retry is a new job, and is paid for.",
+        ),
         ("resend-callback", "Resend callback", not is_open and row.callback_url is not None, None),
     ]
     actions = [Action(verb, label, command("jobs", verb, row.job_id), ask) for verb, label, fits, ask in offers if fits]

@@ -14,11 +14,12 @@ from jobrelay.console.visit import Visit, go_to
 from jobrelay.ledger import reads
 from jobrelay.ledger.browsing import Selection
 from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.names import first_id_at
 from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.requests import Label
 from jobrelay.schemas.states import State
 from jobrelay.service.access import require_writer
-from jobrelay.service.browsing import RETRIES_MAX, first_id_at
+from jobrelay.service.browsing import RETRIES_MAX
 
 Span = Literal["5m", "1h", "24h", "7d"]
 
@@ -41,8 +42,8 @@ class Filters(Struct, frozen=True):
             provider=self.provider,
             route=self.route,
             state=self.state,
-            first_id=first_id_at(max(starts)) if starts else None,
-            end_id=first_id_at(_moment(self.until)) if self.until else None,
+            first_id=first_id_at("job", max(starts)) if starts else None,
+            end_id=first_id_at("job", _moment(self.until)) if self.until else None,
         )
 
 

@@ -12,8 +12,8 @@ from jobrelay.console.templating import SPANS
 from jobrelay.console.visit import Visit, go_to
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.names import first_id_at
 from jobrelay.service.access import visible_tenant
-from jobrelay.service.browsing import first_id_at
 from jobrelay.service.trends import JOBS_READ_MAX, STEPS, trend
 from jobrelay.service.vitals import Vitals
 
@@ -24,7 +24,7 @@ class Period(Struct, frozen=True):
 
 async def _fitting_span(visit: Visit) -> Span:
     """An hour, unless every job is so new that it would fall in that chart's last bars."""
-    edge = first_id_at(datetime.now(UTC) - timedelta(seconds=SPANS["5m"]))
+    edge = first_id_at("job", datetime.now(UTC) - timedelta(seconds=SPANS["5m"]))
     return "1h" if (await visit.services.jobs.list_jobs(visit.caller, JobFilter(), edge, 1)).items else "5m"
 
 

@@ -37,6 +37,11 @@ async def count_jobs(database: Database, selection: Selection, limit: int) -> in
     return int((await database.rows("count_browsed_jobs", limit=limit, **asdict(selection)))[0][0])
 
 
+async def nth_newest(database: Database, selection: Selection, count: int) -> datetime | None:
+    rows = await database.rows("nth_browsed_job", count=count, **asdict(selection))
+    return rows[0][0] if rows else None
+
+
 async def retryable(database: Database, selection: Selection, job_ids: list[str] | None, limit: int) -> list[str]:
     rows = await database.rows("retryable_jobs", job_ids=job_ids, limit=limit, **asdict(selection))
     return [job_id for (job_id,) in rows]

@@ -1,6 +1,5 @@
 """Finding and counting jobs for a person, within the caller's tenant scope."""
 
-import base64
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -28,13 +27,6 @@ EXCERPT_CHARS = 20_000
 
 # A job's reviews and its completion event carry its ULID.
 _OF_A_JOB = re.compile(rf"(?:(?:job|evt|rev)_)?({ULID_PATTERN})(?:_\d+)?")
-_TO_CROCKFORD = bytes.maketrans(b"IJKLMNOPQRSTUV", b"JKMNPQRSTVWXYZ")
-
-
-def first_id_at(moment: datetime) -> str:
-    """Sorts before the id of every job made at or after this moment, and after all others."""
-    milliseconds = max(0, int(moment.timestamp() * 1000))
-    return "job_" + base64.b32hexencode(milliseconds.to_bytes(10)).translate(_TO_CROCKFORD)[6:].decode()
 
 
 def _scoped(caller: ApiKey, selection: Selection) -> Selection:
@@ -47,7 +39,9 @@ class Browsing:
         self._database = services.ledger.database
 
     async def page(self, caller: ApiKey, selection: Selection, cursor: str | None) -> Page[Job]:
-        wanted = JobFilter(tenant=selection.tenant, provider=selection.provider, route=selection.route, state=selection.state)
+        wanted = JobFilter(
+            tenant=selection.tenant, provider=selection.provider, route=selection.route, state=selection.state
+        )
         before = min(filter(None, (cursor, selection.end_id)), default=None)
         page = await self._services.jobs.list_jobs(caller, wanted, before, PAGE + 1)
         jobs = [job for job in page.items if job.job_id >= (selection.first_id or "")]
@@ -60,6 +54,10 @@ class Browsing:
             state: await browsing.count_jobs(self._database, replace(selection, state=state), COUNT_MAX + 1)
             for state in get_args(State)
         }
+
+    async def nth_newest(self, caller: ApiKey, selection: Selection, count: int) -> datetime | None:
+        """When the job was made that has this many newer ones."""
+        return await browsing.nth_newest(self._database, _scoped(caller, selection), count)
 
     async def search(self, caller: ApiKey, text: str) -> list[Job] | AssetRow:
         """The jobs that an id of any kind leads to, or the upload that it names."""

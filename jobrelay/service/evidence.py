@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from jobrelay.kafka.keyed import Found, find_by_key
 from jobrelay.kafka.topics import EVENTS, completion_topic, topic
-from jobrelay.schemas.observation import Observation, ProviderEvent
+from jobrelay.schemas.observation import FORGOTTEN, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRecord, JobRow
 from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.states import RANK, Source, State, is_end
@@ -69,7 +69,7 @@ class Witness:
         starts = [first, (row.latch.at if row.latch else row.finished_at or datetime.now(UTC)) - MARGIN]
         until = row.finished_at and row.finished_at + AFTERMATH
         return [
-            find_by_key(kafka, topic(kafka, EVENTS), f"{row.provider}:{create.resource_id}", starts, until)
+            find_by_key(kafka, topic(kafka, EVENTS), f"{create.provider}:{create.resource_id}", starts, until)
             for create in job.operations
             if create.kind == "create" and create.resource_id
         ]
@@ -119,7 +119,7 @@ def _effect(
         return "won" if is_end(seen.state) else "moved"
     if is_end(seen.state):
         if row.latch:
-            return "duplicate" if seen.state == row.latch.state else "conflict"
+            return "duplicate" if seen.state == row.latch.state or seen.status == FORGOTTEN else "conflict"
         return "late" if row.finished_at else "unapplied"
     if RANK[seen.state] < reached or (row.finished_at and event.received_at > row.finished_at):
         return "late"

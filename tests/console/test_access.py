@@ -7,8 +7,9 @@ from jobrelay.cli.setup import open_database
 from jobrelay.console.app import PAGES
 from jobrelay.ledger.keys import create_key, revoke_key
 from jobrelay.service.logins import Logins
-from tests.support.console import Person, csrf_in, jobs_in, post_login, twins_in_review, words_of
+from tests.support.console import ROUTE, Person, csrf_in, jobs_in, post_login, twins_in_review, words_of
 from tests.support.relay import MODEL
+from tests.support.waiting import eventually
 
 SECRET = "alice's secret prompt"
 
@@ -74,12 +75,16 @@ async def test_sessions_links_and_forms(relay):
     assert not await is_in(renewed) and (await enter(logins.link(key_id, 2**33))).status_code == 401
 
 
-async def test_every_route_keeps_to_the_keys_scope(relay):
+async def test_every_route_keeps_to_the_keys_scope(idle_relay):
+    relay = idle_relay
+    relay.use_file(ROUTE)
+    await relay.start()
     keys = {name: await relay.new_key(name) for name in ("alice", "bob")}
     client = relay.client_with(keys["alice"])
-    done = await client.submit("replicate", MODEL, {"prompt": SECRET}, source={"id": "alices-doc", "version": 1})
+    done = await client.submit_to_route("paint/v1", {"prompt": SECRET}, source={"id": "alices-doc", "version": 1})
     failed = await relay.run({"status": "failed"}, client=client)
     done = await relay.ended(done)
+    await eventually(lambda: relay.sql("SELECT FROM jobs WHERE shadow_of IS NOT NULL AND state = 'completed'"))
     review, _ = await twins_in_review(relay, client, MODEL, {"prompt": SECRET, "twin": True})
     asset_id, candidate = done.output_assets[0].asset_id, review.candidates[0].provider_job_id
     alice, bob = [await Person.log_in(relay, key) for key in keys.values()]
@@ -102,7 +107,7 @@ async def test_every_route_keeps_to_the_keys_scope(relay):
         "GET /assets/{asset_id}": [(f"/assets/{asset_id}", {}, 404, 200)],
         "GET /reviews": [("/reviews", {}, 200, 200)],
         "GET /reviews/{review_id}": [(resolve, {}, 404, 200)],
-        "GET /routes": [("/routes", {"route": "image"}, 200, 200)],
+        "GET /routes": [("/routes", {"route": "paint/v1"}, 200, 200)],
         "GET /dead-letters": [("/dead-letters", {}, 403, 403)],
         "GET /unmatched": [("/unmatched", {}, 403, 403)],
         "POST /unmatched": [("/unmatched", {"provider": "replicate", "provider_job_id": candidate}, 403, 403)],
@@ -121,6 +126,7 @@ async def test_every_route_keeps_to_the_keys_scope(relay):
         assert "Only an operator sees a provider's payload" in await person.reads(f"/jobs/{done.job_id}/events")
     assert "Erase" in await alice.reads(job) and "Erase" not in await subscriber.reads(job)
     assert "Only an operator's key" in words_of(await alice.post(resolve, 403, candidate=candidate))
+    assert done.job_id in jobs_in(await alice.get("/routes")) and "Jobs Failed" not in await bob.reads("/routes")
     assert len(jobs_in(await subscriber.get("/jobs"))) == 4
 
     changes = "SELECT (SELECT count(*) FROM timeline), (SELECT count(paused_by) FROM rate_limits)"

@@ -2,21 +2,21 @@
 
 import re
 import shlex
-from datetime import UTC, datetime, timedelta
-
+from collections import Counter
+from datetime import UTC, datetime
 from unittest.mock import Mock
 
 import pytest
 from aiohttp import web
 
-from jobrelay.console import charts
+from jobrelay.console import charts, comparisons
 from jobrelay.console.templating import duration, excerpt
 from jobrelay.kafka import keyed
 from jobrelay.ledger.browsing import Ends
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.names import new_id
 from jobrelay.service import browsing, trends
-from tests.support.console import Person, jobs_in, words_of
+from tests.support.console import ROUTE, Person, jobs_in, words_of
 from tests.support.endpoint import Endpoint
 from tests.support.waiting import eventually
 
@@ -151,11 +151,39 @@ async def test_one_jobs_story_and_stray_events(idle_relay, monkeypatch):
     assert foreign not in await me.reads("/unmatched")
 
 
-def test_the_first_id_of_a_moment_parts_earlier_jobs_from_later_ones():
-    before, job_id, after = datetime.now(UTC), new_id("job"), datetime.now(UTC)
-    margin = timedelta(milliseconds=2)
-    assert browsing.first_id_at(before - margin) < job_id < browsing.first_id_at(after + margin)
-    assert browsing.first_id_at(datetime(2016, 7, 30, 23, 54, 10, 259_500, UTC)) == "job_01ARZ3NDEK"
+async def test_a_canary_and_a_shadow_are_shown_side_by_side(idle_relay, monkeypatch):
+    relay = idle_relay
+    relay.use_file(ROUTE)
+    await relay.start()
+    me = await Person.log_in(relay, relay.api_key)
+    assert "No job of this route has ended" in await me.reads("/routes")
+    await me.get("/routes", 404, route="sketch")
+    plain = await relay.run()
+    keys = [f"order-{number}" for number in range(8)]
+    jobs = await relay.all_ended([await relay.client.submit_to_route("paint/v1", {"n": it}, key=it) for it in keys])
+
+    async def all_shadows_ended():
+        return await relay.sql("SELECT count(finished_at) FROM jobs WHERE shadow_of IS NOT NULL") == [(8,)]
+
+    await eventually(all_shadows_ended)
+    page = await me.get("/routes", route="paint/v1")
+    shown, counts = words_of(page), Counter(job.model for job in jobs)
+    for model in ("acme/painter", "acme/canary"):
+        assert re.search(rf"{model} (main|canary) replicate {counts[model]} 0.0%", shown)
+    assert "Agreement: ends 100.0% · file counts 100.0% · file types 100.0%" in shown
+    pairs = [re.findall(r'<img src="/console/assets/(\w+)', it) for it in page.text.split('"results pair"')[1:]]
+    shadow_files = await relay.sql(
+        "SELECT asset_id FROM assets JOIN jobs USING (job_id) WHERE shadow_of IS NOT NULL ORDER BY shadow_of DESC"
+    )
+    assert pairs == [[job.output_assets[0].asset_id, *it] for job, it in zip(jobs[::-1], shadow_files, strict=True)]
+    monkeypatch.setattr(comparisons, "JOBS_MAX", 3)
+    assert "of the newest 3 jobs" in await me.reads("/routes")
+
+    routed = [job.job_id for job in jobs[::-1]]
+    assert jobs_in(await me.get("/jobs", route="paint/v1")) == routed
+    assert jobs_in(await me.get("/jobs")) == [*routed, plain.job_id] and "Completed 9 " in await me.reads("/jobs")
+    (shadow_id,) = set(jobs_in(await me.get(f"/jobs/{routed[0]}")))
+    assert f"Shadow of {routed[0]}" in await me.reads(f"/jobs/{shadow_id}")
 
 
 def test_charts_stack_bars_and_break_lines_at_gaps():

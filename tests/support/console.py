@@ -6,6 +6,12 @@ import re
 from tests.support.waiting import eventually
 
 BLIND = {"lost_create_reply": 1, "missing_webhook": 1, "echo_webhook": False}
+ROUTE = """
+[routes."paint/v1"]
+shadow_safe = true
+shadow = { provider = "replicate", model = "acme/shadow", share = 1, jobs_per_day_max = 100 }
+targets = [{ provider = "replicate", model = "acme/painter" }, { provider = "replicate", model = "acme/canary" }]
+"""
 
 
 def csrf_in(response):

@@ -11,6 +11,9 @@ WHERE shadow_of IS NULL AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
 -- name: count_browsed_jobs
 SELECT count(*) FROM ({browsed_jobs} AND state = %(state)s ORDER BY job_id DESC LIMIT %(limit)s) counted
 
+-- name: nth_browsed_job
+SELECT created_at FROM jobs WHERE job_id = ({browsed_jobs} ORDER BY job_id DESC OFFSET %(count)s LIMIT 1)
+
 -- name: retryable_jobs
 {browsed_jobs}
   AND (%(job_ids)s::text[] IS NULL OR job_id = ANY(%(job_ids)s))
