@@ -1,16 +1,12 @@
 """A real PgBouncer in transaction mode, as a child process."""
 
-import fcntl
 import os
 import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 from urllib.parse import urlsplit
 
-from jobrelay.local.fetch import cache_folder
 from jobrelay.local.ports import LOOPBACK, is_listening
 from jobrelay.local.server import LocalServer
+from tests.support.debian import fetch_debian
 
 # conda-forge has no PgBouncer. These are Debian's package, and the libraries of it that a small system lacks.
 PACKAGES = ("pgbouncer", "?and(?not(?virtual), ?or(?name(^libc-?ares2$), ?name(^libevent-2[.]1-7)))")
@@ -33,27 +29,8 @@ def find_pgbouncer():
     """The program, and the variables that it needs."""
     if installed := shutil.which("pgbouncer", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])):
         return installed, {}
-    assert shutil.which("apt-get"), "Install PgBouncer: without apt, the tests cannot fetch it."
-    folder = cache_folder() / "pgbouncer"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            _unpack_packages(folder)
+    folder = fetch_debian("pgbouncer", *PACKAGES)
     return folder / "usr/sbin/pgbouncer", {"LD_LIBRARY_PATH": os.pathsep.join(map(str, folder.glob("usr/lib/*-gnu*")))}
-
-
-def _unpack_packages(folder):
-    """With an index of its own, so that it needs no root and changes nothing in the system."""
-    with tempfile.TemporaryDirectory(dir=folder.parent) as name:
-        scratch = Path(name)
-        (scratch / "lists/partial").mkdir(parents=True)
-        apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={scratch}/lists", "-o", f"Dir::Cache={scratch}"]
-        subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "download", *PACKAGES], check=True, cwd=scratch)
-        for package in scratch.glob("*.deb"):
-            subprocess.run(["dpkg-deb", "--extract", package, scratch / "root"], check=True)
-        (scratch / "root").rename(folder)
 
 
 class LocalPgBouncer(LocalServer):

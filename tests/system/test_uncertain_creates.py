@@ -224,7 +224,7 @@ async def test_triple_submits_with_lost_replies_and_killed_submitters(idle_relay
 
     submitting = asyncio.create_task(each_at_once(submit_thrice, range(count), 30))
     kills = 0
-    while not submitting.done() or await relay.sql("SELECT FROM tasks WHERE kind = 'submit' LIMIT 1"):
+    while kills < 2 or not submitting.done() or await relay.sql("SELECT FROM tasks WHERE kind = 'submit' LIMIT 1"):
         await asyncio.sleep(chance.uniform(0.1, 0.8))
         victim = chance.choice(submitters)
         victim.kill()
