@@ -125,4 +125,5 @@ def _announce(installation: Installation) -> None:
         tell(f"Providers: {', '.join(settings.providers)} ({how}).")
     else:
         tell("No provider is set up. Set REPLICATE_API_TOKEN, or add one to jobrelay.toml, and start again.")
+    tell(f"The console is at {settings.local_url}/console. Its key is in {installation.env_file.parent}/api_key.")
     tell(f"jobrelay is ready on {settings.local_url}. In another shell: . {shlex.quote(str(installation.env_file))}")

@@ -224,7 +224,7 @@ async def test_the_demo_passes_and_keep_leaves_it_running_until_ctrl_c(desk):
     demo = await desk.open("demo", "--jobs", 25, "--keep").says("jobrelay jobs list")
     assert audit_verdicts(demo) == {"ok"}, demo.stdout
     desk.env_file = Path(shlex.split(re.search(r"^ +\. (.+)", demo.stderr, re.MULTILINE)[1])[0])
-    assert len(await desk.run("jobs", "list", "--json")) == 25
+    assert len(await desk.run("jobs", "list", "--json")) >= 28 and "/console/enter?token=" in demo.stderr
     await demo.interrupt()
     assert not desk.env_file.parent.exists()
 

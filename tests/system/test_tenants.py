@@ -68,6 +68,7 @@ def console_tries(alice):
         "GET /console/": 303,
         "GET /console/static/{name}": [(200, {"path": {"name": "base.css"}})],
         "GET /console/login": 200,
+        "GET /console/routes": 200,
         "POST /console/login": 403,
         "GET /console/enter": [(303, {"params": {"token": alice["token"]}})],
         "POST /console/logout": 303,
