@@ -24,6 +24,7 @@ from jobrelay.runtime.http import CallFailed, GuardedClient, Reply, Upload, retr
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.settings.providers import PluginSettings
 from jobrelay.schemas.text import JsonText
 
 # Polls come at least this many times within the time that a result lasts.
@@ -47,6 +48,7 @@ class Adapter(ABC):
         account, traits, timing = settings.providers[name], self.traits, settings.timing
         self.name = name
         self.account = account
+        self.options = account.options if isinstance(account, PluginSettings) else {}
         self.limits = settings.limits
         self.base_url = account.base_url or traits.base_url
         if not self.base_url:

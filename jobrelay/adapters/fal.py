@@ -43,7 +43,7 @@ HISTORY_URL = "https://api.fal.ai/v1/models/requests/by-endpoint"
 CLIENT_CANCELED = 499
 
 _MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
-_ACCOUNT_STOPPED = re.compile(r"locked|balance|spending|billing|top.?up", re.IGNORECASE)
+_ACCOUNT_STOPPED = re.compile(r"locked|balance|credit|spending|billing|top.?up", re.IGNORECASE)
 
 
 class _Request(Struct, gc=False):
@@ -53,6 +53,7 @@ class _Request(Struct, gc=False):
     status: str
     payload: Raw = NULL
     error: Any = None
+    error_type: Any = None
     logs: Any = None
     metrics: Raw = NULL
     result_status: int | None = None
@@ -229,7 +230,11 @@ def _ended(seen: Observation, request: _Request) -> Observation:
         return replace(seen, partial=True)
     if code == 404 and not request.error:
         return replace(seen, state="completed", output_removed=True)
-    if code == CLIENT_CANCELED or request.error == f"Invalid status code: {CLIENT_CANCELED}":
+    # The status says so too, and still does once the result has expired.
+    says_canceled = (
+        request.error_type == "client_cancelled" or request.error == f"Invalid status code: {CLIENT_CANCELED}"
+    )
+    if code == CLIENT_CANCELED or says_canceled:
         return replace(seen, state="canceled")
     detail = None if request.payload == NULL or code == 404 else payloads.parse_error(bytes(request.payload))[0]
     said = ": ".join(filter(None, (payloads.message(request.error), detail)))

@@ -61,7 +61,7 @@ class Finalizer:
                 try:
                     return await copy.run(renewed)
                 except LinkDead as still_dead:
-                    if (still_dead.is_gone or self._is_overdue(row.latch)) and task.tries >= LISTED_BUT_GONE_TRIES:
+                    if self._is_lost(still_dead, row.latch, task.tries):
                         raise
                     raise CallFailed(f"{still_dead}, although the provider still lists it") from None
         except LinkDead as dead:
@@ -81,10 +81,12 @@ class Finalizer:
         except NoSuchJob:
             return None
 
-    def _is_overdue(self, latch: Latch) -> bool:
-        """An expired signature is answered with 403, like one that is refused for now."""
-        keeps_seconds = self._adapter.traits.keeps_seconds
-        return keeps_seconds is not None and (datetime.now(UTC) - latch.at).total_seconds() > keeps_seconds
+    def _is_lost(self, dead: LinkDead, latch: Latch, tries: int) -> bool:
+        age_seconds, keeps_seconds = (datetime.now(UTC) - latch.at).total_seconds(), self._adapter.traits.keeps_seconds
+        is_too_old_to_appear = tries > 1 and age_seconds > self._settings.timing.proof_grace_seconds
+        # An expired signature is answered with 403, like one that is refused for now.
+        is_gone = dead.is_gone or (keeps_seconds is not None and age_seconds > keeps_seconds)
+        return is_gone and (tries >= LISTED_BUT_GONE_TRIES or is_too_old_to_appear)
 
     async def _latched_output(self, latch: Latch) -> JsonText | None:
         if latch.payload_key is None:

@@ -35,7 +35,7 @@ class BflSim(Simulator[Task]):
         "failed": "Error",
         "canceled": "Error",
     }
-    traits = Traits(one_file=True)
+    traits = Traits(one_file=True, reads_by_id=False)
 
     def account(self) -> dict[str, Any]:
         return super().account() | {"preset": "bfl"}

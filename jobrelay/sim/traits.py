@@ -19,6 +19,8 @@ class Traits:
     # They name a job and no more, so the receiver has to read it.
     thin_webhooks: bool = False
     can_read: bool = True
+    # A job can be read by its id alone, without anything else that its create answered.
+    reads_by_id: bool = True
     can_cancel: bool = False
     # A cancel that comes after the end deletes the job and its files.
     cancel_deletes: bool = False

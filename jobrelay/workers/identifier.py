@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from jobrelay.adapters.types import NoSuchJob, ProviderJob
+from jobrelay.adapters.types import ProviderJob, Rejected
 from jobrelay.ledger.events import set_identified, unidentified
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.runtime.http import CallFailed
@@ -21,7 +21,7 @@ RECHECK_SECONDS = 1
 async def identify_parked(ledger: Ledger, account: Account, stop: asyncio.Event) -> None:
     async def identify(provider_job_id: str) -> None:
         named = None
-        with suppress(NoSuchJob):
+        with suppress(Rejected):  # Unknown, or closed to our key: not ours, and asking again would not help.
             record = await account.read(ProviderJob(provider_job_id, UNKNOWN_MODEL))
             if named := read_reference(record.reference or ""):
                 with suppress(Refusal):  # The job is another installation's.

@@ -1,0 +1,121 @@
+"""Runs every check of one subject at once, each with a simulator and an account of its own."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from typing import Literal, Self
+
+import msgspec
+
+from jobrelay.client import AsyncClient
+from jobrelay.conformance import job_checks, webhook_checks
+from jobrelay.conformance.subjects import Subject
+from jobrelay.conformance.trial import CheckFailed, DoesNotApply, Trial, expect
+from jobrelay.kafka.reader import read_topics
+from jobrelay.kafka.topics import COMPLETIONS, topic
+from jobrelay.schemas.events import Completion
+from jobrelay.schemas.settings import KafkaSettings, Settings
+from jobrelay.sim.faults import Faults
+
+WAIT_SECONDS = 30
+CHECKS: dict[str, Callable[[Trial], Awaitable[None]]] = {
+    check.__name__: check
+    for check in (
+        job_checks.plain_job,
+        job_checks.failed_job,
+        webhook_checks.signatures,
+        webhook_checks.unsigned_webhooks,
+        webhook_checks.duplicates,
+        webhook_checks.reordering,
+        webhook_checks.lost_webhooks,
+        job_checks.lost_create,
+        job_checks.lost_create_in_silence,
+        job_checks.throttled_create,
+        job_checks.failing_reads,
+        job_checks.refused_request,
+        job_checks.refused_account,
+        job_checks.cancel,
+        job_checks.cancel_races,
+        job_checks.expired_files,
+        job_checks.unknown_statuses_and_fields,
+    )
+}
+# Waits are cut from minutes to moments, except for the polls beside webhooks, which would cover for a broken one.
+TIMING = {"poll_first_seconds": 0.1, "poll_first_with_webhooks_seconds": 600, "proof_grace_seconds": 1}
+RATES = {"creates_per_second": 1000, "reads_per_second": 1000}
+
+
+class Result(msgspec.Struct, frozen=True):
+    check: str
+    outcome: Literal["passed", "failed", "not_applicable"]
+    detail: str = ""
+
+
+class Suite:
+    """Its simulators serve for the length of an `async with` block."""
+
+    def __init__(self, subject: Subject, wait_seconds: float = WAIT_SECONDS) -> None:
+        # Enough slots that only a check's own fault refuses a create.
+        self._sims = {name: subject(Faults(slots=10)) for name in CHECKS}
+        self._wait_seconds = wait_seconds
+        self._cleanup = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        for sim in self._sims.values():
+            await self._cleanup.enter_async_context(sim)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._cleanup.aclose()
+
+    def settings_file(self) -> str:
+        """What the installation needs, beside its servers and a `public_url`."""
+        accounts = {name: RATES | sim.account() for name, sim in self._sims.items()}
+        return f"timing = {_toml(TIMING)}\nproviders = {_toml(accounts)}\n"
+
+    async def run(self, settings: Settings, client: AsyncClient) -> list[Result]:
+        """`client` has an operator's key."""
+        trials = [Trial(sim, name, client, settings.api_url, self._wait_seconds) for name, sim in self._sims.items()]
+        results = await asyncio.gather(
+            *(_result(it, CHECKS[it](trial)) for it, trial in zip(CHECKS, trials, strict=True))
+        )
+        jobs = await asyncio.gather(*(client.get(job_id) for trial in trials for job_id in trial.job_ids))
+        ends = Counter((job.job_id, job.state) for job in jobs if job.finished_at)
+        return [*results, await _result("announced_once", self._announced_once(settings.kafka, ends))]
+
+    async def _announced_once(self, kafka: KafkaSettings, ends: Mapping[tuple[str, str], int]) -> None:
+        def announced() -> Counter[tuple[str, str]]:
+            records = read_topics(kafka, [topic(kafka, COMPLETIONS)])
+            jobs = (msgspec.json.decode(record.value() or b"", type=Completion).data for record in records)
+            return Counter((job.job_id, job.state) for job in jobs)
+
+        if not ends:
+            raise CheckFailed("No job ended")
+        give_up_at = time.monotonic() + self._wait_seconds
+        while ends.keys() - (events := await asyncio.to_thread(announced)) and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.1)
+        expect("Ends without exactly one completion event", {it: events[it] for it in ends if events[it] != 1}, {})
+
+
+async def _result(name: str, check: Awaitable[None]) -> Result:
+    try:
+        await check
+    except DoesNotApply as reason:
+        return Result(name, "not_applicable", str(reason))
+    except CheckFailed as failure:
+        return Result(name, "failed", str(failure))
+    except Exception as error:  # A simulator under development may raise anything.
+        return Result(name, "failed", f"{type(error).__name__}: {error}")
+    return Result(name, "passed")
+
+
+def _toml(value: object) -> str:
+    """JSON's scalars are TOML too."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_toml(name)} = {_toml(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)

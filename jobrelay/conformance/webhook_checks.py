@@ -1,0 +1,74 @@
+"""Checks of webhooks that are forged, repeated, out of order or lost."""
+
+from typing import get_args
+
+from jobrelay.conformance.trial import Trial, expect, require
+from jobrelay.schemas.views import Job
+from jobrelay.sim.courier import Forgery
+
+NO_WEBHOOKS = "the provider sends no webhooks"
+DEADLINE_SECONDS = 2
+
+
+async def signatures(trial: Trial) -> None:
+    require(trial.traits.signs_webhooks, "the provider signs no webhooks")
+    job, provider_job_id = await trial.held()
+    for forgery in get_args(Forgery):
+        answer = await trial.sim.send_webhook(provider_job_id, "failed", forgery=forgery)
+        expect(f"The answer to a forged webhook ({forgery})", answer, 401)
+    await trial.sim.finish(provider_job_id)
+    await trial.completes(job)
+
+
+async def unsigned_webhooks(trial: Trial) -> None:
+    """Only the job's secret URL takes one, and where the provider can be asked, its word beats the body."""
+    require(trial.traits.has_webhooks, NO_WEBHOOKS)
+    require(not trial.traits.signs_webhooks, "the provider signs its webhooks")
+    job, provider_job_id = await trial.held()
+    for url in (trial.bare_url, f"{trial.bare_url}/{job.job_id}.1.guessed"):
+        expect(f"The answer at {url}", await trial.sim.send_webhook(provider_job_id, "failed", url), 401)
+    if trial.traits.can_read:
+        at_provider = trial.sim.jobs[provider_job_id]
+        reads = at_provider.reads
+        await trial.sim.send_webhook(provider_job_id, "failed")
+        await trial.until(job, "a status read", lambda it: at_provider.reads > reads or it.finished_at)
+    await trial.sim.finish(provider_job_id)
+    await trial.completes(job)
+
+
+async def duplicates(trial: Trial) -> None:
+    require(trial.traits.has_webhooks, NO_WEBHOOKS)
+    trial.faults.duplicate_webhook, trial.faults.repeat_terminal_webhook = 1, True
+    job = await trial.completes(await trial.submit())
+    await _changes_nothing(trial, job, "succeeded")
+    expect("Downloads", len(trial.call_times("download")), 0 if trial.traits.inline_files else 1)
+    expect("Answers to the webhooks", {answer for _, _, answer in trial.sim.deliveries}, {200})
+
+
+async def reordering(trial: Trial) -> None:
+    """The end comes before the create's reply, and any progress after the end."""
+    require(trial.traits.has_webhooks, NO_WEBHOOKS)
+    job = await trial.completes(await trial.submit({"webhook_before_reply": True}))
+    if trial.traits.progress_webhooks:
+        await _changes_nothing(trial, job, "processing")
+
+
+async def _changes_nothing(trial: Trial, job: Job, status: str) -> None:
+    async def is_dropped() -> bool:
+        return (await trial.timeline(job)).duplicates_dropped > before
+
+    before = (await trial.timeline(job)).duplicates_dropped
+    expect("The answer to a late webhook", await trial.sim.send_webhook(job.provider_job_id or "", status), 200)
+    await trial.eventually(job, "a late webhook to be dropped", is_dropped)
+    expect("The job after a late webhook", await trial.client.get(job.job_id), job)
+
+
+async def lost_webhooks(trial: Trial) -> None:
+    """A poll ends the job, or the deadline where the provider has no status call."""
+    require(trial.traits.has_webhooks, NO_WEBHOOKS)
+    trial.faults.missing_webhook = 1
+    if trial.traits.can_read:
+        await trial.completes(await trial.submit(), polling=True)
+    else:
+        await trial.fails(await trial.submit(deadline_seconds=DEADLINE_SECONDS), "deadline_exceeded")
+    expect("Webhooks delivered", trial.sim.deliveries, [])

@@ -1,0 +1,115 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobrelay.adapters import CallFailed, fal
+from jobrelay.conformance.subjects import BUILT_IN, find_subject
+from jobrelay.conformance.suite import CHECKS, Suite
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.sim.fal import FalSim
+from tests.support.nodes import clean_environment
+
+EXAMPLE = Path(__file__).parents[2] / "examples/acme_plugin"
+COMMAND = [sys.executable, "-c", "import typer, jobrelay.cli.conformance as it; typer.run(it.conformance)"]
+WITH_WEBHOOKS = {"duplicates", "reordering", "lost_webhooks", "lost_create"}
+NOT_APPLICABLE = {
+    "replicate": {"unsigned_webhooks"},
+    "replicate-training": {"unsigned_webhooks"},
+    "fal": {"unsigned_webhooks"},
+    "openai": {"unsigned_webhooks"},
+    "openai-batch": {"unsigned_webhooks"},
+    "runpod": {"signatures"},
+    "cog": {"signatures", "failing_reads", "expired_files"},
+    "runway": {"signatures", "unsigned_webhooks", *WITH_WEBHOOKS},
+    "bfl": {"signatures", "unsigned_webhooks", "cancel", *WITH_WEBHOOKS},
+}
+
+
+async def results_of(relay, subject):
+    async with Suite(subject) as suite:
+        relay.use_file(suite.settings_file())
+        relay.configure({"timing.lease_seconds": 10})
+        await relay.start()
+        results = await suite.run(relay.settings, relay.client)
+        await relay.stop_all()
+    return results
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+async def test_every_built_in_kind_and_preset_conforms_and_its_log_replays_alike(idle_relay, name):
+    relay = idle_relay
+    results = await results_of(relay, BUILT_IN[name])
+    assert not "\n".join(f"{it.check}: {it.detail}" for it in results if it.outcome == "failed")
+    assert {it.check for it in results if it.outcome == "not_applicable" and it.detail} == NOT_APPLICABLE[name]
+    assert (await relay.command("replay", "--json")).stdout == ""
+
+
+async def test_a_careless_adapter_fails_where_it_is_careless(idle_relay, monkeypatch):
+    relay, create = idle_relay, fal.FalAdapter.create
+
+    async def trusting(self, headers, body, has_token=False):
+        pass
+
+    async def retrying(self, order):
+        try:
+            return await create(self, order)
+        except CallFailed:
+            return await create(self, order)
+
+    monkeypatch.setattr(fal.FalAdapter, "verify", trusting)
+    monkeypatch.setattr(fal.FalAdapter, "create", retrying)
+    monkeypatch.setitem(fal.STATES, "daydreaming", "failed")
+    results = await results_of(relay, FalSim)
+    assert {it.check for it in results if it.outcome == "failed"} == {
+        "signatures",
+        "lost_create",
+        "lost_create_in_silence",
+        "throttled_create",
+        "refused_request",
+        "unknown_statuses_and_fields",
+    }
+
+
+@pytest.fixture
+def with_plugin(tmp_path):
+    """Runs the command where the example plugin is installed, as pip installs it."""
+    source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, source]
+    subprocess.run(pip, check=True, capture_output=True)
+    variables = clean_environment() | {"PYTHONPATH": os.pathsep.join([str(site), str(EXAMPLE.parents[1])])}
+
+    def run(*arguments):
+        return subprocess.run([*COMMAND, *arguments], env=variables, cwd=tmp_path, capture_output=True, text=True)
+
+    return run, site
+
+
+def test_the_example_plugin_is_found_through_its_entry_point_and_conforms(with_plugin):
+    run, _ = with_plugin
+    done = run("jobrelay_acme.simulator:AcmeSim", "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    outcomes = {result["check"]: result["outcome"] for result in map(json.loads, done.stdout.splitlines())}
+    assert outcomes == dict.fromkeys([*CHECKS, "announced_once"], "passed") | {"signatures": "not_applicable"}
+
+
+@pytest.mark.long
+def test_the_command_exits_with_1_for_a_plugin_that_believes_unsigned_webhooks(with_plugin):
+    run, site = with_plugin
+    adapter = site / "jobrelay_acme/adapter.py"
+    adapter.write_text(adapter.read_text().replace("webhooks_are_hints=True", "webhooks_are_hints=False"))
+    done = run("jobrelay_acme.simulator:AcmeSim")
+    assert done.returncode == 1 and re.search(r"unsigned_webhooks +failed", done.stdout) and "1 failed" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"), [("sora", "nor one of: bfl"), ("absent:Sim", "does not load"), ("json:loads", "subclass")]
+)
+def test_a_wrong_subject_is_named(name, complaint):
+    with pytest.raises(JobrelayError, match=complaint):
+        find_subject(name)
