@@ -83,10 +83,10 @@ class Suite:
             *(_result(it, CHECKS[it](trial)) for it, trial in zip(CHECKS, trials, strict=True))
         )
         jobs = await asyncio.gather(*(client.get(job_id) for trial in trials for job_id in trial.job_ids))
-        ends = Counter((job.job_id, job.state) for job in jobs if job.finished_at)
+        ends = {(job.job_id, str(job.state)) for job in jobs if job.finished_at}
         return [*results, await _result("announced_once", self._announced_once(settings.kafka, ends))]
 
-    async def _announced_once(self, kafka: KafkaSettings, ends: Mapping[tuple[str, str], int]) -> None:
+    async def _announced_once(self, kafka: KafkaSettings, ends: set[tuple[str, str]]) -> None:
         def announced() -> Counter[tuple[str, str]]:
             records = read_topics(kafka, [topic(kafka, COMPLETIONS)])
             jobs = (msgspec.json.decode(record.value() or b"", type=Completion).data for record in records)
@@ -95,7 +95,7 @@ class Suite:
         if not ends:
             raise CheckFailed("No job ended")
         give_up_at = time.monotonic() + self._wait_seconds
-        while ends.keys() - (events := await asyncio.to_thread(announced)) and time.monotonic() < give_up_at:
+        while ends.difference(events := await asyncio.to_thread(announced)) and time.monotonic() < give_up_at:
             await asyncio.sleep(0.1)
         expect("Ends without exactly one completion event", {it: events[it] for it in ends if events[it] != 1}, {})
 
