@@ -29,7 +29,7 @@ async def count_dead_letters(database: Database) -> int:
 async def job_pages(database: Database, since: datetime | None) -> AsyncIterator[list[JobRecord]]:
     """Newest first, so that jobs made meanwhile cannot keep it going."""
     before = None
-    while job_ids := await list_job_ids(database, JobFilter(), before, PAGE):
+    while job_ids := await list_job_ids(database, JobFilter(shadows=None), before, PAGE):
         jobs = (await load_jobs(database, job_ids)).values()
         if not (page := [job for job in jobs if since is None or job.row.created_at >= since]):
             return

@@ -19,7 +19,7 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     source_id: str | None = None
     request_key: str | None = None
     route: str | None = None
-    shadows: bool = False  # Only shadows, which are otherwise left out.
+    shadows: bool | None = False  # Only shadows, or none of them. None takes both.
 
 
 async def load_jobs(database: Database, job_ids: list[str]) -> dict[str, JobRecord]:

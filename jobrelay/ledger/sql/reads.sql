@@ -10,7 +10,7 @@ WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
        SELECT job_id FROM operations WHERE kind = 'create' AND NOT borrowed AND resource_id = %(provider_job_id)s)))
   AND (%(route)s::text IS NULL OR route = %(route)s)
   AND (%(shadows)s AND shadow_of IS NOT NULL OR NOT %(shadows)s AND shadow_of IS NULL
-       OR %(provider_job_id)s::text IS NOT NULL)
+       OR %(shadows)s::boolean IS NULL OR %(provider_job_id)s::text IS NOT NULL)
   AND (%(before)s::text IS NULL OR job_id < %(before)s)
 ORDER BY job_id DESC LIMIT %(limit)s
 
