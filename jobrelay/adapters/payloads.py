@@ -98,6 +98,8 @@ def parse_error(payload: bytes) -> tuple[str, float | None]:
     if isinstance(problem.get("error"), dict):
         problem = problem["error"]
     said = next(filter(None, map(problem.get, ("detail", "message", "error", "title"))), None)
+    if not payload.lstrip().startswith((b"{", b"<")):  # Plain text, and not a gateway's page.
+        said = payload.decode(errors="replace")
     detail = message(said) or "no detail given"
     if code := label(problem.get("code")):
         detail += f" ({code})"

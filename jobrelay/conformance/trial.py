@@ -45,13 +45,13 @@ class Trial:
         self.client = client
         self.bare_url = f"{url}/webhooks/{account}"
         self.job_ids: list[str] = []
-        self._account = account
+        self.account = account
         self._wait_seconds = wait_seconds
         sim.webhook_url = self.bare_url
 
     async def submit(self, script: Script | None = None, deadline_seconds: float | None = None) -> Job:
         job = await self.client.submit(
-            self._account,
+            self.account,
             self.sim.model,
             self.sim.job_input(script),
             key=uuid4().hex,
@@ -112,6 +112,15 @@ class Trial:
         ranks = [RANK[event.state] for event in (await self.timeline(job)).events if event.state]
         expect("The order of its states", ranks, sorted(set(ranks)))
         return job
+
+    async def drops_late_webhook(self, job: Job, status: str) -> None:
+        async def is_dropped() -> bool:
+            return (await self.timeline(job)).duplicates_dropped > before
+
+        before = (await self.timeline(job)).duplicates_dropped
+        expect("The answer to a late webhook", await self.sim.send_webhook(job.provider_job_id or "", status), 200)
+        await self.eventually(job, "a late webhook to be dropped", is_dropped)
+        expect("The job after a late webhook", await self.client.get(job.job_id), job)
 
     async def timeline(self, job: Job) -> Timeline:
         return await self.client.send(calls.timeline(job.job_id))

@@ -3,7 +3,6 @@
 from typing import get_args
 
 from jobrelay.conformance.trial import Trial, expect, require
-from jobrelay.schemas.views import Job
 from jobrelay.sim.courier import Forgery
 
 NO_WEBHOOKS = "the provider sends no webhooks"
@@ -40,7 +39,7 @@ async def duplicates(trial: Trial) -> None:
     require(trial.traits.has_webhooks, NO_WEBHOOKS)
     trial.faults.duplicate_webhook, trial.faults.repeat_terminal_webhook = 1, True
     job = await trial.completes(await trial.submit())
-    await _changes_nothing(trial, job, "succeeded")
+    await trial.drops_late_webhook(job, "succeeded")
     expect("Downloads", len(trial.call_times("download")), 0 if trial.traits.inline_files else 1)
     expect("Answers to the webhooks", {answer for _, _, answer in trial.sim.deliveries}, {200})
 
@@ -50,17 +49,7 @@ async def reordering(trial: Trial) -> None:
     require(trial.traits.has_webhooks, NO_WEBHOOKS)
     job = await trial.completes(await trial.submit({"webhook_before_reply": True}))
     if trial.traits.progress_webhooks:
-        await _changes_nothing(trial, job, "processing")
-
-
-async def _changes_nothing(trial: Trial, job: Job, status: str) -> None:
-    async def is_dropped() -> bool:
-        return (await trial.timeline(job)).duplicates_dropped > before
-
-    before = (await trial.timeline(job)).duplicates_dropped
-    expect("The answer to a late webhook", await trial.sim.send_webhook(job.provider_job_id or "", status), 200)
-    await trial.eventually(job, "a late webhook to be dropped", is_dropped)
-    expect("The job after a late webhook", await trial.client.get(job.job_id), job)
+        await trial.drops_late_webhook(job, "processing")
 
 
 async def lost_webhooks(trial: Trial) -> None:

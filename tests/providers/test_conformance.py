@@ -31,6 +31,10 @@ NOT_APPLICABLE = {
 }
 
 
+def failures_in(results):
+    return {it.check: it.detail for it in results if it.outcome == "failed"}
+
+
 async def results_of(relay, subject):
     async with Suite(subject) as suite:
         relay.use_file(suite.settings_file())
@@ -45,9 +49,42 @@ async def results_of(relay, subject):
 async def test_every_built_in_kind_and_preset_conforms_and_its_log_replays_alike(idle_relay, name):
     relay = idle_relay
     results = await results_of(relay, BUILT_IN[name])
-    assert not "\n".join(f"{it.check}: {it.detail}" for it in results if it.outcome == "failed")
+    assert failures_in(results) == {}
     assert {it.check for it in results if it.outcome == "not_applicable" and it.detail} == NOT_APPLICABLE[name]
     assert (await relay.command("replay", "--json")).stdout == ""
+
+
+# The other answer, wherever a provider's documents leave one open.
+OTHERWISE = {
+    "cancel_finished_status": 409,
+    "silent_ends": ["canceled"],
+    "retry_keeps_timestamp": True,
+    "other_error_bodies": True,
+    "echo_webhook": False,
+    "padded_keys": True,
+    "null_payload": True,
+    "null_urls": True,
+    "status_has_error": False,
+    "queued_cancel_is_requested": True,
+    "cancel_always_says_canceled": True,
+    "list_oldest_first": True,
+    "error_as_503": False,
+    "read_delay_seconds": 0.2,
+    "expired_is_gone": True,
+    "canceled_is_gone": True,
+    "canceled_with_one_l": True,
+    "range_requests": False,
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"cog"}))
+async def test_they_conform_whichever_way_an_unverified_point_falls(idle_relay, name):
+    def subject(faults):
+        faults.update(OTHERWISE)
+        return BUILT_IN[name](faults)
+
+    assert failures_in(await results_of(idle_relay, subject)) == {}
 
 
 async def test_a_careless_adapter_fails_where_it_is_careless(idle_relay, monkeypatch):
@@ -66,7 +103,7 @@ async def test_a_careless_adapter_fails_where_it_is_careless(idle_relay, monkeyp
     monkeypatch.setattr(fal.FalAdapter, "create", retrying)
     monkeypatch.setitem(fal.STATES, "daydreaming", "failed")
     results = await results_of(relay, FalSim)
-    assert {it.check for it in results if it.outcome == "failed"} == {
+    assert set(failures_in(results)) == {
         "signatures",
         "lost_create",
         "lost_create_in_silence",

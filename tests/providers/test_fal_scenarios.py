@@ -5,9 +5,10 @@ from itertools import pairwise
 import orjson
 import pytest
 
+from jobrelay.client import calls
 from jobrelay.sim.fal import FalSim
 from jobrelay.sim.signing import WEBHOOK_SECRET, Signer
-from tests.support.accounts import UNHURRIED, add_trial, bystander, logged, run_side_by_side, with_account
+from tests.support.accounts import UNHURRIED, add_trial, adopted, bystander, logged, run_side_by_side, with_account
 from tests.support.relay import without
 from tests.support.waiting import each_at_once, eventually
 
@@ -41,9 +42,7 @@ async def s6_a_locked_account_ends_its_jobs_and_keeps_new_ones(relay, fal):
 
 async def s7_the_webhook_is_in_the_query_and_the_input_is_unchanged(relay, fal):
     job_input = {"prompt": "a fox & a hen?", "seed": 18446744073709551615}
-    job = await relay.client.submit(
-        s7_the_webhook_is_in_the_query_and_the_input_is_unchanged.__name__, "a/b", job_input, key="s7"
-    )
+    job = await relay.client.submit(fal.account, "a/b", job_input, key="s7")
     fal.job_ids.append(job.job_id)
     at_fal = fal.sim.jobs[(await fal.completes(job)).provider_job_id]
     assert at_fal.input == job_input and at_fal.webhook.startswith(f"{fal.bare_url}/{job.job_id}.1.")
@@ -63,7 +62,7 @@ async def s15_only_ed25519_passes(relay, fal):
     in_fals_header = fal.sim.webhook_headers(body) | {"X-Fal-Webhook-Signature": by_hmac["webhook-signature"]}
     for headers in ({}, by_hmac, in_fals_header, fal.sim.webhook_headers(body + b" ")):
         assert (await relay.post_webhook(body, fal.sim.jobs[provider_job_id].webhook, headers)).status_code == 401
-    assert await logged(relay, s15_only_ed25519_passes) == []
+    assert await logged(relay, fal) == []
     await fal.sim.finish()
     await fal.completes(job)
 
@@ -108,6 +107,25 @@ async def s35_no_key_follows_a_status_url(relay, fal):
     assert seen == []
 
 
+async def a_running_job_shows_its_logs(relay, fal):
+    job, provider_job_id = await fal.held({"tokens": ["a"]})
+    await fal.sim.step(provider_job_id)
+
+    async def shows_logs():
+        return "Token 1" in ((await relay.client.send(calls.live(job.job_id))).logs or "")
+
+    await eventually(shows_logs)
+    await fal.sim.finish()
+    await fal.completes(job)
+
+
+@with_account(user_id=FalSim.user_id, adopt_into="default")
+async def another_applications_request_is_adopted(relay, fal):
+    url, key = f"{fal.sim.base_url}/{fal.sim.model}", {"Authorization": f"Key {fal.sim.api_key}"}
+    await relay.http.post(url, params={"fal_webhook": fal.bare_url}, json=fal.sim.job_input(), headers=key)
+    await fal.completes(await adopted(relay, fal))
+
+
 async def test_what_went_wrong_with_fal_elsewhere(idle_relay):
     await run_side_by_side(
         idle_relay,
@@ -121,6 +139,8 @@ async def test_what_went_wrong_with_fal_elsewhere(idle_relay):
         s22_the_result_call_decides,
         s25_a_nested_model_is_read_where_it_lives,
         s35_no_key_follows_a_status_url,
+        a_running_job_shows_its_logs,
+        another_applications_request_is_adopted,
     )
 
 

@@ -5,7 +5,7 @@ from aiohttp import web
 
 from jobrelay.sim.faults import HANG_UP
 from jobrelay.sim.openai import OpenAIBatchSim, OpenAISim
-from tests.support.accounts import bystander, logged, run_side_by_side
+from tests.support.accounts import adopted, bystander, logged, run_side_by_side, with_account
 from tests.support.waiting import eventually
 
 
@@ -22,6 +22,11 @@ def as_batches(trial):
     trial.sim.model, trial.sim.job_input = OpenAIBatchSim.model, trial.sim.batch_input
 
 
+async def foreign_response(relay, sim):
+    body = {"model": sim.model, "background": True, **sim.job_input({"immediate": True})}
+    return (await relay.http_with(sim.api_key).post(f"{sim.base_url}/responses", json=body)).json()["id"]
+
+
 async def rows_of(relay, url):
     return [orjson.loads(line) for line in (await relay.http.get(url)).content.splitlines()]
 
@@ -32,16 +37,9 @@ async def s17_an_old_webhook_is_refused_and_a_repeat_is_idle(relay, openai):
     body = orjson.dumps(openai.sim.webhook_body(openai.sim.jobs[job.provider_job_id], "succeeded"))
     old = openai.sim.webhook_headers(body, time.time() - 600, "wh_1")
     assert (await relay.post_webhook(body, openai.bare_url, old)).status_code == 401
-    calls, dropped = len(openai.sim.calls), (await relay.timeline(job)).duplicates_dropped
-    fresh = openai.sim.webhook_headers(body, id="wh_1")
-    assert (await relay.post_webhook(body, openai.bare_url, fresh)).status_code == 200
-
-    async def is_dropped():
-        return (await relay.timeline(job)).duplicates_dropped > dropped
-
-    await eventually(is_dropped)
-    assert len(openai.sim.calls) == calls
-    assert len(await logged(relay, s17_an_old_webhook_is_refused_and_a_repeat_is_idle)) == 2
+    await openai.drops_late_webhook(job, "succeeded")
+    assert len(openai.call_times("download")) == 1
+    assert len(await logged(relay, openai)) == 2
 
 
 async def a_lost_response_is_found_after_its_review_opened(relay, openai):
@@ -50,12 +48,11 @@ async def a_lost_response_is_found_after_its_review_opened(relay, openai):
     review = await openai.open_review(job)
     assert (review.reason, review.recommended) == ("no_proof", None)
     # Another application of the project ends a response first.
-    foreign = {"model": openai.sim.model, "background": True, **openai.sim.job_input({"immediate": True})}
-    other = (await relay.http_with(openai.sim.api_key).post(f"{openai.sim.base_url}/responses", json=foreign)).json()
-    await eventually(lambda: openai.sim.jobs[other["id"]].reads)
+    other = await foreign_response(relay, openai.sim)
+    await eventually(lambda: openai.sim.jobs[other].reads)
     await openai.sim.finish()
     job = await openai.ended(job)
-    assert job.state == "completed" and job.provider_job_id != other["id"] and len(openai.sim.bills) == 2
+    assert job.state == "completed" and job.provider_job_id != other and len(openai.sim.bills) == 2
     assert await openai.open_review(job) is None
 
 
@@ -110,6 +107,12 @@ async def a_cited_url_is_not_downloaded(relay, openai):
     assert (job.output, job.output_assets, seen) == (output, [], [])
 
 
+@with_account(adopt_into="default")
+async def another_applications_response_is_adopted(relay, openai):
+    await foreign_response(relay, openai.sim)
+    assert (await openai.completes(await adopted(relay, openai))).output_assets
+
+
 async def test_batches_and_responses(idle_relay):
     await run_side_by_side(
         idle_relay,
@@ -121,4 +124,5 @@ async def test_batches_and_responses(idle_relay):
         an_expired_or_canceled_batch_keeps_its_finished_rows,
         a_batch_runs_from_an_uploaded_file,
         a_cited_url_is_not_downloaded,
+        another_applications_response_is_adopted,
     )

@@ -11,13 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobrelay.adapters import Refusal, Unreadable
+from jobrelay.adapters.described.replies import Asked, enveloped
+from jobrelay.adapters.payloads import parse_error
 from jobrelay.adapters.registry import open_adapters
+from jobrelay.runtime.config import read_tables
 from jobrelay.sim.server import listening
 from tests.support.values import JSON_VALUES, settings_with
 
 OPENAI_SECRET = "whsec_ZXhhbXBsZS1zZWNyZXQ="
 SIGNED_AT = 1_800_000_000
 URI = "data:text/plain;base64,aGk="
+PRESETS = ("bfl", "runway")
 LINK = "https://files.test/out.png"
 
 
@@ -27,6 +31,13 @@ def adapter_of(kind, **fields):
 
 
 ADAPTERS = {kind: adapter_of(kind) for kind in ("replicate", "fal", "runpod", "openai", "cog")}
+for preset in PRESETS:
+    ADAPTERS[preset] = adapter_of(**read_tables(None, {"JOBRELAY_PROVIDERS__IT__PRESET": preset})["providers"]["it"])
+
+
+def as_logged(kind, body):
+    """A preset's adapter wraps each reply with the call that it answered."""
+    return enveloped(Asked("model", "t1", "status"), msgspec.Raw(body)) if kind in PRESETS else body
 
 
 def cog(status, **fields):
@@ -78,6 +89,10 @@ CASES = [
     (runpod("FAILED", error=json.dumps({"error_message": "No GPU", "hostname": "w1"})), "failed", 0, "No GPU"),
     (runpod("TIMED_OUT"), "failed", 0, None),
     (runpod("CANCELLED"), "canceled", 0, None),
+    (("bfl", {"id": "t1", "status": "Ready", "result": {"sample": LINK, "prompt": LINK}}), "completed", 1, None),
+    (("bfl", {"id": "t1", "status": "Content Moderated", "details": {"Reasons": ["Gore"]}}), "failed", 0, "Gore"),
+    (("runway", {"id": "t1", "status": "THROTTLED"}), "queued", 0, None),
+    (("runway", {"id": "t1", "status": "SUCCEEDED", "output": [LINK, LINK]}), "completed", 2, None),
     (batch("validating"), "queued", 0, None),
     (batch("cancelling"), "running", 0, None),
     (batch("completed", output_file_id="file-1", error_file_id=None), "completed", 1, None),
@@ -92,15 +107,22 @@ CASES = [
 @pytest.mark.parametrize(("case", "state", "files", "error"), CASES)
 def test_documented_bodies(case, state, files, error):
     adapter = ADAPTERS[case[0]]
-    seen = adapter.parse(json.dumps(case[1]).encode()).observation
+    seen = adapter.parse(as_logged(case[0], json.dumps(case[1]).encode())).observation
     assert (seen.state, len(adapter.files("model", json.loads(seen.output or "null")))) == (state, files)
     assert error in seen.error if error else seen.error is None
+
+
+def test_an_error_in_plain_text_keeps_its_words_and_a_web_page_does_not():
+    assert parse_error(b"width must be even\n")[0] == "width must be even"
+    assert parse_error(b"<html>Bad Gateway</html>")[0] == parse_error(b"")[0] == "no detail given"
 
 
 FIELDS = {
     "replicate": "model input output logs metrics urls error data_removed webhook created_at",
     "cog": "model input output logs metrics error",
     "fal": "payload error error_type logs metrics result_status status_url",
+    "bfl": "result details progress",
+    "runway": "output failure failureCode progress",
     "runpod": "input output error webhook",
     "openai": "object type data model created_at metadata output usage error errors incomplete_details "
     "output_file_id request_counts instructions",
@@ -116,7 +138,7 @@ def bodies(draw, kind):
     known = [body for (of, body), *_ in CASES if of == kind.replace("replicate", "cog")]
     fields = {name: json.dumps(value) for name, value in draw(st.sampled_from(known)).items()}
     fields |= draw(st.dictionaries(st.sampled_from([*FIELDS[kind].split(), "id", "status"]), VALUE_TEXTS, max_size=3))
-    body = ("{" + ",".join(f'"{name}":{text}' for name, text in fields.items()) + "}").encode()
+    body = as_logged(kind, ("{" + ",".join(f'"{name}":{text}' for name, text in fields.items()) + "}").encode())
     start = draw(st.integers(0, len(body)))
     return draw(st.sampled_from([body, body, body, body[:start] + draw(st.binary(max_size=2)) + body[start + 1 :]]))
 

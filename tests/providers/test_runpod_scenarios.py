@@ -1,3 +1,5 @@
+from jobrelay.client import calls
+from jobrelay.schemas.views import LiveOutput
 from jobrelay.sim.openai import OpenAIBatchSim
 from jobrelay.sim.runpod import RunpodSim
 from tests.support.accounts import add_trial, run_side_by_side
@@ -5,15 +7,15 @@ from tests.support.waiting import eventually
 
 
 async def s27_a_late_progress_update_changes_nothing(relay, runpod):
-    job = await runpod.completes(await runpod.submit({"progress": "Step 9 of 10"}))
-    dropped = (await relay.timeline(job)).duplicates_dropped
-    assert await runpod.sim.send_webhook(job.provider_job_id, "processing") == 200
+    job, _ = await runpod.held({"progress": "Step 9 of 10"})
 
-    async def is_dropped():
-        return (await relay.timeline(job)).duplicates_dropped > dropped
+    async def shows_as_a_log():
+        return await relay.client.send(calls.live(job.job_id)) == LiveOutput(logs="Step 9 of 10\n")
 
-    await eventually(is_dropped)
-    assert await relay.client.get(job.job_id) == job
+    await eventually(shows_as_a_log)
+    await runpod.sim.finish()
+    job = await runpod.completes(job)
+    await runpod.drops_late_webhook(job, "processing")
 
 
 async def s32_an_empty_success_is_read_and_a_big_image_is_stored(relay, runpod):

@@ -5,8 +5,10 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from jobrelay.client import calls
 from jobrelay.conformance.trial import Trial
 from jobrelay.sim.server import listening
+from tests.support.waiting import eventually
 
 # Polls beside webhooks come only when a test asks for them.
 UNHURRIED = {"timing.poll_first_with_webhooks_seconds": 600, "timing.lease_seconds": 10}
@@ -37,9 +39,18 @@ def with_account(**fields):
     return mark
 
 
-async def logged(relay, case, source="webhook"):
+async def logged(relay, trial):
     events = await relay.events("provider-events")
-    return [event for event in events if (event["provider"], event["source"]) == (case.__name__, source)]
+    return [event for event in events if (event["provider"], event["source"]) == (trial.account, "webhook")]
+
+
+async def adopted(relay, trial):
+    async def first():
+        return next(iter((await relay.client.send(calls.jobs(provider=trial.account))).items), None)
+
+    job = await eventually(first)
+    trial.job_ids.append(job.job_id)
+    return job
 
 
 @asynccontextmanager
