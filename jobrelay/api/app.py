@@ -11,10 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jobrelay.api import assets, jobs, openapi, operations
+from jobrelay.api.replicate import catalog, creating, files, predictions, streams
+from jobrelay.api.replicate.protocol import in_replicates_terms
 from jobrelay.ledger.database import BadData
 from jobrelay.runtime import asgi
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.service.services import Services
+from jobrelay.workers.predictions import ROOT
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def create_app(services: Services) -> ASGIApp:
     )
     app.state.services = services
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
-    for routes in (jobs, assets, operations):
+    for routes in (jobs, assets, operations, creating, predictions, streams, files, catalog):
         app.include_router(routes.router)
     for kind in (Refusal, Unavailable, BadData, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_problem)
@@ -54,8 +57,12 @@ def create_app(services: Services) -> ASGIApp:
 
 
 async def _as_problem(request: Request, error: Exception) -> Response:
-    status, body, headers = asgi.problem(_sorted(request, error))
-    response = Response(body, status, getattr(error, "headers", None), asgi.PROBLEM_TYPE.decode())
+    problem, extra_headers = _sorted(request, error), getattr(error, "headers", None) or {}
+    if request.scope["path"].startswith(ROOT):
+        problem, for_sdks = in_replicates_terms(request, problem)
+        extra_headers = {**extra_headers, **for_sdks}
+    status, body, headers = asgi.problem(problem)
+    response = Response(body, status, extra_headers, asgi.PROBLEM_TYPE.decode())
     response.raw_headers += headers
     return response
 
@@ -73,6 +80,7 @@ def _sorted(request: Request, error: Exception) -> Refusal | Unavailable:
             problems = (f"`{problem['loc'][-1]}`: {problem['msg']}." for problem in error.errors())
             return Refusal(400, "invalid_request", " ".join(problems))
         case HTTPException():
-            detail = f"{error.detail}: {request.method} {request.url.path[:200]}. The routes are in /openapi.json."
+            routes = "docs/facade.md" if request.scope["path"].startswith(ROOT) else "/openapi.json"
+            detail = f"{error.detail}: {request.method} {request.url.path[:200]}. The routes are in {routes}."
             return Refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), detail)
     return Refusal(500, "internal_error", "Something failed on our side. The log has the details.")

@@ -68,7 +68,7 @@ async def upload_file(request: Request) -> Response:
         declared = ""  # What curl says of any body.
     length = int(headers.get("content-length", 0))
     asset, is_new = await services.uploads.upload(
-        caller, _body(request), headers.get("idempotency-key"), declared, length
+        caller, body_chunks(request), headers.get("idempotency-key"), declared, length
     )
     return answer(render_asset(asset, services.settings.api_url), 201 if is_new else 200)
 
@@ -80,7 +80,7 @@ async def erase_upload(request: Request, asset_id: str) -> Response:
     return answer(await services.erasure.erase_upload(await services.assets.get(caller, asset_id)))
 
 
-async def _body(request: Request) -> AsyncIterator[bytes]:
+async def body_chunks(request: Request) -> AsyncIterator[bytes]:
     chunks = request.stream()
     try:
         while True:

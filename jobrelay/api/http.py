@@ -31,9 +31,9 @@ def services_of(request: Request) -> Services:
     return services
 
 
-async def caller_of(request: Request) -> tuple[Services, ApiKey]:
+async def caller_of(request: Request, authorization: str | None = None) -> tuple[Services, ApiKey]:
     services = services_of(request)
-    caller = await services.authenticator.caller(request.headers.get("authorization"))
+    caller = await services.authenticator.caller(authorization or request.headers.get("authorization"))
     if request.method not in ("GET", "HEAD"):
         require_writer(caller)
     return services, caller

@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.views import Job, JobEvent
+from jobrelay.service.live import Piece
 from jobrelay.service.services import Services
 
 END = "end"
@@ -19,7 +20,7 @@ KEEP_ALIVE = b": waiting\n\n"
 def event_stream(services: Services, job: JobRecord, last_event_id: str | None) -> Response:
     if last_event_id == END:
         return Response(status_code=204)  # The one answer after which a browser stops reconnecting.
-    return streamed(_timeline_frames(services.jobs.follow(job.row.job_id, _position(last_event_id))))
+    return streamed(_timeline_frames(services.jobs.follow(job.row.job_id, position(last_event_id))))
 
 
 def live_stream(services: Services, job: JobRecord, last_event_id: str | None) -> Response:
@@ -28,20 +29,29 @@ def live_stream(services: Services, job: JobRecord, last_event_id: str | None) -
         return Response(status_code=204)
 
     async def frames(chars_known: int) -> AsyncIterator[bytes]:
-        chars = 0
-        async for item in services.live.follow(job.row.job_id):
+        async for chars, item in resumed(services, job.row.job_id, chars_known):
             if item is None:
                 yield KEEP_ALIVE
             elif isinstance(item, JobRecord):
                 yield _frame(END, END, services.jobs.render(item))
-            elif item.kind != "output":
-                yield _frame(max(chars, chars_known), item.kind, item.text if item.kind == "logs" else float(item.text))
             else:
-                unknown, chars = item.text[max(0, chars_known - chars) :], chars + len(item.text)
-                if unknown:
-                    yield _frame(chars, "output", unknown)
+                yield _frame(chars, item.kind, float(item.text) if item.kind == "progress" else item.text)
 
-    return streamed(frames(_position(last_event_id)))
+    return streamed(frames(position(last_event_id)))
+
+
+async def resumed(
+    services: Services, job_id: str, chars_known: int
+) -> AsyncIterator[tuple[int, Piece | JobRecord | None]]:
+    """What `follow` yields, less the output that the caller has, and how many characters of it the caller has then."""
+    chars = 0
+    async for item in services.live.follow(job_id):
+        if isinstance(item, Piece) and item.kind == "output":
+            unknown, chars = item.text[max(0, chars_known - chars) :], chars + len(item.text)
+            if unknown:
+                yield chars, Piece("output", unknown)
+        else:
+            yield max(chars, chars_known), item
 
 
 def streamed(frames: AsyncIterator[bytes]) -> Response:
@@ -54,7 +64,7 @@ def streamed(frames: AsyncIterator[bytes]) -> Response:
     return StreamingResponse(until_outage(), headers=headers, media_type="text/event-stream")
 
 
-def _position(last_event_id: str | None) -> int:
+def position(last_event_id: str | None) -> int:
     if last_event_id and not (last_event_id.isascii() and last_event_id.isdecimal() and len(last_event_id) < 19):
         raise Refusal(400, "invalid_request", "Last-Event-ID is not the id of an event of this stream.")
     return int(last_event_id or 0)

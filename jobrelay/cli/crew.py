@@ -37,7 +37,7 @@ class Crew:
         self._writer = writer
         self._intake = intake
         self._after_marker = after_marker
-        self._notifier = Notifier(ledger.settings, ledger.database)
+        self._notifier = Notifier(ledger.settings, ledger.database, services.predictions, services.live.outputs)
 
     def loops(self, roles: Collection[str], accounts: Iterable[Account]) -> dict[str, Loop]:
         return {name: loop for account in accounts for name, loop in self._account_loops(roles, account).items()}
@@ -75,6 +75,7 @@ class Crew:
             ).run
         if "notifier" in roles:
             loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
+            loops["progress"] = lease_loop("progress", notifier.tell_progress, lane_concurrency=CALLS_PER_HOST).run
         if "sweeper" in roles:
             loops["sweep"] = self._after_marker(
                 lease_loop("sweep", partial(sweep, self._writer.store), concurrency=32).run

@@ -8,6 +8,8 @@ from jobrelay.runtime.tokens import derived_key
 from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow
 
+FOR_GOOD = 10**12 - 1  # The latest expiry that a token can hold.
+
 _TOKEN = re.compile(rf"({ASSET_ID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
 _ECHOED_LINK = re.compile(rf'"https?:[^"\s]{{1,300}}/links\\?/({ASSET_ID_PATTERN})\.[^"]*"'.encode())
 # Python 3.11 does not know these, and models often tell a file's type by its name.

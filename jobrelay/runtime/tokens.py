@@ -1,4 +1,4 @@
-"""The tokens in our webhook URLs. Each names a job and attempt, and needs no database to check."""
+"""The tokens in our webhook and stream URLs. Each names a job, and needs no database to check."""
 
 import hmac
 import re
@@ -10,7 +10,7 @@ PROBE_JOB_ID = "job_" + "0" * 26
 
 _PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
 _TOKEN = re.compile(_PATTERN)
-# A webhook token, or the token of a signed link.
+# The token of a webhook, a stream or a signed link.
 _SECRET = rf"(_{ULID_PATTERN}\.[0-9]{{1,12}}\.)[0-9a-f]{{32}}"
 _SECRET_IN_TEXT, _SECRET_IN_BYTES = re.compile(_SECRET), re.compile(_SECRET.encode())
 
@@ -34,6 +34,20 @@ class WebhookTokens:
         if parts and hmac.compare_digest(token, self.make(provider, parts[1], int(parts[2]))):
             return parts[1], int(parts[2])
         return None
+
+
+class StreamTokens:
+    """Shaped like a webhook's token for an attempt 0, so that it is scrubbed like one and never taken for one."""
+
+    def __init__(self, secret_key: str) -> None:
+        self._key = derived_key(secret_key, "stream tokens")
+
+    def make(self, job_id: str) -> str:
+        return f"{job_id}.0.{hmac.digest(self._key, job_id.encode(), 'sha256')[:16].hex()}"
+
+    def read(self, token: str) -> str | None:
+        job_id = token.partition(".")[0]
+        return job_id if token.isascii() and hmac.compare_digest(token, self.make(job_id)) else None
 
 
 def token_in(url: str | None) -> str | None:

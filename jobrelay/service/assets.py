@@ -15,7 +15,8 @@ from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey, Link
 from jobrelay.service.access import may_see
-from jobrelay.storage.base import Store, read_whole
+from jobrelay.storage.base import Store
+from jobrelay.workers.live import whole_output
 
 _ASSET_ID = re.compile(ASSET_ID_PATTERN)
 
@@ -55,6 +56,4 @@ class Assets:
         return self._store.read(asset.key, start, length)
 
     async def whole_output(self, job: JobRecord) -> JsonText | None:
-        """Also where it is stored as a file. That file's links have their origin, and the ledger's have none."""
-        stored = next((asset for asset in job.assets if asset.position is None), None)
-        return (await read_whole(self._store, stored.key)).decode() if stored else job.row.output
+        return await whole_output(self._store, job)

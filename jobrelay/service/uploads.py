@@ -1,19 +1,22 @@
 """Input files. An upload's folder is garbage until its commit, so a killed upload leaves nothing for good."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from jobrelay.finalizer import media
 from jobrelay.finalizer.copying import FileWriter, Meter
 from jobrelay.finalizer.problems import FileRefused, FileTooLarge
-from jobrelay.ledger import files
+from jobrelay.ledger import facade, files
+from jobrelay.ledger.facade import LabelledFile
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import GARBAGE
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.identity import check_caller_key
-from jobrelay.schemas.names import job_prefix, new_id
+from jobrelay.schemas.names import ASSET_ID_PATTERN, job_prefix, new_id
 from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
 
 # Long, because losing it costs the caller the whole upload, and keeping it costs only a late sweep.
@@ -46,6 +49,18 @@ class Uploads:
             raise Refusal(413, "file_too_large", str(refusal)) from None
         except FileRefused as refusal:
             raise Refusal(422, "file_refused", str(refusal)) from None
+
+    async def label(self, asset: AssetRow, name: str, metadata: JsonText) -> None:
+        await facade.label_file(self._database, asset.asset_id, name, metadata)
+
+    async def labelled(self, tenant: str, asset_id: str) -> LabelledFile:
+        if re.fullmatch(ASSET_ID_PATTERN, asset_id):
+            for file in await facade.labelled_files(self._database, tenant, asset_id=asset_id):
+                return file
+        raise Refusal(404, "asset_not_found", f"There is no file {asset_id[:80]}.")
+
+    async def newest(self, tenant: str, cursor: str | None, limit: int) -> list[LabelledFile]:
+        return await facade.labelled_files(self._database, tenant, cursor=cursor, limit=limit)
 
     async def _store(
         self, tenant: str, chunks: AsyncIterator[bytes], key: str | None, declared: str | None

@@ -17,7 +17,8 @@ from jobrelay.runtime.tokens import scrub_text
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.routing import mapped_output
-from jobrelay.schemas.text import parse_exactly
+from jobrelay.schemas.text import JsonText, parse_exactly
+from jobrelay.storage.base import Store, read_whole
 from jobrelay.workers.account import Account
 
 FRESH_SECONDS = 0.4
@@ -47,6 +48,12 @@ class LiveOutputs:
                     await live.keep(self._database, row.job_id, len(now.output or ""), msgspec.json.encode(now))
                     content, _ = await live.latest(self._database, row.job_id)
         return msgspec.json.decode(content, type=Live) if content else Live()
+
+
+async def whole_output(store: Store, job: JobRecord) -> JsonText | None:
+    """An ended job's, also where it is stored as a file. That file's links have an origin, and the ledger's none."""
+    stored = next((asset for asset in job.assets if asset.position is None), None)
+    return (await read_whole(store, stored.key)).decode() if stored else job.row.output
 
 
 def _presentable(job: JobRecord, shown: Live) -> Live:

@@ -6,19 +6,26 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+import msgspec
+
 from jobrelay.adapters.standard_webhooks import sign
+from jobrelay.adapters.types import Live
 from jobrelay.ledger import keys
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
 from jobrelay.runtime.batching import Batcher
 from jobrelay.runtime.hosts import HostRules, is_public
-from jobrelay.runtime.http import CallFailed, GuardedClient, HostRefused, retry_after_seconds
+from jobrelay.runtime.http import CallFailed, GuardedClient, HostRefused, Reply, retry_after_seconds
 from jobrelay.runtime.tokens import derived_key
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import completion_event, completion_id
-from jobrelay.schemas.facts import CallbackAnswered, Report
+from jobrelay.schemas.facts import CallbackAnswered, ProgressSent, Report
+from jobrelay.schemas.names import new_id
+from jobrelay.schemas.records import JobRow, WebhookFilter
 from jobrelay.schemas.settings import CallbackSettings, Settings
 from jobrelay.schemas.views import CallbackSecret
+from jobrelay.workers.live import LiveOutputs
+from jobrelay.workers.predictions import Predictions
 
 CALLS_PER_HOST = 16
 OVERLAP = timedelta(days=1)
@@ -78,25 +85,21 @@ class CallbackSecrets:
 
 
 class Notifier:
-    def __init__(self, settings: Settings, database: Database) -> None:
+    def __init__(self, settings: Settings, database: Database, predictions: Predictions, outputs: LiveOutputs) -> None:
         self._api_url = settings.api_url
         self._client = _client(settings.callbacks)
         self._keys = Batcher[str, list[bytes]](CallbackSecrets(settings, database).signing_keys)
+        self._predictions = predictions
+        self._outputs = outputs
 
     async def notify(self, claim: Claim) -> Report:
         row = claim.job.row
-        signing_keys = await self._keys.submit(row.tenant)
-        body = completion_event(claim.job, self._api_url).value
-        event_id, timestamp = completion_id(row.job_id), str(int(time.time()))
-        signatures = (sign(key, event_id.encode(), timestamp.encode(), body).decode() for key in signing_keys)
-        headers = {
-            "Content-Type": "application/json",
-            "webhook-id": event_id,
-            "webhook-timestamp": timestamp,
-            "webhook-signature": " ".join(signatures),
-        }
+        if row.webhook:
+            body = msgspec.json.encode(await self._predictions.ended(claim.job))
+        else:
+            body = completion_event(claim.job, self._api_url).value
         try:
-            reply = await self._client.call("POST", row.callback_url or "", headers, body, bytes_max=None)
+            reply = await self._post(row, completion_id(row.job_id), body)
         except CallFailed as error:
             return CallbackAnswered(row.job_id, claim.lease_id, str(error), delivered=False)
         return CallbackAnswered(
@@ -107,6 +110,28 @@ class Notifier:
             retry_after_seconds=retry_after_seconds(reply.headers),
             is_final=reply.status == 410,
         )
+
+    async def tell_progress(self, claim: Claim) -> Report:
+        """A `start`, `output` or `logs` webhook in Replicate's format."""
+        row, webhook = claim.job.row, claim.job.row.webhook or WebhookFilter(())
+        shown = await self._outputs.of(claim.job, fresh_seconds=0) if webhook.live_chars else Live()
+        has_news = ("output" in webhook.events and shown.output) or ("logs" in webhook.events and shown.logs)
+        if webhook.start_is_due or has_news:
+            body = msgspec.json.encode(await self._predictions.so_far(claim.job, shown))
+            with suppress(CallFailed):
+                await self._post(row, new_id("msg"), body)
+        return ProgressSent(row.job_id, claim.lease_id, was_start=webhook.start_is_due)
+
+    async def _post(self, row: JobRow, event_id: str, body: bytes) -> Reply:
+        signing_keys, timestamp = await self._keys.submit(row.tenant), str(int(time.time()))
+        signatures = (sign(key, event_id.encode(), timestamp.encode(), body).decode() for key in signing_keys)
+        headers = {
+            "Content-Type": "application/json",
+            "webhook-id": event_id,
+            "webhook-timestamp": timestamp,
+            "webhook-signature": " ".join(signatures),
+        }
+        return await self._client.call("POST", row.callback_url or "", headers, body, bytes_max=None)
 
     async def close(self) -> None:
         await self._client.close()

@@ -50,6 +50,8 @@ class ReplicateSim(Simulator[Prediction]):
             self.route("POST", COLLECTION + "/{id}/cancel", self._cancel, "cancel"),
             self.route("GET", "/v1/streams/{id}", self._stream, "stream", public=True),
             self.route("GET", VERSION, self._version),
+            self.route("GET", "/v1/models/{owner}/{name}", self._model),
+            self.route("GET", "/v1/deployments/{owner}/{name}", self._deployment),
             self.route("GET", "/v1/account", _account),
             self.route("GET", "/v1/webhooks/default/secret", self._secret),
             self.route("*", "/v1/{unknown:.*}", _not_found),
@@ -120,10 +122,23 @@ class ReplicateSim(Simulator[Prediction]):
         self.desk.admit("stream")
         return await stream(request, self.desk.find(request.match_info["id"]), self.lifecycle)
 
+    def _named(self, request: web.Request) -> dict[str, str]:
+        owner, name = request.match_info["owner"], request.match_info["name"]
+        if f"{owner}/{name}" in self.faults.missing_models:
+            raise Refusal(404)
+        return {"owner": owner, "name": name}
+
+    async def _model(self, request: web.Request) -> web.Response:
+        unset = ("github_url", "paper_url", "license_url", "cover_image_url", "default_example", "latest_version")
+        about = {"url": self.url, "description": "A simulated model", "visibility": "public", "run_count": 1}
+        return json_response({**self._named(request), **about, **dict.fromkeys(unset)})
+
+    async def _deployment(self, request: web.Request) -> web.Response:
+        return json_response({**self._named(request), "current_release": None})
+
     async def _version(self, request: web.Request) -> web.Response:
         route = request.match_info
-        if f"{route['owner']}/{route['name']}" in self.faults.missing_models:
-            raise Refusal(404)
+        self._named(request)
         output: dict[str, object] = {"type": "array", "items": {"type": "string"}, "title": "Output"}
         if self.faults.iterator_versions:
             output["x-cog-array-type"] = "iterator"

@@ -1,0 +1,1 @@
+"""Replicate's own protocol, for its official SDKs. Its contract is Replicate's, so /openapi.json leaves it out."""
