@@ -101,9 +101,11 @@ class Walk:
         then()
         app.step = title
         await app.client.predictions.async_get(app.ids[held])
-        for sim in self.sims.values():
-            await sim.finish()
-        await app.wait(held)
+        waiting = asyncio.create_task(app.wait(held))
+        while not waiting.done():  # It and its shadow reach their providers in either order.
+            await asyncio.gather(*(sim.finish() for sim in self.sims.values()))
+            await asyncio.wait([waiting], timeout=0.5)
+        await waiting
         await self.until(lambda: sum(prompt in app.ended for prompt in app.steps[title]) >= jobs)
 
 

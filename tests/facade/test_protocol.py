@@ -7,7 +7,7 @@ import re
 from fastapi.routing import iter_route_contexts
 
 from jobrelay.api.replicate import catalog, creating, files, predictions, streams
-from jobrelay.ledger.database import Database
+from jobrelay.ledger.database import Database, Transaction
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.submission import Submission
@@ -217,19 +217,21 @@ async def test_pages_cost_the_same_queries_and_an_outage_makes_no_sdk_pay_twice(
     await relay.start(["api"])
     made = await each_at_once(lambda _: predict(relay.http), range(102), 20)
     made.append(await predict(relay.http))
-    for name in ("rows", "transaction"):
-        real = getattr(Database, name)
-        monkeypatch.setattr(Database, name, lambda *it, real=real, **named: asked.append(it[1:]) or real(*it, **named))
+    for kind in (Database, Transaction):
+        monkeypatch.setattr(
+            kind, "rows", lambda *it, real=kind.rows, **named: asked.append(it[1]) or real(*it, **named)
+        )
 
     async def read_page(url, **options):
         asked.clear()
         page = (await relay.http.get(url, **options)).json()
-        return page, [it for it in asked if it != ("live_key",)]
+        return page, [it for it in asked if it not in ("live_key", "commit")]
 
     first, first_queries = await read_page(f"{ROOT}/predictions", headers={"Host": "localhost"})
     assert first["next"].startswith(f"{relay.url}{ROOT}/predictions?")
     second, second_queries = await read_page(first["next"])
-    assert (len(first["results"]), second["next"], len(first_queries), len(second_queries)) == (100, None, 3, 3)
+    assert (len(first["results"]), second["next"]) == (100, None)
+    assert first_queries == second_queries == ["list_predictions", "load_jobs", "inputs_and_starts"]
     assert [it["id"] for it in first["results"] + second["results"]] == sorted((it["id"] for it in made), reverse=True)
     newer, _ = await read_page(f"{ROOT}/predictions", params={"created_after": made[-1]["created_at"]})
     older, _ = await read_page(f"{ROOT}/predictions", params={"created_before": made[-1]["created_at"]})

@@ -119,8 +119,9 @@ def javascript_sees(variables, url, key, owner):
     return orjson.loads(done.stdout)
 
 
-def the_rest_of_the_python_sdk(client, sim):
+def the_rest_of_the_python_sdk(base_url, key, sim):
     """Names that are no route's, and so go to the Replicate account."""
+    client = replicate.Client(key, base_url=base_url)
     assert client.accounts.current().username == "default"
     assert client.models.get("acme/painter").description == "A simulated model"
     assert client.models.get("on-fal/painter").name == "painter"
@@ -149,6 +150,14 @@ def the_rest_of_the_python_sdk(client, sim):
     file = client.files.create(io.BytesIO(b"words"), filename="näme.txt", metadata={"for": "a test"})
     assert (file.name, file.metadata, file.content_type) == ("näme.txt", {"for": "a test"}, "text/plain")
     assert client.files.get(file.id) == file and client.files.delete(file.id) and client.files.list() == []
+
+    def create_with_a_key():
+        keyed = replicate.Client(key, base_url=base_url, headers={"Idempotency-Key": "order-583"})
+        job_input = {"image": io.BytesIO(b"an image"), "mask": io.BytesIO(b"its mask")}
+        return keyed.predictions.create(model="acme/painter", input=job_input)
+
+    first, repeat = create_with_a_key(), create_with_a_key()
+    assert first.id == repeat.id and {file.urls["get"] for file in client.files.list()} == set(first.input.values())
 
 
 async def test_the_official_sdks_pass_every_flow_with_replicate_and_with_fal(idle_relay, tmp_path, monkeypatch):
@@ -191,5 +200,4 @@ async def test_the_official_sdks_pass_every_flow_with_replicate_and_with_fal(idl
             assert (await relay.http_with().get(paid[f"{owner} {sdk} file"].input["image"])).text == UPLOAD
         assert [len(sim.bills) for sim in sims.values()] == [16, 16]
 
-        client = replicate.Client(relay.api_key, base_url=f"{door.url}/replicate")
-        await asyncio.to_thread(the_rest_of_the_python_sdk, client, relay.sim)
+        await asyncio.to_thread(the_rest_of_the_python_sdk, f"{door.url}/replicate", relay.api_key, relay.sim)

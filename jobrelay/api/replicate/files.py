@@ -1,5 +1,6 @@
 """Replicate's files API, over our uploads."""
 
+import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from datetime import timedelta
 from typing import Any
@@ -16,6 +17,7 @@ from jobrelay.api.replicate.protocol import page, tenant_of
 from jobrelay.ledger.facade import LabelledFile
 from jobrelay.runtime.links import file_name
 from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.identity import check_caller_key
 from jobrelay.schemas.requests import METADATA_BYTES_MAX
 from jobrelay.schemas.settings.fields import MIB
 from jobrelay.schemas.text import JsonText, clean_message, json_text
@@ -40,9 +42,8 @@ async def create_file(request: Request) -> Response:
         if not isinstance(content, UploadFile):
             raise Refusal(422, "invalid_request", "The form has no file in a part named `content`.")
         _check_size(content.size or 0, bytes_max)
-        asset, _ = await services.uploads.upload(
-            caller, _chunks(content), request.headers.get("idempotency-key"), content.content_type, content.size or 0
-        )
+        key = await _key_of(content, request.headers.get("idempotency-key"))
+        asset, _ = await services.uploads.upload(caller, _chunks(content), key, content.content_type, content.size or 0)
     finally:
         await form.close()
     await services.uploads.label(asset, clean_message(content.filename or "", NAME_CHARS_MAX), metadata)
@@ -123,6 +124,17 @@ async def _metadata(part: UploadFile | str | None) -> JsonText:
     raise Refusal(422, "invalid_request", f"`metadata` must be a JSON object of at most {METADATA_BYTES_MAX} bytes.")
 
 
+async def _key_of(content: UploadFile, header: str | None) -> str | None:
+    """A client sends a create's key with each of its files too, and a repeat must get the same URLs for them."""
+    if header is None:
+        return None
+    digest = hashlib.sha256(f"{check_caller_key(header)}\n".encode())
+    async for chunk in _chunks(content):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
 async def _chunks(content: UploadFile) -> AsyncIterator[bytes]:
+    await content.seek(0)
     while chunk := await content.read(MIB):
         yield chunk
