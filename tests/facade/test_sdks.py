@@ -14,8 +14,11 @@ import replicate
 from replicate.exceptions import ModelError, ReplicateError
 from replicate.webhook import InvalidSignatureError
 
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.service.submission import Submission
 from jobrelay.sim.fal import FalSim
 from tests.support.certificates import Authority
+from tests.support.environments import environment
 from tests.support.facade import ROOT, VERSION, Inbox
 from tests.support.javascript import node_environment
 from tests.support.tls_proxy import FrontDoor
@@ -201,3 +204,31 @@ async def test_the_official_sdks_pass_every_flow_with_replicate_and_with_fal(idl
         assert [len(sim.bills) for sim in sims.values()] == [16, 16]
 
         await asyncio.to_thread(the_rest_of_the_python_sdk, f"{door.url}/replicate", relay.api_key, relay.sim)
+
+
+PRE_RELEASE = """
+import json, sys, replicate
+client = replicate.Replicate(bearer_token=sys.argv[1], base_url=sys.argv[2])
+output = client.run("acme/painter", input={"sim": {"shape": "text"}})
+try:
+    client.run("acme/painter", input={"prompt": "its commit is not confirmed"})
+except replicate.APIStatusError as error:
+    print(json.dumps([output, error.status_code, len(list(client.predictions.list()))]))
+"""
+
+
+@pytest.mark.long
+async def test_the_python_pre_release_does_not_resend_a_create_that_was_recorded(relay, monkeypatch):
+    create = Submission.create
+
+    async def unconfirmed(self, caller, request, *rest, **named):
+        created = await create(self, caller, request, *rest, **named)
+        if b"not confirmed" in bytes(request.input):
+            raise Unavailable("PostgreSQL failed")
+        return created
+
+    monkeypatch.setattr(Submission, "create", unconfirmed)
+    python = await asyncio.to_thread(environment, "replicate-2", "replicate==2.0.0b4") / "python"
+    command = [python, "-I", "-c", PRE_RELEASE, relay.api_key, relay.url + ROOT]
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=120)
+    assert orjson.loads(done.stdout or "null") == ["A simulated answer.", 503, 2], done.stderr
