@@ -12,7 +12,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 3
 
 test-long: .venv/tools
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal
 
 chaos: .venv/tools
 	$(BIN)/python -m tests.chaos --seed $(SEED)

@@ -16,7 +16,7 @@ from bench.systems.relay import Relay
 from bench.timing import Timing
 from jobrelay.adapters.standard_webhooks import sign, signing_key
 
-_PLAIN = ("--version", "migrate", "keys list", "providers list", "jobs unmatched", "recover")
+_PLAIN = ("--version", "migrate", "keys list", "providers list", "jobs unmatched", "recover", "doctor")
 _OVER_ALL_JOBS = ("jobs list --limit 0", "tail --from-start --no-follow", "replay", "replay --apply", "audit")
 
 
@@ -43,6 +43,7 @@ class Commands:
             self.each(line)
         self._jobs(callback_url)
         self._job_files(file_lines)
+        self.each("compare", "one target", status=1)
         self._reviews()
         self._dead_letters()
         self.each("providers pause replicate")

@@ -6,8 +6,9 @@ import time
 from contextlib import closing
 
 from bench.api import Api
-from bench.calls.api_calls import MIB, ApiCalls
+from bench.calls.api_calls import MIB
 from bench.calls.commands import Commands
+from bench.calls.interfaces import ROUTES, InterfaceCalls
 from bench.processes import CpuMeter, environment
 from bench.profiles import profiled
 from bench.rig import Rig
@@ -34,6 +35,7 @@ def run(rig: Rig) -> None:
     with open_setting(rig) as setting:
         relay, callback_url = Relay(setting), f"http://{setting.driver.address}/callbacks"
         relay.variables["JOBRELAY_CALLBACKS__PRIVATE_HOSTS"] = LOOPBACK
+        (setting.space.folder / "jobrelay.toml").write_text(ROUTES)
         _time_starts(relay, options.count(START_RUNS, least=3))
         with relay.serving([list(ROLES)]) as serving, closing(Api(serving.target)) as api:
             commands = Commands(relay, api, options.repeats)
@@ -44,9 +46,10 @@ def run(rig: Rig) -> None:
                 setting.driver.jobs(options.seconds(FILL_SECONDS), in_flight=trial.in_flight)
             check(JOBRELAY.name, setting)
             commands.time_over_all_jobs(f"{setting.driver.jobs_run:,} jobs")
-            calls = ApiCalls(api, options.count(API_RUNS, least=3), options.count(LARGE_RUNS), callback_url)
+            calls = InterfaceCalls(api, options.count(API_RUNS, least=3), options.count(LARGE_RUNS), callback_url)
             with profiled(options.profile, "calls", serving.pids):
                 calls.time_all(options.count(LARGE_FILE_BYTES, least=MIB))
+                calls.time_interfaces(relay.url, relay.api_key, options.count(LARGE_FILE_BYTES, least=MIB))
             calls.sheet.print()
             commands.time_the_rest(options.count(FILE_LINES), callback_url)
             commands.sheet.print()

@@ -9,6 +9,7 @@ from jobrelay.cli import (
     admin,
     audit,
     compare,
+    conformance,
     dead_letters,
     demo,
     doctor,
@@ -40,6 +41,7 @@ for command in (
     replay.recover,
     audit.audit,
     compare.compare,
+    conformance.conformance,
     erase.erase,
     sim.sim,
 ):

@@ -29,7 +29,7 @@ class Poller:
             reading = account.adapter.read(account.about(claim.job, row.provider_job_id))
             record = await account.heed(account.reads, reading, is_probe=claim.is_probe)
         except NoSuchJob as answer:
-            if not account.adapter.traits.forgets_jobs or (state := self._end_of_forgotten(claim.job)) is None:
+            if not account.adapter.traits.forgets_jobs or (state := self._end_of_forgotten(claim.job, answer)) is None:
                 raise
             error = f"The provider no longer knows the job, so its result has expired. {answer}"
             # Through Kafka like any read, so that a webhook which waits there is applied first.
@@ -40,7 +40,8 @@ class Poller:
             return Polled(row.job_id, claim.lease_id, record.observation, str(error))
         return Polled(row.job_id, claim.lease_id, record.observation)
 
-    def _end_of_forgotten(self, job: JobRecord) -> EndState | None:
+    def _end_of_forgotten(self, job: JobRecord, answer: NoSuchJob) -> EndState | None:
+        """It takes a 404 at two polls in a row, since a gateway's passing 404 must not end a paid job."""
         row, grace_seconds = job.row, self._account.adapter.policy.timing.proof_grace_seconds
         if any(
             op.kind == "cancel" and op.attempt == row.attempt and op.state in ("sent", "accepted")
@@ -48,4 +49,7 @@ class Poller:
         ):
             return "canceled"
         is_new = (datetime.now(UTC) - job.sent_at).total_seconds() < min(UNKNOWN_AT_FIRST_SECONDS, grace_seconds)
-        return None if is_new else "failed"
+        is_repeated = (poll := job.task("poll")) is not None and (poll.last_error or "").partition(":")[0] == str(
+            answer
+        ).partition(":")[0]
+        return "failed" if is_repeated and not is_new else None

@@ -73,7 +73,7 @@ async def a_create_loses_its_reply(relay, orders):
     return [await relay.submit({"start_seconds": 2})]
 
 
-@pytest.mark.parametrize("is_removed", [False, True], ids=["kept", "removed"])
+@pytest.mark.parametrize("is_removed", [pytest.param(False, marks=pytest.mark.long), True], ids=["kept", "removed"])
 @pytest.mark.parametrize(
     ("safeguard", "scenario", "promise"),
     [

@@ -13,10 +13,9 @@ from jobrelay.conformance.subjects import BUILT_IN, find_subject
 from jobrelay.conformance.suite import CHECKS, Suite
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.sim.fal import FalSim
-from tests.support.nodes import clean_environment
+from tests.support.nodes import JOBRELAY, clean_environment
 
 EXAMPLE = Path(__file__).parents[2] / "examples/acme_plugin"
-COMMAND = [sys.executable, "-c", "import typer, jobrelay.cli.conformance as it; typer.run(it.conformance)"]
 WITH_WEBHOOKS = {"duplicates", "reordering", "lost_webhooks", "lost_create"}
 NOT_APPLICABLE = {
     "replicate": {"unsigned_webhooks"},
@@ -122,7 +121,9 @@ def with_plugin(tmp_path):
     variables = clean_environment() | {"PYTHONPATH": os.pathsep.join([str(site), str(EXAMPLE.parents[1])])}
 
     def run(*arguments):
-        return subprocess.run([*COMMAND, *arguments], env=variables, cwd=tmp_path, capture_output=True, text=True)
+        return subprocess.run(
+            [*JOBRELAY, "conformance", *arguments], env=variables, cwd=tmp_path, capture_output=True, text=True
+        )
 
     return run, site
 
