@@ -38,6 +38,9 @@ func main() {
 	http.HandleFunc("POST /v1/models/{owner}/{name}/predictions", create)
 	http.HandleFunc("GET /v1/predictions/{id}", readStatus)
 	http.HandleFunc("POST /v1/predictions/{id}/cancel", cancel)
+	http.HandleFunc("GET /v1/webhooks/default/secret", func(w http.ResponseWriter, _ *http.Request) {
+		w.Write([]byte(`{"key":"` + *secret + `"}`))
+	})
 	http.HandleFunc("GET /files/{id}/output.png", serveFile)
 	http.HandleFunc("POST /callbacks", func(http.ResponseWriter, *http.Request) {})
 	http.HandleFunc("POST /control/aim", control(aim))

@@ -30,6 +30,8 @@ def create_app(services: Services) -> ASGIApp:
         docs_url=None,  # FastAPI's pages load scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
+        # FastAPI's own telemetry would hold paths, and so the tokens of links.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.services = services

@@ -12,7 +12,7 @@ from jobrelay.adapters.replicate import TRAININGS
 from jobrelay.adapters.types import Live
 from jobrelay.ledger import facade, reads
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.inputs import ASSET
 from jobrelay.schemas.names import ASSET_ID_PATTERN, JOB_ID_PATTERN
@@ -39,6 +39,8 @@ class Facade:
         self, ledger: Ledger, submission: Submission, jobs: Jobs, outputs: LiveOutputs, predictions: Predictions
     ) -> None:
         settings = self._settings = ledger.settings
+        if settings.facade.provider not in (None, *settings.providers):
+            raise SettingsError(f"facade.provider is {settings.facade.provider}, which is not set up.")
         self._database = ledger.database
         self._submission = submission
         self._jobs = jobs

@@ -36,5 +36,12 @@ class Authority:
         draft = x509.CertificateBuilder(
             issuer, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
         )
-        signed = draft.add_extension(extension, critical=False).sign(self._key, hashes.SHA256())
+        # Python checks for these from 3.13 on.
+        is_authority = key is self._key
+        draft = draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        draft = draft.add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False)
+        if is_authority:
+            signs_certificates = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
+            draft = draft.add_extension(signs_certificates, critical=True)
+        signed = draft.add_extension(extension, critical=is_authority).sign(self._key, hashes.SHA256())
         return signed.public_bytes(serialization.Encoding.PEM).decode()

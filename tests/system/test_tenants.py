@@ -102,6 +102,8 @@ def routers(monkeypatch):
 
 def routes_of(routers):
     routes = [route for router in routers for route in iter_route_contexts(router.routes)]
+    # The facade answers in Replicate's words, so tests/facade/test_protocol.py tries its routes.
+    routes = [route for route in routes if not route.path_format.startswith("/replicate/")]
     return {(method, route.path_format) for route in routes for method in route.methods}
 
 

@@ -283,3 +283,26 @@ CREATE TABLE publisher (
 ) WITH (fillfactor = 10);
 
 INSERT INTO publisher DEFAULT VALUES;
+
+-- Wake-ups for processes behind a pooler, which cannot LISTEN. One row a topic, and worth nothing after a crash.
+CREATE UNLOGGED TABLE signals (
+    topic text PRIMARY KEY,
+    count bigint NOT NULL DEFAULT 1
+);
+
+-- Logins to the console. A row outlives its session by a day, so that the link which opened it stays spent.
+CREATE TABLE console_sessions (
+    token_sha256 bytea PRIMARY KEY,
+    key_id       text COLLATE "C" NOT NULL REFERENCES api_keys ON DELETE CASCADE,
+    link_sha256  bytea CONSTRAINT one_session_per_link UNIQUE,
+    expires_at   timestamptz NOT NULL
+);
+
+-- What a caller said of a file that it uploaded through the facade. It is only ever echoed.
+CREATE TABLE file_labels (
+    asset_id text COLLATE "C" PRIMARY KEY REFERENCES assets ON DELETE CASCADE,
+    name     text NOT NULL,
+    metadata text NOT NULL
+);
+
+CREATE INDEX uploads_by_tenant ON assets (tenant, asset_id) WHERE job_id IS NULL;
