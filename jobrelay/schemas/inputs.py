@@ -44,6 +44,8 @@ def check_after_marks(job_input: JsonText, *, has_after: bool) -> None:
 def with_earlier_result(job_input: JsonText, earlier: JobRecord) -> JsonText:
     view = render_job(earlier, "")
     document, files = parse_exactly(msgspec.json.encode(view)), {it.url: it.asset_id for it in view.output_assets}
+    if view.output_url:
+        del document["output"]  # It is a file of its own, and the view's null must not be sent in its place.
 
     def with_files(value: Any) -> Any:
         if isinstance(value, dict):
@@ -55,7 +57,9 @@ def with_earlier_result(job_input: JsonText, earlier: JobRecord) -> JsonText:
     def value_of(mark: dict[str, Any]) -> Any:
         value = select(_path(mark), document)
         if value is UNSET:
-            raise Refusal(400, "earlier_job_failed", f"{view.job_id} has nothing at {mark[AFTER]}. Nothing was sent.")
+            why = ", as its output is too big to keep in the job" if view.output_url else ""
+            detail = f"{view.job_id} has nothing at {mark[AFTER]}{why}. Nothing was sent."
+            raise Refusal(400, "earlier_job_failed", detail)
         return with_files(value)
 
     return _rewritten(job_input, AFTER, value_of)

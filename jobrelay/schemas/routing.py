@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
+from jobrelay.schemas.names import new_id
 from jobrelay.schemas.paths import is_path, is_singular, matches, select
-from jobrelay.schemas.records import Target
-from jobrelay.schemas.settings.routes import MappedSettings, TargetSettings, paths_in
+from jobrelay.schemas.records import JobRow, Target
+from jobrelay.schemas.settings.routes import MappedSettings, RouteSettings, TargetSettings, paths_in
 from jobrelay.schemas.text import JsonText, parse_exactly
 
 
@@ -26,6 +27,30 @@ def choose_targets(targets: list[TargetSettings], tenant: str, key: str) -> tupl
         return ()
     first = min(weighted, key=lambda it: -math.log(draw(tenant, key, it.provider, it.model)) / it.weight)
     return tuple(map(as_target, (first, *(it for it in targets if it.fallback and it is not first))))
+
+
+def shadow_for(row: JobRow, route: RouteSettings, shadow_safe: bool | None) -> JobRow | None:
+    """None also for a job that is superseded from the start: its input is not sent until a person says so."""
+    shadow, is_safe = route.shadow, route.shadow_safe if shadow_safe is None else shadow_safe
+    if shadow is None or not is_safe or row.after or row.superseded:
+        return None
+    is_same_target = (shadow.provider, shadow.model) == (row.provider, row.model)
+    if is_same_target or draw("shadow", row.tenant, row.request_key) >= shadow.share:
+        return None
+    return JobRow(
+        job_id=new_id("job"),
+        tenant=row.tenant,
+        key_kind="shadow",
+        request_key=f"shadow:{row.job_id}",
+        request_hash=row.request_hash,
+        provider=shadow.provider,
+        model=shadow.model,
+        created_at=row.created_at,
+        deadline_seconds=row.deadline_seconds,
+        route=row.route,
+        shadow_of=row.job_id,
+        targets=(as_target(shadow),),
+    )
 
 
 def as_target(mapped: MappedSettings) -> Target:

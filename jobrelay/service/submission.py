@@ -4,12 +4,11 @@ import logging
 import re
 from datetime import UTC, datetime
 from typing import get_args
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from jobrelay.adapters.types import ProviderJob
-from jobrelay.ledger import files, reads, routes
+from jobrelay.ledger import reads, routes
 from jobrelay.ledger.creation import Created, NewJob
 from jobrelay.ledger.database import BadData
 from jobrelay.ledger.events import jobs_by_provider_id
@@ -17,16 +16,15 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.identity import DEFAULT_ACTION, UNKNOWN_MODEL, request_hash, request_key
-from jobrelay.schemas.inputs import check_after_marks, referenced_assets
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, complete_request
-from jobrelay.schemas.routing import as_target, choose_targets, draw
-from jobrelay.schemas.settings import is_loopback
+from jobrelay.schemas.routing import choose_targets, shadow_for
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.access import may_see
+from jobrelay.service.preflight import check_sendable
 from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
@@ -82,7 +80,7 @@ class Submission:
             )
         created = await self._send(row, job_input or "")
         if created.is_new and row.route:
-            await self._shadow(row, job_input or "", request.shadow_safe)
+            await self._shadow(created.job.row, job_input or "", request.shadow_safe)
         return created
 
     async def _send(self, row: JobRow, job_input: JsonText) -> Created:
@@ -90,7 +88,7 @@ class Submission:
             if row.route:
                 row.targets = self._targets(row.route, row)
                 row.provider, row.model = row.targets[0].provider, row.targets[0].model
-            await self._check(row, job_input)
+            await check_sendable(self._ledger, self._providers, row, job_input)
         except Refusal:
             # A repeat must find its job, even if the route, the files or the earlier job have changed since.
             holders = await reads.list_job_ids(
@@ -111,54 +109,15 @@ class Submission:
             return targets
         raise Refusal(400, "route_unknown", f"No route named {name[:80]!r} is set up for this tenant.")
 
-    async def _check(self, row: JobRow, job_input: JsonText) -> None:
-        """Refuse now, before paying, what could never be sent."""
-        adapter, database = self._providers.account(row.provider, row.tenant).adapter, self._ledger.database
-        adapter.check_model(row.model)
-        check_after_marks(job_input, has_after=row.after is not None)
-        if row.after:
-            earlier = (await reads.load_jobs(database, [row.after])).get(row.after)
-            if earlier is None or earlier.row.tenant != row.tenant or earlier.row.shadow_of:
-                raise Refusal(
-                    400, "earlier_job_not_found", f"`after` names {row.after}, and the tenant has no such job."
-                )
-        if asset_ids := referenced_assets(job_input):
-            public_url = self._ledger.settings.public_url
-            is_reachable = public_url is not None and (not _is_local(public_url) or _is_local(adapter.base_url))
-            if not is_reachable and not adapter.takes_file_bytes(row.model):
-                detail = (
-                    "The provider could not fetch this job's files: it cannot reach public_url, or that is not set."
-                )
-                raise Refusal(400, "asset_unreachable", detail)
-            await files.require_assets(database, row.tenant, asset_ids)
-        elif row.after is None and row.targets is None:
-            adapter.check_input(row.model, job_input)
-
     async def _shadow(self, row: JobRow, job_input: JsonText, shadow_safe: bool | None) -> None:
         """A shadow that cannot be made is left out: it must never cost the caller its own job."""
-        route = self._ledger.settings.routes[row.route or ""]
-        shadow, is_safe = route.shadow, route.shadow_safe if shadow_safe is None else shadow_safe
-        if shadow is None or not is_safe or row.after or (shadow.provider, shadow.model) == (row.provider, row.model):
+        database, route = self._ledger.database, self._ledger.settings.routes[row.route or ""]
+        twin = shadow_for(row, route, shadow_safe)
+        if twin is None or route.shadow is None:
             return
-        if draw("shadow", row.tenant, row.request_key) >= shadow.share:
-            return
-        twin = JobRow(
-            job_id=new_id("job"),
-            tenant=row.tenant,
-            key_kind="shadow",
-            request_key=f"shadow:{row.job_id}",
-            request_hash=row.request_hash,
-            provider=shadow.provider,
-            model=shadow.model,
-            created_at=row.created_at,
-            deadline_seconds=row.deadline_seconds,
-            route=row.route,
-            shadow_of=row.job_id,
-            targets=(as_target(shadow),),
-        )
         try:
-            await self._check(twin, job_input)
-            if await routes.spend_shadow_budget(self._ledger.database, row.route or "", shadow.jobs_per_day_max):
+            await check_sendable(self._ledger, self._providers, twin, job_input)
+            if await routes.spend_shadow_budget(database, row.route or "", route.shadow.jobs_per_day_max):
                 await self._record(NewJob(twin, job_input))
         except JobrelayError as error:
             log.warning("%s has no shadow: %s", row.job_id, error)
@@ -229,21 +188,15 @@ def erased(job_id: str) -> Refusal:
     return Refusal(410, "job_erased", f"{job_id} was erased. Its key stays used, so that no retry pays again.")
 
 
-def _is_local(url: str) -> bool:
-    return is_loopback(urlsplit(url).hostname or "")
-
-
 def _successor(old: JobRow, kind: KeyKind) -> JobRow:
     kept = ("tenant", "request_hash", "provider", "model", "source_id", "source_version", "action", "metadata")
-    kept_too = ("route", "targets", "after", "shadow_of", "traceparent")
+    kept_too = ("route", "targets", "after", "shadow_of", "traceparent", "deadline_seconds", "callback_url")
     return JobRow(
         job_id=new_id("job"),
         key_kind=kind,
         request_key=f"{kind}:{old.job_id}",
         created_at=datetime.now(UTC),
         retry_of=old.job_id,
-        deadline_seconds=old.deadline_seconds,
-        callback_url=old.callback_url,
         webhook=old.webhook and WebhookFilter(old.webhook.events),
         **{name: getattr(old, name) for name in (*kept, *kept_too)},
     )

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from jobrelay.adapters.types import NoSuchJob, Record
+from jobrelay.ledger import reads
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.events import jobs_by_provider_id
@@ -90,15 +91,20 @@ class Lookup:
     async def _repeat_if_safe(self, claim: Claim, create: Operation) -> list[Observation]:
         """Under its idempotency key, a create that did arrive is answered again and not made again."""
         job, account = claim.job, self._account
-        is_wanted = claim.input and create.attempt == job.row.attempt and not job.row.finished_at
-        if (
-            not (is_wanted and account.adapter.is_idempotent(job.row.model))
-            or datetime.now(UTC) - job.sent_at > KEYS_LAST
-        ):
+        if not (claim.input and account.adapter.is_idempotent(job.row.model) and await self._is_wanted(job, create)):
             return []
         order = await self._orders.for_attempt(job, claim.input or "")
         rate = replace(account.creates, in_flight_max=None)  # It already counts as in flight.
         return [(await account.paced(partial(account.adapter.create, order), rate)).observation]
+
+    async def _is_wanted(self, job: JobRecord, create: Operation) -> bool:
+        """If the first create never arrived, a repeat is the send. So whatever stops a send stops a repeat."""
+        row, now = job.row, datetime.now(UTC)
+        if create.attempt != row.attempt or row.finished_at or row.cancel_requested or row.superseded:
+            return False
+        if now - job.sent_at > KEYS_LAST or (row.deadline_at and now >= row.deadline_at):
+            return False
+        return not (row.after and await reads.superseded_in_chain(self._database, row.after))
 
     def _names(self, record: Record, create: Operation) -> bool | None:
         """Whether the record's reference or webhook URL is this attempt's. None if that cannot be told."""

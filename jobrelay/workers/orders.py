@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from urllib.parse import urlsplit
 
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import InputFile, Order
@@ -14,7 +15,7 @@ from jobrelay.schemas.inputs import referenced_assets, with_earlier_result, with
 from jobrelay.schemas.names import reference
 from jobrelay.schemas.records import JobRecord, JobRow
 from jobrelay.schemas.routing import mapped_input
-from jobrelay.schemas.settings import Settings
+from jobrelay.schemas.settings import Settings, is_loopback
 from jobrelay.schemas.text import JsonText
 from jobrelay.storage.base import Store
 
@@ -39,8 +40,20 @@ async def load_input(database: Database, row: JobRow) -> JsonText | None:
     return None
 
 
+def check_files_reach(settings: Settings, adapter: Adapter, model: str) -> None:
+    is_reachable = settings.public_url and (not _is_local(settings.public_url) or _is_local(adapter.base_url))
+    if not is_reachable and not adapter.takes_file_bytes(model):
+        detail = "The provider could not fetch this job's files: it cannot reach public_url, or that is not set."
+        raise Refusal(400, "asset_unreachable", detail)
+
+
+def _is_local(url: str) -> bool:
+    return is_loopback(urlsplit(url).hostname or "")
+
+
 class Orders:
     def __init__(self, settings: Settings, adapter: Adapter, database: Database, store: Store) -> None:
+        self._settings = settings
         self._adapter = adapter
         self._database = database
         self._store = store
@@ -57,6 +70,8 @@ class Orders:
             webhook_url = f"{self._public_url}/webhooks/{row.provider}/{token}"
         job_input, input_files = await resolved_input(self._database, row, stored_input), {}
         if asset_ids := referenced_assets(job_input):
+            # Again, for the files of an earlier job and for a fallback's provider.
+            check_files_reach(self._settings, self._adapter, row.model)
             # Counted from the send, so that no link runs out in a queue of ours.
             expires_at = int(job.sent_at.timestamp() + self._adapter.policy.deadline_for(row.model))
             links = {}

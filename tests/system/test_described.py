@@ -19,11 +19,16 @@ class Acme:
     def __init__(self):
         self.jobs = {}
         self.drops_replies = False
+        self.lost, self.gateway_gives_up = [], asyncio.Event()
 
     async def __call__(self, request):
         if request.path == "/file":
             return web.Response(body=image("PNG"))
         assert request.headers["X-Api-Key"] == "acme-key"
+        if request.path.endswith("/lost"):
+            self.lost.append(request.headers["Idempotency-Key"])
+            await self.gateway_gives_up.wait()
+            return web.Response(status=504)
         if request.method == "POST":
             key = request.headers.get("Idempotency-Key", len(self.jobs))
             is_new, job = key not in self.jobs, self.jobs.setdefault(key, {"task_id": 7000 + len(self.jobs)})
@@ -53,6 +58,27 @@ async def test_the_guides_provider_runs_from_under_25_lines_and_an_idempotent_cr
         acme.drops_replies = True
         job = await relay.ended(await relay.client.submit("acme", "film/v2", {}, key="lost reply"))
         assert (job.state, job.provider_job_id, len(acme.jobs)) == ("completed", "7001", 2)
+
+        async def lost_on_its_way(key, **options):
+            job = await relay.client.submit("acme", "film/lost", {}, key=key, **options)
+            await eventually(lambda: f"{job.job_id}-1" in acme.lost)
+            return job
+
+        outdated, canceled, late = await asyncio.gather(
+            lost_on_its_way(None, source={"id": "doc", "version": 1}),
+            lost_on_its_way("canceled"),
+            lost_on_its_way("late", deadline_seconds=3600),
+        )
+        await relay.client.submit("acme", "film/v2", {}, source={"id": "doc", "version": 2})
+        await relay.client.cancel(canceled.job_id)
+        await relay.sql("UPDATE jobs SET deadline_at = now() WHERE job_id = %s", late.job_id)
+        acme.gateway_gives_up.set()
+
+        async def all_in_review():
+            return {it.job_id for it in await relay.reviews()} == {outdated.job_id, canceled.job_id, late.job_id}
+
+        await eventually(all_in_review)
+        assert len(acme.lost) == 3, "a create that nobody wants was repeated"
 
 
 async def test_the_presets_traps(idle_relay):

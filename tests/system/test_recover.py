@@ -5,8 +5,11 @@ import subprocess
 import pytest
 from confluent_kafka.admin import AdminClient
 
+from jobrelay.cli.setup import open_database
 from jobrelay.client import ApiError, AsyncClient, calls
+from jobrelay.ledger.routes import held_with_fallback
 from jobrelay.schemas import events
+from jobrelay.sim.fal import FalSim
 from tests.support.relay import MODEL, without
 from tests.support.waiting import each_at_once, eventually
 
@@ -94,6 +97,66 @@ async def test_jobs_in_every_phase_at_the_backup_are_paid_and_announced_once(idl
     await relay.resolve(await relay.review("no_proof"), "resend")
     await relay.sim.finish()
     await relay.assert_promises([*announced, stays_open, new_and_open, never_sent, erased_later])
+
+
+ROUTE = f"""
+[routes.paint]
+targets = [
+    {{ provider = "replicate", model = "{MODEL}" }},
+    {{ provider = "fal", model = "fal-ai/flux/schnell", fallback = true, output = "$.images[*].url" }},
+]
+shadow = {{ provider = "fal", model = "fal-ai/flux/dev", share = 1, jobs_per_day_max = 10 }}
+"""
+
+
+async def test_routed_shadow_and_chained_jobs_come_back_and_are_paid_once(idle_relay):
+    relay = idle_relay
+    fal = await relay.add_account("fal", FalSim())
+    relay.use_file(ROUTE)
+    relay.configure({"timing.poll_first_with_webhooks_seconds": 0.5})
+
+    def paint(key, hold=False, **options):
+        return relay.client.submit_to_route("paint", {"prompt": key, "sim": {"hold": hold}}, key=key, **options)
+
+    async def shadows():
+        return [job async for job in relay.client.each(calls.jobs(shadows=True))]
+
+    await relay.start(without("submitter"))
+    falls_back = await paint("falls back", hold=True)
+    backup = await dump(relay)
+    relay.sim.faults.fail_next = {"create": [422]}
+    await relay.start(["submitter"])
+    await relay.when(falls_back, lambda now: now.state == "running")
+    shadowed = await relay.ended(await paint("shadowed", shadow_safe=True))
+    [shadow] = await relay.all_ended(await shadows())
+    chain = ("replicate", MODEL, {"image": {"$after": "$.output[0]"}})
+    waiting = await relay.client.submit(*chain, key="waiting", after=falls_back.job_id)
+    chained = await relay.ended(await relay.client.submit(*chain, key="chained", after=shadowed.job_id))
+    await relay.completions(2)
+
+    await restore(relay, backup)
+    await relay.start(["api"])
+    assert (await paint("shadowed", shadow_safe=True)).job_id != shadowed.job_id
+    await relay.sql("UPDATE publisher SET halted = 'restored'")
+    await relay.sql("INSERT INTO rate_limits (provider, calls) VALUES ('replicate', 'create') ON CONFLICT DO NOTHING")
+    await relay.sql("UPDATE rate_limits SET hold_reason = '402', held_since = now(), held_until = now()")
+    async with open_database(relay.settings) as database:
+        assert await held_with_fallback(database, "replicate", 10) == []
+    await relay.sql("UPDATE rate_limits SET hold_reason = NULL, held_since = NULL, held_until = NULL")
+
+    assert (await recover(relay))["creates_made_uncertain"] == 1
+    await relay.restart()
+    assert await relay.all_ended([shadowed, chained]) == [shadowed, chained]
+    assert await shadows() == [shadow]
+    review = await relay.review("no_proof")
+    assert review.job_id == waiting.job_id
+    await relay.resolve(review, "resend")
+    await fal.finish()
+    falls_back, waiting = await relay.all_ended([falls_back, waiting])
+    assert (falls_back.provider, falls_back.output) == ("fal", [falls_back.output_assets[0].url])
+    assert (waiting.state, len(relay.sim.bills), len(fal.bills)) == ("completed", 3, 2)
+    announced = sorted(event["subject"] for event in await relay.completions(4))
+    assert announced == sorted(job.job_id for job in (falls_back, shadowed, chained, waiting))
 
 
 async def tombstone_published(relay):

@@ -123,13 +123,17 @@ async def test_shadows_are_capped_compared_and_never_announced(idle_relay):
         return await relay.all_ended([job async for job in relay.client.each(calls.jobs(shadows=True))])
 
     jobs = [await run(relay, "paint", "not marked")]
-    assert await shadows() == []
+    newer = await run(relay, "paint", "newer", source={"id": "old", "version": 2})
+    stale = await relay.client.submit_to_route("paint", {}, shadow_safe=True, source={"id": "old", "version": 1})
+    assert stale.superseded and await shadows() == []
+    await relay.client.cancel(stale.job_id)
     jobs.append(await run(relay, "paint", "versioned", shadow_safe=True, source={"id": "doc", "version": 1}))
     jobs += await each_at_once(lambda n: run(relay, "paint", f"marked {n}", shadow_safe=True), range(9))
     twins = await shadows()
     assert len(twins) == len(await bills(relay, fal)) == 6
     assert {twin.shadow_of for twin in twins} < {job.job_id for job in jobs}
     assert (await relay.client.send(calls.current("doc"))).job_id == jobs[1].job_id
+    jobs += [newer, stale]
     assert len([job async for job in relay.client.each(calls.jobs())]) == len(jobs)
 
     lenient = ("compare", "--json", "--jobs-min", 5, "--latency-ratio-max", 1000)

@@ -183,6 +183,11 @@ async def test_a_job_whose_files_are_out_of_reach_is_refused_unpaid(idle_relay):
 
     await relay.restart({"public_url": None})
     assert (await code_for({"file": reference}), relay.sim.calls) == ("asset_unreachable", [])
+    earlier = await relay.run()
+    chained = await relay.client.submit(
+        "replicate", MODEL, {"file": {"$after": "$.output[0]"}}, key="chained", after=earlier.job_id
+    )
+    assert "could not fetch" in (await relay.ended(chained)).error.message and len(relay.sim.bills) == 1
 
 
 async def test_the_blocking_client(relay, tmp_path):

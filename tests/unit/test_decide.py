@@ -14,7 +14,7 @@ from jobrelay.schemas.decide import begin, decide
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.policy import Policy
-from jobrelay.schemas.records import Candidate, JobError, JobRow
+from jobrelay.schemas.records import Candidate, JobError, JobRow, Target, WebhookFilter
 from jobrelay.schemas.render import render_job
 from jobrelay.schemas.rules.canceling import next_cancel
 from jobrelay.schemas.settings import TimingSettings
@@ -51,6 +51,9 @@ REPORTS = st.sampled_from(
         {"status": "failed", "state": "failed", "output": '"x"'},
         {"status": "canceled", "state": "canceled"},
         {"status": "odd"},
+        {"status": "starting", "state": "queued", "handle": "https://status"},
+        {"status": "processing", "state": "running", "output_chars": 5},
+        {"status": "unconfirmed", "state": "running", "unconfirmed": True},
     ]
 )
 
@@ -60,9 +63,16 @@ def seen(attempt, report, twin=False):
 
 
 class AnyOrder(RuleBasedStateMachine):
-    @initialize(deadline=st.sampled_from([None, 100]))
-    def start(self, deadline):
-        changes = new_job(deadline_seconds=deadline)
+    @initialize(
+        deadline=st.sampled_from([None, 100]),
+        after=st.sampled_from([None, "job_earlier"]),
+        route=st.sampled_from([None, (Target("p", "m"), Target("q", "n"), Target("r", "o"))]),
+        has_webhook=st.booleans(),
+    )
+    def start(self, deadline, after, route, has_webhook):
+        webhook = {"callback_url": "https://caller/", "webhook": WebhookFilter(("start", "output", "completed"))}
+        changes = new_job(deadline_seconds=deadline, after=after, targets=route, **(webhook if has_webhook else {}))
+        self.may_be_sent = after is None
         self.job, self.timeline, self.now = changes.job, list(changes.timeline), START
         self.leases, self.past = [], []
         self.may_exist = set()  # Attempts with a create that was sent and not shown to have failed.
@@ -75,7 +85,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.timeline += changes.timeline
         self.past.append(fact)
         old, new = before.row, self.job.row
-        if old.finished_at:
+        if old.finished_at and not isinstance(fact, facts.Erased):
             assert (old.state, old.error, old.output, old.finished_at) == (
                 new.state,
                 new.error,
@@ -86,6 +96,10 @@ class AnyOrder(RuleBasedStateMachine):
             assert (new.latch.state, new.latch.at) == (old.latch.state, old.latch.at)
         assert old.provider_job_id in (None, new.provider_job_id)
         assert new.attempt == old.attempt or isinstance(fact, facts.ReviewResolved)
+        if new.provider != old.provider:
+            assert new.attempt == 1 and not self.may_exist, "it fell back from a provider that may hold its job"
+            assert new.targets == old.targets[1:]
+        assert all(op.handle in (None, self.job.create(op.attempt).handle) for op in before.operations)
 
     @rule(seconds=st.sampled_from([1, 16, 130, 700, 90_000]))
     def time_passes(self, seconds):
@@ -101,6 +115,7 @@ class AnyOrder(RuleBasedStateMachine):
         if any(task.lease_id == lease for task in self.job.tasks):
             if task.kind == "submit":
                 assert self.job.row.attempt not in self.may_exist, "a create was sent twice"
+                assert self.may_be_sent and not self.job.row.cancel_requested
                 self.may_exist.add(self.job.row.attempt)
             self.leases.append((task.kind, lease, self.job))
             if answer_at_once:
@@ -120,8 +135,18 @@ class AnyOrder(RuleBasedStateMachine):
                 facts.CreateAccepted(JOB, lease, attempt, seen(attempt, report)),
                 facts.CreateUncertain(JOB, lease, "timeout"),
                 facts.CreateNotSent(JOB, lease, "429"),
+                facts.CreateNotSent(JOB, lease, "402", account_held=True, by_provider=True),
                 facts.CreateRefused(JOB, lease, "422"),
+                facts.CreateRefused(JOB, lease, "nothing at that path", "earlier_job_failed"),
+                facts.EarlierJobSuperseded(JOB, lease, "job_earlier"),
             ],
+            "after": lambda: [
+                facts.EarlierJobSeen(JOB, lease, state, waited)
+                for state in ("completed", "running", "failed", None)
+                for waited in (True, False)
+            ],
+            "progress": lambda: [facts.ProgressSent(JOB, lease, then.row.webhook.start_is_due)],
+            "notify": lambda: [facts.CallbackAnswered(JOB, lease, "", delivered) for delivered in (True, False)],
             "lookup": lambda: [
                 facts.LookedUp(
                     JOB, lease, tuple(finding(op) for op in then.operations if op.leads or op.uncertain_since)
@@ -148,8 +173,9 @@ class AnyOrder(RuleBasedStateMachine):
             "sweep": lambda: [facts.Swept(JOB, lease)],
         }[kind]()
         fact = data.draw(st.sampled_from([*answers, facts.Postponed(JOB, lease, "outage")]))
-        if isinstance(fact, facts.CreateNotSent):
+        if isinstance(fact, facts.CreateNotSent | facts.CreateRefused | facts.EarlierJobSuperseded):
             self.may_exist.discard(attempt)
+        self.may_be_sent |= isinstance(fact, facts.EarlierJobSeen) and fact.state == "completed"
         self.apply(fact)
 
     @rule(report=REPORTS, attempt=st.integers(1, 2), twin=st.sampled_from([False, False, True]), polled=st.booleans())
@@ -163,6 +189,23 @@ class AnyOrder(RuleBasedStateMachine):
     )
     def caller(self, fact):
         self.apply(fact)
+
+    @precondition(lambda self: self.job.row.targets)
+    @rule(provider=st.sampled_from("pq"))
+    def an_account_refuses(self, provider):
+        self.apply(facts.AccountRefuses(JOB, provider, "402"))
+
+    @precondition(lambda self: len(self.past) > 10)
+    @rule()
+    def erase(self):
+        self.apply(facts.Erased(JOB, "api", "someone"))
+
+    @precondition(lambda self: self.job.task("after") or self.job.task("submit"))
+    @rule()
+    def restore(self):
+        self.may_exist.add(self.job.row.attempt)
+        self.apply(facts.MayHaveBeenSent(JOB))
+        assert not self.job.task("after") and not self.job.task("submit")
 
     @precondition(lambda self: self.job.reviews)
     @rule(data=st.data(), action=st.sampled_from(["bind", "resend", "fail", "dismiss"]), report=REPORTS)
@@ -190,7 +233,7 @@ class AnyOrder(RuleBasedStateMachine):
     @invariant()
     def an_open_job_has_a_due_time_or_a_review(self):
         job = self.job
-        moving = {task.kind for task in job.tasks} & {"submit", "lookup", "poll", "copy"}
+        moving = {task.kind for task in job.tasks} & {"after", "submit", "lookup", "poll", "copy"}
         blocked = [review for review in job.reviews if not review.resolution and review.reason in BLOCKING]
         if job.row.finished_at:
             assert moving <= {"lookup"} and not blocked
@@ -208,6 +251,17 @@ class AnyOrder(RuleBasedStateMachine):
         for operation in self.job.operations:
             assert operation.resource_id or operation.state not in ("accepted", "confirmed")
             assert not operation.uncertain_since or (operation.sent_at and not operation.resource_id)
+
+    @invariant()
+    def all_of_its_work_is_with_one_account(self):
+        assert {it.provider for it in (*self.job.tasks, *self.job.operations)} == {self.job.row.provider}
+
+    @invariant()
+    def an_erased_job_keeps_no_content_and_calls_nobody(self):
+        job, row = self.job, self.job.row
+        if row.erased_at:
+            assert row.finished_at and not (row.output or job.reviews or job.task("notify") or job.task("progress"))
+            assert not any(lead.observation.output for operation in job.operations for lead in operation.leads)
 
     @invariant()
     def a_provider_job_that_nobody_wants_is_canceled(self):

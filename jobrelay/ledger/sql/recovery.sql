@@ -16,21 +16,23 @@ UPDATE publisher SET recovering = true, halted = '`jobrelay recover` has begun, 
 
 -- name: displace_jobs
 -- A job made since the restore, under the key or for the provider job of one that the ledger had lost.
--- Nothing of it was sent or published, because the ledger was halted.
+-- Nothing of it was sent or published, because the ledger was halted. Its shadow goes with it.
 WITH published AS (
     SELECT * FROM json_to_recordset(%(jobs)b::json)
     n(job_id text, tenant text, key_kind text, request_key text, provider text, provider_job_id text)
+), usurpers AS (
+    SELECT j.job_id FROM published n
+    JOIN jobs j ON j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key
+    WHERE j.job_id <> n.job_id
+    UNION
+    SELECT j.job_id FROM published n
+    JOIN operations o ON o.provider = n.provider AND o.resource_id = n.provider_job_id
+        AND o.kind = 'create' AND NOT o.borrowed
+    JOIN jobs j ON j.job_id = o.job_id AND j.key_kind = 'adopted'
+    WHERE j.job_id <> n.job_id AND n.key_kind <> 'correction'
 ), displaced AS (
     DELETE FROM jobs WHERE job_id IN (
-        SELECT j.job_id FROM published n
-        JOIN jobs j ON j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key
-        WHERE j.job_id <> n.job_id
-        UNION
-        SELECT j.job_id FROM published n
-        JOIN operations o ON o.provider = n.provider AND o.resource_id = n.provider_job_id
-            AND o.kind = 'create' AND NOT o.borrowed
-        JOIN jobs j ON j.job_id = o.job_id AND j.key_kind = 'adopted'
-        WHERE j.job_id <> n.job_id AND n.key_kind <> 'correction')
+        SELECT job_id FROM usurpers UNION SELECT s.job_id FROM usurpers u JOIN jobs s ON s.shadow_of = u.job_id)
     RETURNING job_id, tenant
 )
 INSERT INTO garbage (prefix, due_at) SELECT format('assets/%%s/%%s/', tenant, job_id), now() FROM displaced

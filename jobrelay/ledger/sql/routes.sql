@@ -8,10 +8,11 @@ WHERE b.day < excluded.day OR b.day = excluded.day AND b.used < %(jobs_max)s
 RETURNING true
 
 -- name: held_with_fallback
+-- Not while halted: a restored ledger may have forgotten a send, which only this account can find.
 SELECT t.job_id, r.hold_reason FROM rate_limits r
 JOIN tasks t ON t.provider = r.provider AND t.kind = 'submit' JOIN jobs j ON j.job_id = t.job_id
 WHERE r.provider = %(provider)s AND r.calls = 'create' AND r.hold_reason IS NOT NULL
-  AND j.attempt = 1 AND json_array_length(j.targets) > 1
+  AND j.attempt = 1 AND json_array_length(j.targets) > 1 AND (SELECT halted IS NULL FROM publisher)
 LIMIT %(limit)s
 
 -- name: superseded_in_chain
@@ -21,7 +22,6 @@ WITH RECURSIVE chain AS (
     SELECT j.job_id, j.after, j.superseded FROM chain JOIN jobs j ON j.job_id = chain.after
 )
 SELECT job_id FROM chain WHERE superseded LIMIT 1
-
 
 -- name: route_outcomes
 SELECT j.job_id, j.shadow_of, j.provider, j.model, j.state, f.*,
