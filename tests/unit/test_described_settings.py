@@ -1,7 +1,9 @@
+import asyncio
 import base64
 import hmac
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -131,3 +133,31 @@ async def test_a_returned_status_url_elsewhere_gets_no_key_and_a_put_is_sent_onc
         await adapter.close()
     assert [path for path, _, _ in provider.requests] == ["/v1/models/film", "/v1/tasks/t1", "/v1/models/dropped"]
     assert stranger.requests == []
+
+
+async def test_a_write_whose_input_is_gone_is_not_confirmed_by_the_other_rules(load):
+    async def unrenamed(request):
+        return web.json_response({"id": "7", "name": "old"})
+
+    async with Endpoint(unrenamed) as endpoint:
+        adapter = load(f"""
+            [providers.acme]
+            kind = "http"
+            base_url = "{endpoint.url}"
+            api_key = "key"
+            [providers.acme.actions.rename]
+            create = "PATCH /items/{{input.id}}"
+            reply.id = "$.id"
+            confirm.call = "GET /items/{{id}}"
+            confirm.items = "$"
+            confirm.match = {{ "$.id" = "{{id}}", "$.name" = "{{input.name}}" }}
+        """)
+
+        async def state_with(job_input):
+            job = ProviderJob("7@job_0-1", "rename", None, "job_0-1", partial(asyncio.sleep, 0, job_input))
+            return (await adapter.read(job)).observation.state
+
+        assert [await state_with(f'{{"name": "{name}"}}') for name in ("old", "new")] == ["completed", "running"]
+        with pytest.raises(CallFailed, match="no longer known"):
+            await state_with(None)
+        await adapter.close()

@@ -37,14 +37,7 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.paths import matches
 from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.described import (
-    Action,
-    Call,
-    ConfirmCall,
-    CreateCall,
-    DescribedSettings,
-    FindCall,
-)
+from jobrelay.schemas.settings.described import Action, Call, ConfirmCall, CreateCall, DescribedSettings, FindCall
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText, parse_exactly
 
@@ -147,12 +140,6 @@ class DescribedAdapter(Adapter):
 
     # Following
 
-    async def _values(self, call: Call, job: ProviderJob) -> Values:
-        uses_input = any(name.startswith("input") for name in templates.placeholders(call))
-        values = templates.input_values(call, await job.load_input() if uses_input and job.load_input else None)
-        own_id = job.id.removesuffix(job.reference).removesuffix("@") if job.reference else job.id
-        return values | {"model": job.model, "reference": job.reference} | ({"id": own_id} if own_id else {})
-
     async def _send(self, call: Call, values: Values, url: str | None = None) -> Reply:
         """Any call but a create. A reply that breaks the OpenAPI document counts as none."""
         try:
@@ -186,7 +173,7 @@ class DescribedAdapter(Adapter):
         if action.status is None:
             return await self._confirm(cast(ConfirmCall, action.confirm), job)
         url = job.handle if job.handle and self._is_own(job.handle) else None
-        reply = await self._send(action.status, await self._values(action.status, job), url)
+        reply = await self._send(action.status, await templates.job_values(action.status, job), url)
         document = self._document(reply)
         named = replies.text_at(action.reply.id, document)
         # Some providers report a failed job with a 5xx. A gateway's error never names the job.
@@ -197,7 +184,7 @@ class DescribedAdapter(Adapter):
         return replace(record, input=replies.input_of(action, document))
 
     async def _confirm(self, call: ConfirmCall, job: ProviderJob) -> Record:
-        values = await self._values(call, job)
+        values = await templates.job_values(call, job)
         reply = await self._send(call, values)
         if reply.status >= 300 and reply.status != 404:
             raise self.failure(reply)
@@ -218,7 +205,7 @@ class DescribedAdapter(Adapter):
                 return record
             if record.observation.state not in call.only_while:
                 raise Rejected(f"It is {record.observation.status}, and a cancel could now destroy its result.")
-        reply = await self._send(call, await self._values(call, job))
+        reply = await self._send(call, await templates.job_values(call, job))
         if reply.status >= 300:
             raise self.failure(reply)
         return None

@@ -10,18 +10,11 @@ from msgspec.structs import replace
 from jobrelay.adapters import payloads
 from jobrelay.adapters.described.templates import Values, as_text, filled
 from jobrelay.adapters.outputs import replace_at
-from jobrelay.adapters.types import (
-    Record,
-    Unreadable,
-)
+from jobrelay.adapters.types import Record, Unreadable
 from jobrelay.schemas.identity import same_json
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.paths import matches, select
-from jobrelay.schemas.settings.described import (
-    Action,
-    ConfirmCall,
-    FindCall,
-)
+from jobrelay.schemas.settings.described import Action, ConfirmCall, FindCall
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText, parse_exactly
 

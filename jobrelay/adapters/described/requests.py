@@ -9,9 +9,7 @@ from msgspec.structs import replace
 
 from jobrelay.adapters.described import templates
 from jobrelay.adapters.multipart import multipart
-from jobrelay.adapters.types import (
-    Order,
-)
+from jobrelay.adapters.types import Order
 from jobrelay.runtime.http import Upload
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.settings.described import CreateCall

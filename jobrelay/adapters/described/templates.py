@@ -8,10 +8,9 @@ from urllib.parse import parse_qsl, quote, urlencode
 import msgspec
 from msgspec import UNSET
 
+from jobrelay.adapters.types import ProviderJob, Rejected
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.settings.described import (
-    Call,
-)
+from jobrelay.schemas.settings.described import Call, ConfirmCall
 from jobrelay.schemas.text import JsonText, parse_exactly
 
 Values = Mapping[str, Any]  # By placeholder. One without a value is left out.
@@ -38,6 +37,18 @@ def input_values(call: Call, job_input: JsonText | None) -> dict[str, Any]:
         if value is not UNSET and fields is not None:
             values[name] = value
     return values
+
+
+async def job_values(call: Call, job: ProviderJob) -> Values:
+    """For a call about a job that exists."""
+    uses_input = any(name.startswith("input") for name in placeholders(call))
+    job_input = await job.load_input() if uses_input and job.load_input else None
+    if uses_input and job_input is None and isinstance(call, ConfirmCall):
+        # Its rules would be passed over, and any item would then confirm the write.
+        raise Rejected("The job's input is no longer known, so its write cannot be confirmed.")
+    own_id = job.id.removesuffix(job.reference).removesuffix("@") if job.reference else job.id
+    named = {"model": job.model, "reference": job.reference} | ({"id": own_id} if own_id else {})
+    return input_values(call, job_input) | named
 
 
 def filled(template: Any, values: Values) -> Any:

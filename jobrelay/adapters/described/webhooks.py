@@ -9,9 +9,7 @@ from jobrelay.adapters import signatures, standard_webhooks
 from jobrelay.adapters.base import Adapter
 from jobrelay.runtime.hosts import HostRules
 from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.described import (
-    WebhookSettings,
-)
+from jobrelay.schemas.settings.described import WebhookSettings
 
 # A header holds several while a key is rotated. Each costs a hash of the body.
 SIGNATURES_MAX = 4
