@@ -69,7 +69,7 @@ def _parse(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
     try:
         fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         key = msgspec.json.decode(fields.pop("key", b"null"))
-        request = msgspec.json.decode(msgspec.json.encode({**defaults, **fields}), type=JobRequest)
+        request = msgspec.json.decode(msgspec.json.encode(_filled_in(fields, defaults)), type=JobRequest)
     except msgspec.ValidationError as error:
         raise JobrelayError(f"{error}.") from None
     except (msgspec.DecodeError, RecursionError) as error:
@@ -80,6 +80,13 @@ def _parse(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
         raise JobrelayError("Its `key` must be text or a whole number.")
     complete_request(request)
     return Line(number, request, None if key is None else check_caller_key(str(key)))
+
+
+def _filled_in(fields: dict[str, msgspec.Raw], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A route stands in place of a provider and a model, so a line's own choice of either displaces the other."""
+    given = {name for name, value in fields.items() if bytes(value) != b"null"}
+    displaced = {"provider", "model"} if "route" in given else {"route"} if given & {"provider", "model"} else set()
+    return {name: value for name, value in defaults.items() if name not in displaced} | fields
 
 
 def _quote_at(text: str, complaint: str) -> str:

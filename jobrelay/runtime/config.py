@@ -4,25 +4,22 @@ import difflib
 import os
 import re
 import tomllib
-import unicodedata
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
-from types import NoneType
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 
+from jobrelay.runtime.config_mistakes import BACKSLASH, Table, explain, fields_at, toml_hint, unexpanded
 from jobrelay.schemas.errors import SettingsError
 from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.root import ACCOUNT_SHAPES, account_shape
+from jobrelay.schemas.settings.root import ACCOUNT_SHAPES
 
 DEFAULT_PATH = Path("jobrelay.toml")
 PREFIX = "JOBRELAY_"
 CLIENT_VARIABLES = ("JOBRELAY_URL", "JOBRELAY_API_KEY", "JOBRELAY_CONFIG")
 
-Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -42,6 +39,8 @@ def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> T
     for variable, value in sorted(environ.items()):
         if value and _is_setting(variable):
             _override(tables, variable, value)
+    if problem := next(unexpanded(tables), None):
+        raise SettingsError(problem)
     if token := environ.get("REPLICATE_API_TOKEN"):
         providers = tables.setdefault("providers", {})
         if providers == {}:
@@ -65,6 +64,8 @@ def plugin_kinds() -> dict[str, str]:
 
 def _completed(name: str, account: Table, folder: Path) -> Table:
     presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("presets").iterdir()}
+    if not {"kind", "preset"} & set(account) and name in (*ACCOUNT_SHAPES, *presets):
+        account["preset" if name in presets else "kind"] = name
     kind = str(account.get("kind", "http")).strip()
     if kind not in ACCOUNT_SHAPES and kind not in plugin_kinds():
         hint = f' For {kind}, set kind = "http" and preset = "{kind}".' if kind in presets else ""
@@ -72,7 +73,9 @@ def _completed(name: str, account: Table, folder: Path) -> Table:
             f"providers.{name}.kind must be one of: {', '.join([*ACCOUNT_SHAPES, *plugin_kinds()])}.{hint}"
         )
     if isinstance(account.get("openapi"), str):
-        account["openapi"] = folder / account["openapi"]
+        if re.search(r"[\x00-\x1f]", account["openapi"]):
+            raise SettingsError(f"providers.{name}.openapi holds a control character.{BACKSLASH}")
+        account["openapi"] = folder / os.path.expanduser(account["openapi"])
     if "preset" not in account:
         return account
     if str(account["preset"]) not in presets:
@@ -95,14 +98,7 @@ def _read_file(path: Path) -> Table:
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8, as TOML requires.") from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}.{_odd_character(text, str(error))}") from None
-
-
-def _odd_character(text: str, complaint: str) -> str:
-    """Names a curly quote or a no-break space, which the eye misses. The line itself may hold a secret."""
-    place = re.search(r"line (\d+), column (\d+)", complaint)
-    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
-    return "" if found.isascii() else f" There is a {unicodedata.name(found, 'special character').lower()} there."
+        raise SettingsError(f"{path} is not valid TOML: {error}.{toml_hint(text, str(error))}") from None
 
 
 def _is_setting(variable: str) -> bool:
@@ -119,18 +115,23 @@ def _is_setting(variable: str) -> bool:
 
 
 def _nested_names() -> list[tuple[str, str]]:
-    return [(section, field) for section in Settings.model_fields for field in _fields_at((section,), {})]
+    return [(section, field) for section in Settings.model_fields for field in fields_at((section,), {})]
 
 
 def _override(tables: Table, variable: str, value: str) -> None:
     *sections, name = variable.removeprefix(PREFIX).lower().split("__")
-    table = tables
+    table: Any = tables
     for section in sections:
-        # A variable's name can hold neither a hyphen nor small letters, and an account's name can hold both.
-        spelled = next((key for key in table if key.lower().replace("-", "_") == section), section)
-        table = table.setdefault(spelled, {})
-        if not isinstance(table, dict):
-            raise SettingsError(f"{variable} is not a setting: {spelled} is a value, not a section.")
+        if isinstance(table, list):
+            if not (section.isdecimal() and int(section) < len(table)):
+                raise SettingsError(f"{variable} is not a setting: that list has {len(table)}, numbered from 0.")
+            table = table[int(section)]
+        elif isinstance(table, dict):
+            # A variable's name holds only capitals, digits and `_`, unlike an account's or a route's.
+            spelled = next((key for key in table if re.sub(r"\W", "_", key.lower()) == section), section)
+            table = table.setdefault(spelled, {})
+    if not isinstance(table, dict):
+        raise SettingsError(f"{variable} is not a setting: it names a part of a value. Set the whole value.")
     table[name] = value
 
 
@@ -139,44 +140,5 @@ def check(model: type[Model], tables: Table, section: tuple[str, ...] = ()) -> M
         return model.model_validate(tables)
     except ValidationError as error:
         # Without the values, which may be secrets.
-        problems = [_explain(section, problem, tables) for problem in error.errors(include_input=False)]
+        problems = [explain(section, problem, tables) for problem in error.errors(include_input=False)]
         raise SettingsError("The settings are wrong:\n" + "\n".join(f"  {line}" for line in problems)) from None
-
-
-def _explain(section: tuple[str, ...], problem: ErrorDetails, tables: Table) -> str:
-    place = section + tuple(str(part) for part in problem["loc"] if part != "[key]")
-    name = ".".join(place)
-    if problem["type"] == "extra_forbidden":
-        return f"{name}: no such setting.{_suggest(place, tables)}"
-    if problem["type"] == "missing":
-        place += tuple(_fields_at(place, tables)[:1])
-        if "routes" in place[:1]:
-            return f"{name}: missing."
-        return f"{'.'.join(place)}: missing. Set it in the settings file, or as {PREFIX}{'__'.join(place).upper()}."
-    if problem["type"] == "too_short":
-        return f"{name}: must have at least {problem['ctx']['min_length']} characters."
-    return f"{name}: {problem['msg'].removeprefix('Value error, ')}."
-
-
-def _suggest(place: tuple[str, ...], tables: Table) -> str:
-    """In TOML, a setting written below a [section] header silently joins that section."""
-    *section, name = place
-    if section and name in Settings.model_fields:
-        return " It belongs at the top of the file, above the first [section]."
-    if len(section) > 2 and name in _fields_at(place[:2], tables):
-        return f" It belongs directly under [{'.'.join(place[:2])}], above that section's own sections."
-    near = difflib.get_close_matches(name.lower(), _fields_at(tuple(section), tables), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
-
-
-def _fields_at(place: tuple[str, ...], tables: Table) -> list[str]:
-    shape: Any = Settings
-    for depth, part in enumerate(place):
-        if depth == 1 and place[0] == "providers":
-            shape = account_shape(tables.get("providers", {}).get(part))
-        elif field := getattr(shape, "model_fields", {}).get(part):
-            shape = field.annotation
-            shape = get_args(shape)[0] if NoneType in get_args(shape) else shape
-        else:
-            shape = next((it for it in get_args(shape) if hasattr(it, "model_fields")), None)
-    return list(getattr(shape, "model_fields", ()))

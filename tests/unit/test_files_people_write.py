@@ -162,3 +162,69 @@ def test_variables_and_the_file_give_the_same_settings(load, rate, size, hosts, 
         JOBRELAY_PROVIDERS__REPLICATE__CREATES_PER_SECOND=str(rate),
         JOBRELAY_PROVIDERS__REPLICATE__ASSET_HOSTS=spell(hosts),
     )
+
+
+TARGET = 'provider = "replicate"\nmodel = "a/b"\n'
+TWO_TARGETS = f'[[routes."a/b".targets]]\n{TARGET}[[routes."a/b".targets]]\nprovider = "replicate"\nmodel = "c/d"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "variables", "weights"),
+    [
+        (TWO_TARGETS + 'fallback = "true"', {}, [1, 0]),
+        (TWO_TARGETS + 'fallback = "false"', {}, [1, 1]),
+        (TWO_TARGETS, {"TARGETS__1__FALLBACK": "true"}, [1, 0]),
+        (TWO_TARGETS, {"TARGETS__0__WEIGHT": "9"}, [9, 1]),
+        ("", {"TARGETS__0__PROVIDER": "replicate", "TARGETS__0__MODEL": "a/b"}, [1]),
+        (f"[routes.x.targets]\n{TARGET}", {}, [1]),
+    ],
+)
+def test_a_route_reads_as_it_was_meant(load, text, variables, weights):
+    (route,) = load(text, **{f"JOBRELAY_ROUTES__A_B__{name}": it for name, it in variables.items()}).routes.values()
+    assert [target.weight for target in route.targets] == weights
+
+
+def test_an_account_that_is_named_after_its_provider_needs_no_kind(load):
+    accounts = load('[providers.fal]\napi_key = "k"\n[providers.bfl]\napi_key = "k"').providers
+    assert (accounts["fal"].kind, accounts["bfl"].preset) == ("fal", "bfl")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"[routes.x.targets]\n{TARGET}" * 2, "double brackets"),
+        (f"[[routes.a/b.targets]]\n{TARGET}", "Quote a name that has a /"),
+        (f"[[routes.flux-1.1.targets]]\n{TARGET}", '[[routes."flux-1.1".targets]]'),
+        (f"[[routes.x]]\n{TARGET}", "single brackets: [routes.x]"),
+        (f"[routes.x]\n{TARGET}", "It belongs under [[routes.x.targets]]"),
+        (TWO_TARGETS + "weight = true", "weight: must be a number"),
+        ('[providers.bfl]\nopenapi = "C:\\Users\\spec.json"', "between single quotes"),
+        ('[providers.bfl]\nopenapi = "C:\\temp\\new.json"', "between single quotes"),
+        ('[providers.my-fal]\nkind = "fal"\napi_key = "${FAL_KEY}"', "Set JOBRELAY_PROVIDERS__MY_FAL__API_KEY instead"),
+        ("```toml\n[kafka]\n```", "Markdown"),
+        ("[kafka]\nkeep_inputs = False", "in small letters"),
+        ('[limits]\nfile_bytes_max = "10 GiB"', "with no unit"),
+    ],
+)
+def test_a_typing_habit_is_refused_with_its_remedy(load, text, cause):
+    with pytest.raises(SettingsError) as error:
+        load(text)
+    assert cause in str(error.value)
+
+
+def test_a_variable_for_a_target_that_is_not_there_is_refused(load):
+    with pytest.raises(SettingsError, match="that list has 2, numbered from 0"):
+        load(TWO_TARGETS, JOBRELAY_ROUTES__A_B__TARGETS__2__WEIGHT="1")
+
+
+@pytest.mark.parametrize(
+    ("defaults", "own", "expected"),
+    [
+        (DEFAULTS, {"route": "paint"}, ("paint", None, None)),
+        (DEFAULTS, {"route": None}, (None, "replicate", "acme/painter")),
+        ({"route": "paint"}, DEFAULTS, (None, "replicate", "acme/painter")),
+    ],
+)
+def test_a_lines_own_destination_wins_over_the_options(saved, defaults, own, expected):
+    (line,) = read_file(saved(json.dumps({"key": "a", "input": {}} | own)), defaults)
+    assert (line.request.route, line.request.provider, line.request.model) == expected

@@ -72,6 +72,7 @@ TypePattern = Annotated[str, shaped(r"[a-z0-9.+-]+/(\*|[a-z0-9._+-]+)", "a type 
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
 Name = Annotated[str, shaped(NAME_PATTERN, "up to 63 letters, digits, `-` and `_`")]
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Positive = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_a_switch)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_switch)]
 

@@ -62,7 +62,9 @@ Account = Annotated[ProviderSettings, BeforeValidator(lambda table: account_shap
 class Settings(Section):
     public_url: HttpUrl | None = None
     secret_key: Annotated[SecretStr, Field(min_length=16)]
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: str(it).lower())] = (
+        "info"
+    )
     server: ServerSettings = ServerSettings()
     database: DatabaseSettings
     kafka: KafkaSettings

@@ -1,14 +1,16 @@
 """Routes: a stable name for work that several providers can do."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
 from jobrelay.schemas.paths import checked_path, is_path
-from jobrelay.schemas.settings.fields import Count, Name, Section, Several, TopicName, shaped
+from jobrelay.schemas.settings.fields import Count, Name, Number, Section, Several, TopicName, shaped
 
 RouteName = Annotated[str, shaped(r"[!-~]{1,255}", "up to 255 ASCII characters, with no spaces")]
+_SWITCH = TypeAdapter(bool)
 
 
 def paths_in(template: Any) -> Iterator[str]:
@@ -31,6 +33,13 @@ def _reading_something(template: JsonValue) -> JsonValue:
     return _with_valid_paths(template)
 
 
+def _as_targets(given: object) -> object:
+    """Variables number the targets, and single brackets give one."""
+    if not isinstance(given, dict):
+        return given
+    return [given[number] for number in sorted(given, key=int)] if all(map(str.isdecimal, given)) else [given]
+
+
 class MappedSettings(Section):
     provider: Name
     model: Annotated[str, Field(min_length=1, max_length=255)]
@@ -40,22 +49,25 @@ class MappedSettings(Section):
 
 
 class TargetSettings(MappedSettings):
-    weight: Annotated[float, Field(ge=0, le=1e9)] = 1
+    weight: Annotated[Number, Field(ge=0, le=1e9)] = 1
     fallback: bool = False
 
     @model_validator(mode="before")
     @classmethod
     def _fallback_only_unless_weighted(cls, given: Any) -> Any:
-        return {"weight": 0} | given if isinstance(given, dict) and given.get("fallback") is True else given
+        with suppress(ValidationError):  # The field reports it.
+            if isinstance(given, dict) and _SWITCH.validate_python(given.get("fallback", False)):
+                return {"weight": 0} | given
+        return given
 
 
 class ShadowSettings(MappedSettings):
-    share: Annotated[float, Field(ge=0, le=1)]
+    share: Annotated[Number, Field(ge=0, le=1)]
     jobs_per_day_max: Count
 
 
 class RouteSettings(Section):
-    targets: tuple[TargetSettings, ...]
+    targets: Annotated[tuple[TargetSettings, ...], BeforeValidator(_as_targets)]
     shadow: ShadowSettings | None = None
     shadow_safe: bool = False
     completions_topic: TopicName | None = None
