@@ -39,9 +39,10 @@ def create_key(
         bool, typer.Option("--subscriber", help="Let it read all tenants' jobs and files, and change nothing.")
     ] = False,
     config: Config = None,
+    as_json: Json = False,
 ) -> None:
     """Print a new key, alone on standard output. It cannot be shown again."""
-    from jobrelay.cli.output import tell
+    from jobrelay.cli.output import print_json, tell
     from jobrelay.cli.setup import with_database
     from jobrelay.ledger import keys as stored
 
@@ -50,7 +51,9 @@ def create_key(
     role: KeyRole = "operator" if operator else "subscriber" if subscriber else "tenant"
     key_id, key = with_database(config, lambda database: stored.create_key(database, tenant, role))
     tell(f"Made {key_id} for the tenant {tenant}.")
-    print(key)
+    if as_json:
+        return print_json([{"key_id": key_id, "tenant": tenant, "role": role, "key": key}])
+    return print(key)
 
 
 @keys.command("list")

@@ -51,7 +51,11 @@ def list_letters(limit: Limit = 50, config: Config = None, as_json: Json = False
 
 
 @app.command()
-def show(letter_id: Annotated[int, typer.Argument(metavar="ID")], config: Config = None, as_json: Json = False) -> None:
+def show(
+    letter_id: Annotated[int, typer.Argument(metavar="ID", help="From `dead-letters list`.")],
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
     """Show a dead letter with its record."""
     from jobrelay.cli.output import print_fields, print_json
     from jobrelay.cli.setup import with_database

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jobrelay.cli.options import Json, Limit, Tenant
+from jobrelay.cli.options import Json, Limit, Provider, Tenant
 from jobrelay.schemas.states import State
 
 app = typer.Typer(help="Submit, find and steer jobs.", no_args_is_help=True)
@@ -63,10 +63,10 @@ def submit(
 
 @app.command("list")
 def list_jobs(
-    state: Annotated[State | None, typer.Option()] = None,
-    provider: str | None = None,
-    source_id: str | None = None,
-    route: str | None = None,
+    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
+    provider: Provider = None,
+    source_id: Annotated[str | None, typer.Option(help="Only this source's.")] = None,
+    route: Annotated[str | None, typer.Option(help="Only this route's.")] = None,
     tenant: Tenant = None,
     limit: Limit = 50,
     as_json: Json = False,

@@ -13,3 +13,4 @@ Port = Annotated[int | None, typer.Option(min=0, max=65535, help="HTTP port; 0 t
 Json = Annotated[bool, typer.Option("--json", help="Print JSON. A list is one object a line.")]
 Limit = Annotated[int, typer.Option(min=0, help="How many at most; 0 is all.")]
 Tenant = Annotated[str | None, typer.Option(help="Only this tenant's. For operators.")]
+Provider = Annotated[str | None, typer.Option(help="Only this account's.")]

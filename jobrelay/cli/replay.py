@@ -5,20 +5,20 @@ from typing import Annotated
 
 import typer
 
-from jobrelay.cli.options import Config, Json
+from jobrelay.cli.options import Config, Json, Provider
 
 _TIME = "A time such as 2030-01-31T12:00Z, or an age such as 90m, 12h or 7d."
 
 
 def replay(
     since: Annotated[str | None, typer.Option(metavar="TIME", help=_TIME)] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME")] = None,
-    partition: Annotated[int | None, typer.Option(min=0)] = None,
-    from_offset: Annotated[int, typer.Option(min=0, max=2**61)] = 0,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="A time or an age, as for --since.")] = None,
+    partition: Annotated[int | None, typer.Option(min=0, help="Only this partition.")] = None,
+    from_offset: Annotated[int, typer.Option(min=0, max=2**61, help="The first one to read.")] = 0,
     to_offset: Annotated[int | None, typer.Option(min=0, max=2**61, help="The last one to read.")] = None,
-    provider: str | None = None,
-    tenant: str | None = None,
-    job: Annotated[str | None, typer.Option(metavar="JOB_ID")] = None,
+    provider: Provider = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    job: Annotated[str | None, typer.Option(metavar="JOB_ID", help="Only this job's.")] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Advance open jobs, and open reviews for ended ones.")] = False,
     to_topic: Annotated[str | None, typer.Option(help="Send past completions to this topic instead.")] = None,
     export: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the events as JSON Lines instead.")] = None,

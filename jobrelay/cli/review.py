@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="See and resolve what jobrelay will not guess at.", no_args_is_help=True)
 
-ReviewId = Annotated[str, typer.Argument(metavar="REVIEW")]
+ReviewId = Annotated[str, typer.Argument(metavar="REVIEW", help="From `review list`.")]
 
 
 @app.command("list")

@@ -47,8 +47,8 @@ def report(client: Client, job: Job, *, wait: bool, as_json: bool) -> Job:
 
 
 def submit_one(fields: dict[str, Any], key: str | None, *, wait: bool, as_json: bool) -> bool:
-    if "provider" not in fields:
-        raise JobrelayError("Give --provider, --model and --input, or --file.")
+    if not {"provider", "route"} & set(fields):
+        raise JobrelayError("Give --provider and --model, or --route, or --file.")
     if key is None and not {"source", "provider_job_id"} & set(fields):
         raise JobrelayError("Give --key or --source, so that running this again cannot pay twice.")
     client = connect()
