@@ -1,0 +1,130 @@
+"""The `sh` and `python` blocks of the README and the guides, run as they are printed."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobrelay.sim.fal import FalSim
+from tests.support.nodes import clean_environment
+from tests.support.pages import ROOT, blocks
+from tests.support.waiting import eventually
+
+BLOCKS = {block.name: block for block in blocks("sh", "python")}
+FIRST_STEPS = ["README#run-a-job", "README#run-a-job/2", "routes#routes-fallbacks-and-shadows"]
+# In the order in which they run.
+THE_REST = """
+    jobs#jobs jobs#many-jobs-from-a-file jobs#versions jobs#chained-jobs jobs#the-review-queue jobs#account-limits
+    jobs#adoption api#create-a-job api#python-client api#python-client/2 files#serving files#signed-links
+    files#input-files files#input-files/2 subscribing#kafka subscribing#the-secret subscribing#server-sent-events
+    operations#keys replay#replay replay#export-and-import replay#past-completions-for-a-new-subscriber
+    replay#dead-letters guarantees#check-an-installation-jobrelay-audit troubleshooting#start-with-doctor
+    first-webhook#3-check-the-path-before-you-pay first-webhook#4-run-a-job routes#compare
+    migrate-from-replicate#3-shadow adapters#the-class simulator#in-a-python-test simulator#simulating-another-provider
+    files#erasure
+""".split()  # noqa: SIM905
+NOT_RUN = {
+    "README#jobrelay": "runs these tests",
+    "adapters#writing-an-adapter": "installs a package; test_conformance.py runs that plugin",
+    "deployment#first-start": "serves on the default port",
+    "deployment#tls-and-sasl": "names a broker with TLS",
+    "facade#the-replicate-facade": "names a public host",
+    "first-webhook#1-open-a-tunnel": "opens a tunnel",
+    "first-webhook#2-start-jobrelay": "calls the real Replicate",
+    "http-providers#file-apis": "is a second installation; test_file_apis.py runs its settings and script",
+    "operations#on-one-machine-dev": "is a second installation, on the default port",
+    "operations#roles": "serves on fixed ports",
+    "operations#compose": "needs Docker",
+    "simulator#simulators": "serves on a fixed port",
+}
+# A reader notices an HTTP error, and says yes when asked.
+READER = """
+curl() { command curl --silent --fail-with-body "$@"; }
+jobrelay() { command jobrelay "$@" <<< y; }
+"""
+# Too few jobs run here for a verdict, which `compare` reports with 1.
+NO_VERDICT = ("routes#compare", "migrate-from-replicate#3-shadow")
+
+
+def test_every_block_is_run_or_has_a_reason_not_to_be():
+    assert sorted(BLOCKS) == sorted([*FIRST_STEPS, *THE_REST, *NOT_RUN])
+
+
+@pytest.fixture
+async def installation(idle_relay):
+    """With the guides' own routes, and a simulator behind each account that they name."""
+    settings = {block.name: block.text for block in blocks("toml")}
+    names = ("routes#routes-fallbacks-and-shadows", "routes#shadows", "migrate-from-replicate#3-shadow/2")
+    idle_relay.use_file("".join(settings[name] for name in names))
+    await idle_relay.add_account("fal", FalSim(run_seconds=0.02))
+    await idle_relay.start()
+    (idle_relay.folder / ".jobrelay").mkdir()
+    (idle_relay.folder / ".jobrelay/env").touch()  # Its variables are set already.
+    return idle_relay
+
+
+def command_for(block):
+    if block.language == "sh":
+        # The installation stands in for the first two shells, and a reader puts an id in place of JOB.
+        text = re.sub(r"^jobrelay (sim|dev) .*", "", block.text, flags=re.MULTILINE).replace(" JOB ", ' "$JOB" ')
+        text = text.replace("dead-letters retry", "dead-letters retry || [ $? = 1 ]")  # The one here stays dead.
+        return ["bash", "-euc", READER + text]
+    if block.name == "subscribing#kafka":  # It would listen for ever, under the default prefix.
+        prefix = 'group="thumbnails", topic=os.environ["JOBRELAY_KAFKA__TOPIC_PREFIX"] + ".completions"'
+        return [sys.executable, "-c", block.text.replace('group="thumbnails"', prefix) + "        break"]
+    if block.text.count("\nasync with"):
+        indented = "".join(f"    {line}\n" for line in block.text.splitlines())
+        return [sys.executable, "-c", f"import asyncio\nasync def main():\n{indented}asyncio.run(main())"]
+    return [sys.executable, "-c", block.text]
+
+
+async def run(relay, name, **variables):
+    access = {"JOBRELAY_URL": relay.url, "JOBRELAY_API_KEY": relay.api_key}
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = await asyncio.to_thread(
+        subprocess.run,
+        command_for(BLOCKS[name]),
+        env=clean_environment() | relay.variables | access | path | variables,
+        cwd=relay.folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=120,
+    )
+    if name in NO_VERDICT:
+        assert (done.returncode, done.stderr) == (1, "The comparison has not passed.\n"), done.stdout + done.stderr
+    else:
+        assert done.returncode == 0, f"{name}\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+async def test_the_first_steps_work(installation):
+    shell, _, routed = await asyncio.gather(*(run(installation, name) for name in FIRST_STEPS))
+    assert "completed" in shell and "completed" in routed
+    assert (installation.folder / "fox.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+async def test_the_guides_work(installation):
+    relay = installation
+    (relay.folder / "sketch.png").write_bytes((ROOT / "docs/images/console.png").read_bytes())
+    relay.sim.faults.update({"lost_create_reply": 1, "missing_webhook": 1, "echo_webhook": False})
+    await relay.submit()
+    review, (billed,) = await relay.review("no_proof"), relay.sim.predictions
+    relay.sim.faults.update({"lost_create_reply": 0, "missing_webhook": 0, "echo_webhook": True})
+    job = await relay.run()
+    await relay.post_webhook({"no": "prediction"})
+    await eventually(lambda: relay.sql("SELECT id FROM dead_letters"))
+    await relay.new_key("leaver")
+    ((key_id,),) = await relay.sql("SELECT key_id FROM api_keys WHERE tenant = 'leaver'")
+    known = {"JOB": job.job_id, "ASSET": job.output_assets[0].asset_id, "REVIEW": review.review_id, "KEY_ID": key_id}
+
+    for name in THE_REST:
+        prediction = await relay.foreign_prediction() if name == "jobs#adoption" else billed
+        await run(relay, name, PREDICTION=prediction, **known)
