@@ -91,13 +91,7 @@ class Submission:
             await check_sendable(self._ledger, self._providers, row, job_input)
         except Refusal:
             # A repeat must find its job, even if the route, the files or the earlier job have changed since.
-            holders = await reads.list_job_ids(
-                self._ledger.database, JobFilter(tenant=row.tenant, request_key=row.request_key), None, KEY_KINDS
-            )
-            if not any(
-                it.row.key_kind == row.key_kind
-                for it in (await reads.load_jobs(self._ledger.database, holders)).values()
-            ):
+            if not await self._holder(row.tenant, row.key_kind, row.request_key):
                 raise
         return await self._record(NewJob(row, job_input))
 
@@ -176,7 +170,21 @@ class Submission:
             raise Refusal(
                 409, "not_retryable", "This job's input is not known: it was adopted, or recovered without it."
             )
-        return await self._send(_successor(old, "retry"), job_input)
+        row = _successor(old, "retry")
+        row.after = old.after and await self._latest_try(old.tenant, old.after)
+        return await self._send(row, job_input)
+
+    async def _latest_try(self, tenant: str, job_id: str) -> str:
+        """A retried step comes after the retry of its earlier job, or it would only fail as it did."""
+        while retry := await self._holder(tenant, "retry", f"retry:{job_id}"):
+            job_id = retry
+        return job_id
+
+    async def _holder(self, tenant: str, kind: KeyKind, key: str) -> str | None:
+        database = self._ledger.database
+        job_ids = await reads.list_job_ids(database, JobFilter(tenant=tenant, request_key=key), None, KEY_KINDS)
+        jobs = await reads.load_jobs(database, job_ids)
+        return next((job_id for job_id, job in jobs.items() if job.row.key_kind == kind), None)
 
     async def correct(self, job: JobRecord, result: Observation) -> Created:
         """A linked job that takes the provider's result for this one, and pays nothing."""

@@ -102,6 +102,8 @@ class Lookup:
         row, now = job.row, datetime.now(UTC)
         if create.attempt != row.attempt or row.finished_at or row.cancel_requested or row.superseded:
             return False
+        if len(row.targets or ()) > 1:
+            return False  # A restored ledger may have forgotten that a fallback has the job.
         if now - job.sent_at > KEYS_LAST or (row.deadline_at and now >= row.deadline_at):
             return False
         return not (row.after and await reads.superseded_in_chain(self._database, row.after))

@@ -108,6 +108,13 @@ async def test_a_step_waits_for_the_earlier_job_and_stops_if_that_fails_or_is_su
     )
     assert "is failed" in failed and "nothing at $.output.nothing" in missing
 
+    cloud.faults.fail_next = {"create": [422]}
+    refused = await transform("refused once", 1)
+    step = await relay.ended(await submit(relay, "share", "after a refusal", refused.job_id, **result))
+    again = await relay.client.send(calls.steer(refused.job_id, "retry"))
+    step = await relay.ended(await relay.client.send(calls.steer(step.job_id, "retry")))
+    assert (step.state, step.after) == ("completed", again.job_id)
+
     earlier = await transform("mine", 1)
     stranger = relay.client_with(await relay.new_key("other"))
     with pytest.raises(ApiError, match="no such job"):
