@@ -64,7 +64,8 @@ def output_text(raw: Raw) -> JsonText | None:
 
 
 def metrics_text(raw: Raw) -> JsonText | None:
-    return json_text(raw) if 2 < len(raw) <= METRICS_BYTES_MAX and bytes(raw).startswith(b"{") else None
+    text = str(raw, "utf-8") if 2 < len(raw) <= METRICS_BYTES_MAX else ""
+    return text if text.startswith("{") else None
 
 
 def moment(value: Any) -> datetime | None:

@@ -196,7 +196,7 @@ def parse_prediction(payload: bytes) -> Record:
         error = "Replicate ended the prediction before it started."
     observation = Observation(
         provider_job_id=payloads.checked_id(prediction.id),
-        status=payloads.label(prediction.status) or "",
+        status=prediction.status if state else payloads.label(prediction.status) or "",
         state=state,
         model=model,
         output=output,
