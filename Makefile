@@ -9,7 +9,7 @@ demo: .venv/product
 	$(BIN)/jobrelay demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 test-long: .venv/tools
 	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal

@@ -1,13 +1,13 @@
 """A leased task, as its worker gets it."""
 
 import logging
-import os
 from collections.abc import Mapping
 
 from msgspec import Struct
 
 from jobrelay.ledger.batch import JobBatch
 from jobrelay.schemas.facts import Claimed
+from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import JsonText
@@ -34,7 +34,7 @@ def lease_tasks(
     """`decide` may settle a task instead of leasing it."""
     claims = []
     for job_id in job_ids:
-        lease_id = f"lease_{os.urandom(13).hex()}"  # It need not sort, and a ULID costs more.
+        lease_id = new_id("lease")
         try:
             job = batch.apply(Claimed(job_id, kind, lease_id))
         except Exception as error:

@@ -79,7 +79,7 @@ async def a_create_loses_its_reply(relay, orders):
     [
         ("marker", killed_after_a_kafka_commit, "P6"),
         ("fencing", a_finalizer_resumes_past_its_lease, "P5"),
-        ("commit_before_ack", killed_while_the_ledger_is_slow, "P2"),
+        pytest.param("commit_before_ack", killed_while_the_ledger_is_slow, "P2", marks=pytest.mark.long),
         ("ack_before_answer", a_receiver_is_killed_while_kafka_is_away, "P2"),
         ("lookup", a_create_loses_its_reply, "P1"),
     ],

@@ -49,6 +49,7 @@ def parent_process(directory, root):
                     process.kill()
 
 
+@pytest.mark.long
 def test_servers_keep_their_data_through_kills_and_on_new_ports(tmp_path):
     directory = tmp_path / "my data, #1"
     earlier = descendants()

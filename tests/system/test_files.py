@@ -131,7 +131,7 @@ async def test_s35_no_key_follows_a_status_url_or_a_redirect(relay):
     assert not any("Authorization" in headers or "localhost" in headers["Host"] for _, headers, _ in host.requests)
 
 
-@pytest.mark.parametrize("file_bytes", [100_000, 20_000_000])
+@pytest.mark.parametrize("file_bytes", [100_000, pytest.param(20_000_000, marks=pytest.mark.long)])
 async def test_a_finalizer_that_resumes_past_its_lease_changes_nothing(idle, file_bytes):
     await idle.start(without("finalizer"))
     first = await idle.spawn(["finalizer"])

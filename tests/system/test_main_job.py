@@ -117,6 +117,7 @@ async def test_s10_with_every_webhook_dropped_polling_ends_every_job(idle_relay,
     assert {bool(prediction.webhook) for prediction in relay.sim.predictions.values()} == {bool(public_url)}
 
 
+@pytest.mark.long
 async def test_s19_last_webhook_and_last_poll_together_on_two_workers(idle_relay):
     relay = idle_relay
     relay.configure({"timing.poll_first_with_webhooks_seconds": 600, "timing.lease_seconds": 15})
