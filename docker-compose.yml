@@ -58,7 +58,7 @@ services:
         condition: service_healthy
 
   kafka:
-    image: apache/kafka:4.3.0
+    image: apache/kafka:4.2.2
     restart: unless-stopped
     ports:
       - 127.0.0.1:9092:9092

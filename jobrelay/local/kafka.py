@@ -13,7 +13,8 @@ from jobrelay.local.ports import LOOPBACK, is_listening
 from jobrelay.local.programs import find_java
 from jobrelay.local.server import LocalServer
 
-KAFKA_VERSION = "4.3.0"
+# From 4.3.0 on, a restart can drop the markers of a commit, which then blocks its readers (KAFKA-20734).
+KAFKA_VERSION = "4.2.2"
 COORDINATES = f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}+org.slf4j:slf4j-simple:1.7.36"
 
 JAVA_OPTIONS = (

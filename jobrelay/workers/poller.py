@@ -43,13 +43,9 @@ class Poller:
     def _end_of_forgotten(self, job: JobRecord, answer: NoSuchJob) -> EndState | None:
         """It takes a 404 at two polls in a row, since a gateway's passing 404 must not end a paid job."""
         row, grace_seconds = job.row, self._account.adapter.policy.timing.proof_grace_seconds
-        if any(
-            op.kind == "cancel" and op.attempt == row.attempt and op.state in ("sent", "accepted")
-            for op in job.operations
-        ):
+        if any((op.kind, op.attempt, op.state) == ("cancel", row.attempt, "accepted") for op in job.operations):
             return "canceled"
         is_new = (datetime.now(UTC) - job.sent_at).total_seconds() < min(UNKNOWN_AT_FIRST_SECONDS, grace_seconds)
-        is_repeated = (poll := job.task("poll")) is not None and (poll.last_error or "").partition(":")[0] == str(
-            answer
-        ).partition(":")[0]
+        last_error = poll.last_error if (poll := job.task("poll")) else None
+        is_repeated = (last_error or "").startswith(str(answer).partition(":")[0])
         return "failed" if is_repeated and not is_new else None
