@@ -78,9 +78,9 @@ async def a_create_loses_its_reply(relay, orders):
     ("safeguard", "scenario", "promise"),
     [
         ("marker", killed_after_a_kafka_commit, "P6"),
-        ("fencing", a_finalizer_resumes_past_its_lease, "P5"),
+        pytest.param("fencing", a_finalizer_resumes_past_its_lease, "P5", marks=pytest.mark.long),
         pytest.param("commit_before_ack", killed_while_the_ledger_is_slow, "P2", marks=pytest.mark.long),
-        ("ack_before_answer", a_receiver_is_killed_while_kafka_is_away, "P2"),
+        pytest.param("ack_before_answer", a_receiver_is_killed_while_kafka_is_away, "P2", marks=pytest.mark.long),
         ("lookup", a_create_loses_its_reply, "P1"),
     ],
 )

@@ -78,7 +78,8 @@ def test_servers_keep_their_data_through_kills_and_on_new_ports(tmp_path):
         assert_notes_kept(servers)
 
 
-@pytest.mark.parametrize("children", ["orphaned", pytest.param("killed", marks=pytest.mark.long)])
+@pytest.mark.parametrize("children", ["orphaned", "killed"])
+@pytest.mark.long
 def test_a_start_after_the_parent_was_killed(tmp_path, pytestconfig, children):
     with parent_process(tmp_path, pytestconfig.rootpath) as (parent, family):
         parent.kill()

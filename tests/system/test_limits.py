@@ -60,6 +60,7 @@ async def test_s6_a_refused_account_keeps_its_jobs_probes_and_resumes(relay, sta
     assert (await account(relay)).status == "active"
 
 
+@pytest.mark.long
 async def test_three_processes_together_stay_within_the_rates(idle_relay):
     relay = idle_relay
     rates = {"providers.replicate.creates_per_second": 25, "providers.replicate.reads_per_second": 30}

@@ -103,9 +103,8 @@ async def test_a_submitter_holds_only_so_many_big_inputs(idle_relay):
     await eventually(lambda: len(relay.sim.bills) == 12)
 
 
-@pytest.mark.parametrize(
-    "events", [60_000, pytest.param(1_000_000, marks=[pytest.mark.long, pytest.mark.timeout(900)])]
-)
+@pytest.mark.parametrize("events", [60_000, pytest.param(1_000_000, marks=pytest.mark.timeout(900))])
+@pytest.mark.long
 async def test_a_backlog_drains_in_flat_memory(idle_relay, events):
     relay = idle_relay
     await relay.start()

@@ -39,6 +39,7 @@ def request(relay, number, client=None, **script):
     return (client or relay.client).submit("replicate", MODEL, job_input, key=f"k{number}")
 
 
+@pytest.mark.long
 async def test_a_restored_ledger_halts_and_recover_brings_a_thousand_jobs_back(relay, caplog):
     jobs = await relay.assert_promises([await request(relay, number) for number in range(5)])
     backup = await dump(relay)
