@@ -1,7 +1,11 @@
 """Text and JSON that came from outside, made safe to store without changing its meaning."""
 
+import json
+import math
 import re
+from contextlib import suppress
 from itertools import accumulate
+from typing import Any
 
 import msgspec
 
@@ -9,15 +13,71 @@ import msgspec
 JsonText = str
 
 MESSAGE_CHARS_MAX = 2000
+WHOLE_NUMBER_CHARS_MAX = 4300  # Python refuses to read a longer one.
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # 1 and -1, as signed bytes
 _BLOCK_BYTES = 64 * 1024
+# Half of a surrogate pair, as a model that cuts its text mid-character leaves.
+_HALF_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})")
+# Everything up to the next run of brackets that is outside a string.
+_NEXT_BRACKETS = re.compile(rb'(?:[^"\[\]{}]++|"[^"]*+"?)*+([\[{]+|[\]}]+|\Z)')
 
 # Floats stay as they were written, so a document survives a round trip unchanged.
 _exact = msgspec.json.Decoder(float_hook=msgspec.Raw)
 parse_exactly = _exact.decode
+
+
+def _float(written: str) -> msgspec.Raw | str:
+    return written if math.isinf(float(written)) else msgspec.Raw(written)
+
+
+def _whole_number(written: str) -> int | str:
+    return written if len(written) > WHOLE_NUMBER_CHARS_MAX else int(written)
+
+
+_in_range = msgspec.json.Decoder(float_hook=_float)
+_lenient = json.JSONDecoder(parse_float=_float, parse_int=_whole_number, parse_constant=lambda _: None, strict=False)
+
+
+def parse_leniently(text: JsonText, depth_max: int) -> Any:
+    """Like `parse_exactly`, but an odd value costs only itself, as `parse_mending` describes."""
+    document = text.encode()
+    if not nests_deeper_than(document, depth_max):
+        with suppress(msgspec.DecodeError):
+            return _in_range.decode(document)
+    return parse_mending(document, depth_max)
+
+
+def parse_mending(document: bytes, depth_max: int) -> Any:
+    """Reads what is nearly JSON, slowly. Raises `ValueError` if its structure is broken.
+
+    NaN, Infinity and a value that nests too deep become null. A number too big for other parsers becomes a string.
+    A broken character becomes U+FFFD. A byte order mark and unescaped control characters are accepted.
+    """
+    # An escaped backslash starts no escape, and an escaped quote ends no string. Masking them moves no byte.
+    masked = document.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    mended = bytearray(document)
+    for half in _HALF_PAIR.finditer(masked):
+        mended[half.start() : half.end()] = b"\\ufffd"
+    if nests_deeper_than(document, depth_max):
+        mended = _pruned(mended, masked, depth_max)
+    return _lenient.decode(mended.decode("utf-8-sig", "replace"))
+
+
+def _pruned(document: bytearray, masked: bytes, depth_max: int) -> bytearray:
+    kept, kept_from, depth = bytearray(), 0, 0
+    for found in _NEXT_BRACKETS.finditer(masked):
+        start, end = found.span(1)
+        before, depth = depth, depth + (end - start if found[1].startswith((b"[", b"{")) else start - end)
+        if before <= depth_max < depth:
+            kept += document[kept_from : start + depth_max - before] + b"null"
+        elif depth <= depth_max < before:
+            kept_from = start + before - depth_max
+    if depth:
+        raise ValueError("Its brackets do not pair up")
+    return kept + document[kept_from:]
 
 
 def clean_message(text: str, chars_max: int = MESSAGE_CHARS_MAX) -> str:
