@@ -1,12 +1,19 @@
 import asyncio
+import os
+import sys
 
 import pytest
 import uvloop
 from hypothesis import settings
 
 from jobrelay.local.servers import LocalServers
+from tests.support import forks
 from tests.support.relay import Cluster, Relay
 from tests.support.s3 import LocalS3
+
+# Many container images turn cached bytecode off. Every process that a test starts would then compile jobrelay anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +25,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
+    forks.warm_up()
     with LocalServers(tmp_path_factory.mktemp("servers")) as servers:
         yield Cluster(servers)
 

@@ -12,9 +12,12 @@ import psutil
 
 from jobrelay.cli.process import Process, bind
 from jobrelay.local.ports import free_port
+from tests.support.forks import Fork
 from tests.support.waiting import eventually
 
 JOBRELAY = [sys.executable, "-m", "jobrelay"]
+# The installed command, for a test that needs a new interpreter and not a fork.
+INSTALLED = [str(Path(sys.executable).with_name("jobrelay"))]
 
 
 def clean_environment():
@@ -54,19 +57,17 @@ class SpawnedNode:
         self.child = None
 
     def launch(self):
+        command = [*self.command, "serve", "--port", str(self.port), "--roles", ",".join(self.roles)]
+        options = {"env": clean_environment() | self.variables, "cwd": self.log.parent}
         with self.log.open("ab") as log:
             self._log_start = log.tell()
-            self.child = subprocess.Popen(
-                [*self.command, "serve", "--port", str(self.port), "--roles", ",".join(self.roles)],
-                env=clean_environment() | self.variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self.log.parent,
-            )
+            if command[0] == sys.executable and command[1] != "-c":
+                self.child = Fork(command, stdout=self.log, stderr=self.log, **options)
+            else:
+                self.child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
 
     async def start(self):
-        self.launch()
+        await asyncio.to_thread(self.launch)
         await eventually(lambda: b"Listening on" in self.log.read_bytes()[self._log_start :] or not self.running, 60)
         assert b"Listening on" in self.log.read_bytes()[self._log_start :], self.log.read_text()
         return self
@@ -98,7 +99,8 @@ class SpawnedNode:
         return await asyncio.to_thread(self.child.wait)
 
     async def stop(self):
-        self.kill()
+        if self.child:
+            self.kill()
 
 
 def tampered(*orders):

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 import secrets
-import subprocess
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import httpx
@@ -25,6 +24,7 @@ from jobrelay.sim.faults import Faults
 from jobrelay.sim.operator import resolve_from_records
 from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.storage.open import open_store
+from tests.support import forks
 from tests.support.nodes import JOBRELAY, InlineNode, SpawnedNode, clean_environment
 from tests.support.waiting import each_at_once, eventually
 
@@ -172,15 +172,8 @@ class Relay:
 
     async def command(self, *arguments, expect=0):
         access = {"JOBRELAY_URL": self.url, "JOBRELAY_API_KEY": self.api_key}
-        done = await asyncio.to_thread(
-            subprocess.run,
-            [*JOBRELAY, *map(str, arguments)],
-            env=clean_environment() | self.variables | access,
-            cwd=self.folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
+        variables = clean_environment() | self.variables | access
+        done = await asyncio.to_thread(forks.run, [*JOBRELAY, *arguments], variables, self.folder)
         assert expect in (None, done.returncode) and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done
 

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from jobrelay.schemas.errors import JobrelayError
+from tests.support.nodes import INSTALLED
 from tests.support.waiting import eventually
 
 
@@ -59,7 +60,7 @@ async def test_a_process_refuses_to_start_before_migrate(idle_relay):
 async def test_sigterm_finishes_a_create_in_flight_and_exits_cleanly(idle_relay):
     relay = idle_relay
     relay.sim.faults.update({"slow_create": 1, "slow_seconds": 2, "missing_webhook": 1})
-    node = await relay.spawn()
+    node = await relay.spawn(command=INSTALLED)
     await relay.submit()
     await eventually(lambda: relay.sim.bills)
 
