@@ -67,15 +67,17 @@ class Adapter(ABC):
             has_webhooks=is_set_up and settings.public_url is not None,
             can_read=traits.can_read,
             longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
+            keeps_seconds=traits.keeps_seconds,
         )
         # Separate clients: the key reaches no host but the API's, and an output's URL never reaches the API.
         own = (host_of(self.base_url), *self.api_hosts)
-        named, public = ((), traits.asset_hosts) if account.asset_hosts is None else (account.asset_hosts, ())
+        named, public, any_https = account.asset_hosts or (), traits.asset_hosts, account.asset_hosts is None
+        self.is_file_host = HostRules((host for host in named if host != "*"), public).allows
         self._clients: list[GuardedClient] = []
         self._timeout_seconds = timing.call_timeout_seconds
         self.api = self.client(HostRules(own))
-        self.downloads = self.client(HostRules(named, public))
-        self.api_downloads = self.client(HostRules((*own, *named), public))
+        self.downloads = self.client(HostRules(named, public, any_https=any_https))
+        self.api_downloads = self.client(HostRules((*own, *named), public, any_https=any_https))
 
     # Jobs
 
@@ -138,7 +140,7 @@ class Adapter(ABC):
 
     def files(self, model: str, output: Any) -> list[OutputFile]:
         """The files in a decoded output, in order."""
-        return find_files(output)
+        return find_files(output, self.is_file_host)
 
     # Webhooks
 

@@ -1,6 +1,6 @@
 """OpenAI's batches and background responses. Its webhooks are per project, and name only an id."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, cast
@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from jobrelay.adapters import payloads, standard_webhooks
 from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.inline import is_base64_file
 from jobrelay.adapters.multipart import multipart
-from jobrelay.adapters.outputs import OutputFile
+from jobrelay.adapters.outputs import OutputFile, values_in
 from jobrelay.adapters.payloads import NULL
 from jobrelay.adapters.types import (
     AboutNoJob,
@@ -183,12 +184,15 @@ class OpenAIAdapter(Adapter):
             ids = {name: output[name] for name in _BATCH_FILES if isinstance(output.get(name), str)}
             return [self._at_api((name,), "files", file_id) for name, file_id in ids.items()]
         files = []
-        for path, item in _objects_in(output, ()):
-            if item.get("type") == "image_generation_call" and isinstance(item.get("result"), str):
+        for path, item in values_in(output):
+            if not isinstance(item, dict):
+                continue
+            if item.get("type") == "image_generation_call" and is_base64_file(str(item.get("result"))):
                 files.append(OutputFile((*path, "result"), "base64", item["result"]))
             elif item.get("type") == "container_file_citation":
                 segments = ("containers", str(item.get("container_id")), "files", str(item.get("file_id")))
-                files.append(self._at_api((*path, "file_id"), *segments))
+                cited = self._at_api((*path, "file_id"), *segments)
+                files.append(replace(cited, name=payloads.label(item.get("filename"), 255), is_incidental=True))
         return files
 
     def _at_api(self, path: tuple[str | int, ...], *segments: str) -> OutputFile:
@@ -266,11 +270,3 @@ def _error_text(found: _Object) -> str | None:
         return f"The response is incomplete: {payloads.message(found.incomplete_details)}"
     problem = found.error or found.errors
     return payloads.message(problem.get("message") or problem.get("data") if isinstance(problem, dict) else problem)
-
-
-def _objects_in(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], dict[str, Any]]]:
-    if isinstance(value, dict):
-        yield path, value
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _objects_in(item, (*path, key))

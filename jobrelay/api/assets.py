@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
-from jobrelay.api.http import answer, body_of, caller_of, services_of
+from jobrelay.api.http import Text, answer, body_of, caller_of, services_of
 from jobrelay.api.openapi import described, header
 from jobrelay.api.sending import send_asset
 from jobrelay.schemas.errors import Refusal
@@ -51,14 +51,14 @@ async def revoke_links(request: Request, asset_id: str) -> Response:
 @router.head("/links/{token}/{name}", include_in_schema=False)
 @router.get("/links/{token}/{name}", **_BYTES_WITHOUT_KEY)
 async def open_link(request: Request, token: str, name: str) -> Response:
-    """The bytes behind a signed link. `name` is only there for programs that go by a file's extension."""
+    """The bytes behind a signed link. `name` is not checked: it is there for programs that go by a file's name."""
     services = services_of(request)
     return await send_asset(services, request, await services.assets.get_by_link(token))
 
 
 @router.post("/files", **described(Asset, body=bytes, statuses=(201, 200), headers=(_KEY,)))
-async def upload_file(request: Request) -> Response:
-    """Store the request's body as a file, for `{"$asset": ...}` in a job's input."""
+async def upload_file(request: Request, name: Text = None) -> Response:
+    """Store the request's body as a file, for `{"$asset": ...}` in a job's input. `name` is the file's own."""
     services, caller = await caller_of(request)
     headers = request.headers
     declared = headers.get("content-type", "")
@@ -68,7 +68,7 @@ async def upload_file(request: Request) -> Response:
         declared = ""  # What curl says of any body.
     length = int(headers.get("content-length", 0))
     asset, is_new = await services.uploads.upload(
-        caller, body_chunks(request), headers.get("idempotency-key"), declared, length
+        caller, body_chunks(request), headers.get("idempotency-key"), declared, length, name
     )
     return answer(render_asset(asset, services.settings.api_url), 201 if is_new else 200)
 

@@ -3,14 +3,15 @@
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from urllib.parse import quote
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from jobrelay.finalizer.copying import preceded_by
-from jobrelay.runtime.links import file_name
+from jobrelay.finalizer.writer import preceded_by
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.render import file_name
 from jobrelay.service.services import Services
 from jobrelay.storage.base import ObjectMissing
 
@@ -49,9 +50,11 @@ async def send_asset(services: Services, request: Request, asset: AssetRow) -> R
 
 def _headers(asset: AssetRow) -> dict[str, str]:
     disposition = "inline" if _SHOWN_INLINE.fullmatch(asset.content_type) else "attachment"
+    name = file_name(asset)
+    named = f'filename="{name}"' if name.isascii() else f"filename*=UTF-8''{quote(name)}"
     return {
         "content-type": asset.content_type,
-        "content-disposition": f'{disposition}; filename="{file_name(asset)}"',
+        "content-disposition": f"{disposition}; {named}",
         # A stored page or SVG must never run on our origin.
         "content-security-policy": "sandbox; default-src 'none'; img-src 'self'; media-src 'self'",
         "x-content-type-options": "nosniff",

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from jobrelay.finalizer.copying import FileWriter
 from jobrelay.finalizer.finalizer import Finalizer
+from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.runtime.loops import Loop
 from jobrelay.service.services import Services
@@ -70,9 +70,8 @@ class Crew:
         if intake and "poller" in roles:
             loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
         if "finalizer" in roles:
-            loops["copy"] = lease_loop(
-                "copy", Finalizer(settings, account.adapter, self._writer, account.read_current).finalize
-            ).run
+            finalizer = Finalizer(ledger, account.adapter, self._writer, account.read_current)
+            loops["copy"] = lease_loop("copy", finalizer.finalize).run
         if "notifier" in roles:
             loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
             loops["progress"] = lease_loop("progress", notifier.tell_progress, lane_concurrency=CALLS_PER_HOST).run

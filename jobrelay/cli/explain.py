@@ -52,8 +52,17 @@ def print_job(job: Job, timeline: Timeline | None = None) -> None:
     )
     if job.output_assets:
         print("\nFiles")
-        rows = [(asset.url, asset.content_type, f"{asset.size} bytes", asset.sha256) for asset in job.output_assets]
+        rows = [
+            (asset.url, asset.name, asset.content_type, f"{asset.size} bytes", asset.sha256)
+            for asset in job.output_assets
+        ]
         print_table((), rows, indent="  ")
+    if job.files_lost:
+        print("\nFiles lost")
+        print_table((), [(file.path, file.code, file.message) for file in job.files_lost], indent="  ")
+    if job.links_left:
+        print("\nLinks left uncopied")
+        print_table((), [(link,) for link in job.links_left], indent="  ")
     if timeline:
         print(f"\nTimeline, from {plain(job.created_at)}")
         events = [

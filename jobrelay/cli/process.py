@@ -18,7 +18,7 @@ from jobrelay.api.server import Front, listen, serve_http
 from jobrelay.cli.crew import Crew
 from jobrelay.cli.interfaces import caller_interfaces
 from jobrelay.cli.roles import ROLES
-from jobrelay.finalizer.copying import FileWriter
+from jobrelay.finalizer.writer import FileWriter
 from jobrelay.kafka.topics import check_topics
 from jobrelay.ledger import outbox
 from jobrelay.ledger.ledger import Ledger

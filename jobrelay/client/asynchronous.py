@@ -61,7 +61,7 @@ class AsyncClient:
                 while block := await asyncio.to_thread(file.read, 1024 * 1024):
                     yield block
 
-        call = calls.upload(key)
+        call = calls.upload(key, os.fsencode(os.path.basename(path)).decode(errors="replace"))
         return call.read(await self._with_retries(lambda: self._http.send(call.request(self._http, blocks()))))
 
     async def send(self, call: Call[Answer]) -> Answer:

@@ -61,7 +61,7 @@ class Client:
 
     def upload(self, path: str | os.PathLike[str], key: str | None = None) -> Asset:
         """Store an input file, for `{"$asset": asset.asset_id}`. With a key, a repeat returns the same asset."""
-        call = calls.upload(key)
+        call = calls.upload(key, os.fsencode(os.path.basename(path)).decode(errors="replace"))
 
         def post() -> httpx.Response:
             with open(path, "rb") as file:

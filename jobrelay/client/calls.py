@@ -115,8 +115,8 @@ def unmatched_events(**filters: Any) -> Call[Page[UnmatchedEvent]]:
     return Call("GET", "/v1/unmatched-events", Page[UnmatchedEvent], filters)
 
 
-def upload(key: str | None) -> Call[Asset]:
-    return Call("POST", "/v1/files", Asset, key=key)
+def upload(key: str | None, name: str | None = None) -> Call[Asset]:
+    return Call("POST", "/v1/files", Asset, query={"name": name}, key=key)
 
 
 def link(asset_id: str, expires_in_seconds: int = 3600) -> Call[Link]:

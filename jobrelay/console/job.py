@@ -45,8 +45,8 @@ def _actions(job: JobRecord, *, can_retry: bool) -> list[Action]:
         (
             "retry",
             "Retry",
-            can_retry and not row.shadow_of and row.state in ("failed", "canceled"),
-            "A retry is a new job, and is paid for.",
+            can_retry and not row.shadow_of and row.is_retryable,
+            "A retry is a new job. It is paid for, unless the provider still has this job's result.",
         ),
         ("resend-callback", "Resend callback", not is_open and row.callback_url is not None, None),
     ]

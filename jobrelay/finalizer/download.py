@@ -1,16 +1,20 @@
 """One file's bytes from a provider: whole, bounded, and resumed by Range after a break."""
 
 import re
+import time
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
 import httpx
+from aiohttp.multipart import content_disposition_filename, parse_content_disposition
 
 from jobrelay.finalizer.media import label
 from jobrelay.finalizer.problems import FileRefused, FileTooLarge, LinkDead
 from jobrelay.runtime.http import CallFailed, GuardedClient
 
 RESUMES_MAX = 20
+# A host must send this much within each `timing.call_timeout_seconds`.
+PACE_BYTES = 64 * 1024
 INFLATED_BLOCK_BYTES = 1024 * 1024
 INFLATION_MAX = 200
 INFLATION_FREE_BYTES = 16 * 1024 * 1024
@@ -18,11 +22,16 @@ INFLATION_FREE_BYTES = 16 * 1024 * 1024
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
 
 
+class _TooSlow(CallFailed):
+    pass
+
+
 class Download:
     def __init__(
         self, client: GuardedClient, url: str, bytes_max: int, key_headers: Mapping[str, str] | None = None
     ) -> None:
-        self.declared_type: str | None = None  # Known once the first chunk has come.
+        self.declared_type: str | None = None  # These two are known once the first chunk has come.
+        self.declared_name: str | None = None
         self._client = client
         self._url = url
         self._key_headers = key_headers
@@ -42,7 +51,7 @@ class Download:
             try:
                 async with self._client.download(self._url, resume, self._key_headers) as response:
                     self._accept(response, start)
-                    async for chunk in self._client.chunks(response):
+                    async for chunk in self._unless_too_slow(self._client.chunks(response)):
                         self._received += len(chunk)
                         if self._inflater is None:
                             yield chunk
@@ -51,16 +60,30 @@ class Download:
                                 yield block
                 self._check_whole()
                 return
+            except _TooSlow:
+                raise
             except CallFailed:
                 # Without a version to compare, the rest might belong to another file.
                 resumes += 1
                 if self._received == start or self._version is None or resumes > RESUMES_MAX:
                     raise
 
+    async def _unless_too_slow(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Only the time spent waiting for the host counts, so a slow store is not held against it."""
+        owed, waited, asked_at = PACE_BYTES, 0.0, time.monotonic()
+        async for chunk in chunks:
+            owed, waited = owed - len(chunk), waited + time.monotonic() - asked_at
+            if owed <= 0:
+                owed, waited = PACE_BYTES, 0
+            elif waited > self._client.timeout_seconds:
+                raise _TooSlow(f"{self.target.host} sent under {PACE_BYTES // 1024} KiB in {waited:.0f} seconds")
+            yield chunk
+            asked_at = time.monotonic()
+
     def _accept(self, response: httpx.Response, start: int) -> None:
         status, headers, host = response.status_code, dict(response.headers.items()), self.target.host
         if status in (400, 401, 403, 404, 410):
-            raise LinkDead(f"{host} answered {status} for a file", is_gone=status in (404, 410))
+            raise LinkDead(f"{host} answered {status}")
         if start:
             span = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
             if status != 206 or not span or int(span[1]) != start or self._length not in (None, int(span[2])):
@@ -68,8 +91,10 @@ class Download:
             self._length = int(span[2])
             return
         if status != 200:
-            raise CallFailed(f"{host} answered {status} for a file")
+            raise CallFailed(f"{host} answered {status}")
         self.declared_type = label(headers.get("content-type"))
+        if disposition := headers.get("content-disposition"):
+            self.declared_name = content_disposition_filename(parse_content_disposition(disposition)[1])
         self._length = int(headers["content-length"]) if "content-length" in headers else None
         if (self._length or 0) > self._bytes_max:
             raise FileTooLarge(self._bytes_max)

@@ -1,97 +1,115 @@
-"""Copies a latched output's files, with no transaction open, and reports what to commit."""
+"""Copies a latched output's files, with no transaction open, and reports how each one stands."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
 
 from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.outputs import OutputFile
 from jobrelay.adapters.types import NoSuchJob, Record
-from jobrelay.finalizer.copying import FileWriter
+from jobrelay.finalizer.file_copy import FileCopier
 from jobrelay.finalizer.output_copy import OutputCopy
-from jobrelay.finalizer.problems import FileRefused, LinkDead
+from jobrelay.finalizer.renewal import FreshLinks
+from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.claims import Claim
-from jobrelay.runtime.http import CallFailed, HostRefused
-from jobrelay.schemas.facts import HostNotAllowed, OutputLost, Report
-from jobrelay.schemas.records import JobError, JobRecord, Latch
-from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.text import JsonText
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.facts import FilesCopied, FilesStored, Report
+from jobrelay.schemas.names import job_prefix
+from jobrelay.schemas.records import Copied, JobRecord, Latch
+from jobrelay.schemas.text import JsonText, parse_leniently
 from jobrelay.storage.base import ObjectMissing, read_whole
 
-# A link that its provider still lists may just not be served yet. These tries span about half a minute.
-LISTED_BUT_GONE_TRIES = 6
 # An output too big for an event is held in memory whole, with any files inside it.
 BIG_OUTPUTS_AT_ONCE = 4
+
+
+class _OutputMissing(Exception):
+    """Neither our store nor the provider has the big output that the latch names."""
 
 
 class Finalizer:
     def __init__(
         self,
-        settings: Settings,
+        ledger: Ledger,
         adapter: Adapter,
         writer: FileWriter,
         read_status: Callable[[JobRecord], Awaitable[Record]],
     ) -> None:
-        self._settings = settings
+        self._ledger = ledger
         self._adapter = adapter
         self._writer = writer
         self._read_status = read_status
         self._big_outputs = asyncio.Semaphore(BIG_OUTPUTS_AT_ONCE)
 
     async def finalize(self, claim: Claim) -> Report:
-        """Raises where the fault may be ours or may pass, so that the copy is tried again."""
-        latch = claim.job.row.latch
-        if latch and latch.payload_key:
-            async with self._big_outputs:
-                return await self._finalize(claim)
-        return await self._finalize(claim)
-
-    async def _finalize(self, claim: Claim) -> Report:
-        row, task = claim.job.row, claim.job.task("copy")
-        if row.latch is None or row.provider_job_id is None or task is None:
-            raise RuntimeError(f"{row.job_id} has a copy task and no latched end")
-        copy = OutputCopy(self._settings, self._adapter, self._writer, claim, row.latch)
+        job, latch, task = claim.job, claim.job.row.latch, claim.job.task("copy")
+        if latch is None or task is None:
+            raise RuntimeError(f"{claim.job_id} has a copy task and no latched end")
+        if task.tries:
+            await self._delete_strays(claim)
+        copier, links = FileCopier(self._adapter, self._writer, claim), FreshLinks(partial(self._read_files, job))
+        copy = OutputCopy(self._ledger.settings, claim, copier, links, self._ledger.apply)
         try:
-            output = await self._latched_output(row.latch)
-            try:
-                return await copy.run(output)
-            except LinkDead as dead:
-                renewed = await self._renewed(claim.job, output)
-                if renewed is None:
-                    raise LinkDead(str(dead), is_gone=True) from None
-                try:
-                    return await copy.run(renewed)
-                except LinkDead as still_dead:
-                    if self._is_lost(still_dead, row.latch, task.tries):
-                        raise
-                    raise CallFailed(f"{still_dead}, although the provider still lists it") from None
-        except LinkDead as dead:
-            error = JobError("output_expired", f"The provider no longer has the output: {dead}.")
-            return OutputLost(row.job_id, claim.lease_id, error)
-        except FileRefused as refusal:
-            return OutputLost(row.job_id, claim.lease_id, JobError("output_rejected", str(refusal)))
-        except HostRefused as refusal:
-            detail = f"An output file cannot be copied: {refusal}. Add it to providers.{row.provider}.asset_hosts."
-            return HostNotAllowed(row.job_id, claim.lease_id, detail)
+            report = await self._copy(job, latch, copy)
+        except _OutputMissing:
+            return FilesCopied(claim.job_id, claim.lease_id, job.row.copied or Copied())
+        if task.tries:
+            await copy.record()  # The last try's report may have been refused, and this one may be too.
+        return report
 
-    async def _renewed(self, job: JobRecord, output: JsonText | None) -> JsonText | None:
-        if not self._adapter.traits.can_read:
-            return output
-        try:
-            return (await self._read_status(job)).observation.output
-        except NoSuchJob:
-            return None
+    async def _copy(self, job: JobRecord, latch: Latch, copy: OutputCopy) -> FilesCopied:
+        async with self._output_of(job, latch) as output:
+            files = copy.files_to_copy(self._adapter, output)
+            # A big output leaves memory during its downloads, so that a slow host holds up no other job's.
+            later = [file for file in files if file.kind not in ("data_uri", "base64")] if latch.payload_key else []
+            await copy.copy([file for file in files if file.kind in ("data_uri", "base64")] if later else files)
+            if not later:
+                return await copy.report(output)
+        del output, files
+        await copy.record()
+        await copy.copy(later)
+        async with self._output_of(job, latch) as output:
+            return await copy.report(output)
 
-    def _is_lost(self, dead: LinkDead, latch: Latch, tries: int) -> bool:
-        age_seconds, keeps_seconds = (datetime.now(UTC) - latch.at).total_seconds(), self._adapter.traits.keeps_seconds
-        is_too_old_to_appear = tries > 1 and age_seconds > self._settings.timing.proof_grace_seconds
-        # An expired signature is answered with 403, like one that is refused for now.
-        is_gone = dead.is_gone or (keeps_seconds is not None and age_seconds > keeps_seconds)
-        return is_gone and (tries >= LISTED_BUT_GONE_TRIES or is_too_old_to_appear)
-
-    async def _latched_output(self, latch: Latch) -> JsonText | None:
+    @asynccontextmanager
+    async def _output_of(self, job: JobRecord, latch: Latch) -> AsyncIterator[Any]:
         if latch.payload_key is None:
-            return latch.output
-        try:
-            return self._adapter.parse(await read_whole(self._writer.store, latch.payload_key)).observation.output
-        except ObjectMissing:
+            yield self._parsed(latch.output)
+            return
+        async with self._big_outputs:
+            yield self._parsed(await self._big_output(job, latch.payload_key))
+
+    async def _big_output(self, job: JobRecord, payload_key: str) -> JsonText | None:
+        with suppress(ObjectMissing):
+            return self._adapter.parse(await read_whole(self._writer.store, payload_key)).observation.output
+        with suppress(NoSuchJob):
+            return (await self._read_status(job)).observation.output if self._adapter.traits.can_read else None
+        return None
+
+    def _parsed(self, output: JsonText | None) -> Any:
+        if output is None:
+            raise _OutputMissing
+        return parse_leniently(output, self._ledger.settings.limits.json_depth_max)
+
+    async def _read_files(self, job: JobRecord) -> list[OutputFile] | None:
+        if not self._adapter.traits.can_read:
+            return []
+        seen = (await self._read_status(job)).observation
+        if seen.output_removed:
             return None
+        return self._adapter.files(job.row.model, self._parsed(seen.output)) if seen.output else []
+
+    async def _delete_strays(self, claim: Claim) -> None:
+        """What earlier tries stored and never recorded. It lists first, and then proves that it holds the lease,
+        so no object of a later lease can be among them.
+        """
+        row, store = claim.job.row, self._writer.store
+        named = {asset.key for asset in row.copied.assets} if row.copied else set()
+        with suppress(Unavailable):  # The sweep after the job's end deletes what this leaves.
+            if strays := [key async for key in store.keys(job_prefix(row.tenant, row.job_id)) if key not in named]:
+                task = (await self._ledger.apply(FilesStored(row.job_id, claim.lease_id, ()))).task("copy")
+                if task and task.lease_id == claim.lease_id:
+                    await store.delete(strays)

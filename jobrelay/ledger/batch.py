@@ -1,5 +1,6 @@
 """Jobs under their locks: load, apply `decide`, and write what changed. The only writer of job rows."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -9,14 +10,17 @@ from jobrelay.ledger import signals
 from jobrelay.ledger.database import Transaction
 from jobrelay.runtime.loops import IDLE_SECONDS
 from jobrelay.schemas.decide import decide
+from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import Outgoing, completion_event, transition_event
-from jobrelay.schemas.facts import Fact
+from jobrelay.schemas.facts import Fact, RuleFailed
 from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.records import JobRecord, JobRow, TimelineEntry
 from jobrelay.schemas.rules.draft import Changes
 from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
+
+log = logging.getLogger(__name__)
 
 OUTBOX_ROW_BYTES = 1024 * 1024
 TRANSITION_DELAY_SECONDS = 0.1
@@ -37,6 +41,7 @@ class JobBatch:
         self.policy_of = policy_of
         self.jobs: dict[str, JobRecord] = {}
         self.timeline: list[TimelineEntry] = []
+        self.rule_errors: list[Exception] = []
         self._settings = settings
         self._stored: dict[str, JobRecord] = {}
         self.new_inputs: dict[str, JsonText] = {}
@@ -60,9 +65,17 @@ class JobBatch:
             self.new_inputs[row.job_id] = job_input
 
     def apply(self, fact: Fact, *, announce: bool = True) -> JobRecord:
-        """Raises what `decide` raises, and then changes nothing."""
+        """A `Refusal` is raised, and changes nothing. Any other error in a rule becomes a fact about the job."""
         job = self.jobs[fact.job_id]
-        self.take(decide(job, fact, self.transaction.now, self.policy_of(job.row.provider)), announce=announce)
+        now, policy = self.transaction.now, self.policy_of(job.row.provider)
+        try:
+            self.take(decide(job, fact, now, policy), announce=announce)
+        except Refusal:
+            raise
+        except Exception as error:
+            log.exception("Cannot apply %s to %s", type(fact).__name__, fact.job_id)
+            self.rule_errors.append(error)
+            self.take(decide(job, RuleFailed(fact.job_id, fact, type(error).__name__), now, policy), announce=announce)
         return self.jobs[fact.job_id]
 
     def take(self, changes: Changes, *, announce: bool = True) -> None:

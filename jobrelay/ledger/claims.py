@@ -1,6 +1,5 @@
 """A leased task, as its worker gets it."""
 
-import logging
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -11,8 +10,6 @@ from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import JsonText
-
-log = logging.getLogger(__name__)
 
 
 class Claim(Struct, frozen=True, gc=False):
@@ -35,13 +32,7 @@ def lease_tasks(
     claims = []
     for job_id in job_ids:
         lease_id = new_id("lease")
-        try:
-            job = batch.apply(Claimed(job_id, kind, lease_id))
-        except Exception as error:
-            # One job that trips a bug must not sit at the head of the queue.
-            log.exception("Cannot start the %s task of %s", kind, job_id)
-            batch.transaction.run("put_off_task", job_id=job_id, kind=kind, error=type(error).__name__)
-            continue
+        job = batch.apply(Claimed(job_id, kind, lease_id))
         if any(task.lease_id == lease_id for task in job.tasks):
             claims.append(Claim(job, lease_id, inputs.get(job_id), is_probe))
     return claims

@@ -1,7 +1,6 @@
 """Applying provider events to jobs. An event that fits no job is parked."""
 
 import asyncio
-import logging
 from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
@@ -19,8 +18,6 @@ from jobrelay.schemas.facts import Observed, Replayed
 from jobrelay.schemas.identity import adopted_row
 from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.records import JobRow, TimelineEntry
-
-log = logging.getLogger(__name__)
 
 ADOPT = "adopt"
 SHARE_EVENTS_MIN = 400
@@ -78,12 +75,8 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
                 continue
             told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
             start = len(batch.timeline)
-            try:
-                job = batch.apply(Replayed(*told, output_changed(event, seen)) if replay else Observed(*told))
-                outcomes.append(Outcome(job.row, batch.timeline[start:]))
-            except Exception as error:
-                log.exception("Cannot apply an event to %s", job_id)
-                outcomes.append(error)
+            job = batch.apply(Replayed(*told, output_changed(event, seen)) if replay else Observed(*told))
+            outcomes.append(batch.rule_errors.pop() if batch.rule_errors else Outcome(job.row, batch.timeline[start:]))
         if unmatched and not dry_run:
             batch.transaction.run("park_events", events=as_json([_parked(*pair) for pair in unmatched]))
     for provider in {event.provider for event, _ in unmatched}:

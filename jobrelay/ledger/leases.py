@@ -21,7 +21,7 @@ _ORDERS: dict[TaskKind, str] = {
     "submit": "lock_due_by_lane",
     "notify": "lock_due_by_lane",
     "progress": "lock_due_by_lane",
-    "copy": "lock_due_by_expiry",
+    "copy": "lock_due_copies",
 }
 
 
@@ -42,7 +42,7 @@ async def claim_tasks(
     """Lease up to `limit` due tasks."""
     limit = min(limit, int(rate.burst)) if rate else limit
     # Twice the limit, so that a lane still fills a claim while another process has its oldest tasks locked.
-    lanes = lanes or Lanes(limit * 2, [])
+    lanes = Lanes(min(lanes.claims_max, limit * 2), lanes.busy) if lanes else Lanes(limit * 2, [])
     async with ledger.batch(hand_over=False) as batch:
         transaction = batch.transaction
         # A restored ledger may not name every object that was announced.

@@ -2,10 +2,10 @@
 
 from collections.abc import AsyncIterator, Callable, Collection
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database
@@ -14,6 +14,7 @@ from jobrelay.ledger.signals import task_topic
 from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.facts import Erased, MayHaveBeenSent, Recovered, Superseded
 from jobrelay.schemas.marker import Marker
+from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.states import EndState
 
 PAGE = 500
@@ -52,8 +53,8 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
     """Bring jobs up to what was published, announcing nothing. Returns the ids of those that moved."""
     latest = {transition.job_id: transition.job for transition in transitions}
     inputs = {transition.job_id: transition.input for transition in transitions if transition.input}
-    blank = {"state": "creating", "finished_at": None, "erased_at": None, "error": None, "output": None}
-    beginnings = {job_id: replace(row, **blank) for job_id, row in latest.items()}
+    blank: dict[str, Any] = {"state": "creating", "finished_at": None, "erased_at": None, "error": None, "output": None}
+    beginnings = {job_id: JobRow(**asdict(row) | blank) for job_id, row in latest.items()}
     async with ledger.batch() as batch:
         transaction, published = batch.transaction, as_json(list(latest.values()))
         transaction.run("displace_jobs", jobs=published)
@@ -67,9 +68,11 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
         superseded = await transaction.rows("newly_superseded", jobs=published)
         await batch.lock({*latest, *(job_id for job_id, _ in superseded)} - new)
         for it in transitions:
-            batch.apply(Recovered(it.job_id, it.job, it.state, it.assets, it.handle), announce=False)
+            batch.apply(Recovered(it.job_id, it.job, it.state, it.assets, it.handle, it.borrowed), announce=False)
             if it.job.erased_at:
                 batch.apply(Erased(it.job_id, "recover", "a published tombstone"), announce=False)
+        if batch.rule_errors:
+            raise batch.rule_errors[0]
         moved = {entry.job_id for entry in batch.timeline}
         for job_id, highest in superseded:
             batch.apply(Superseded(job_id, highest, may_have_been_sent=True))

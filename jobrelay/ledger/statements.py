@@ -1,11 +1,28 @@
-"""The named statements in `sql/`."""
+"""The named statements in `sql/`. Their lists of columns come from the row types, so a field is defined once."""
 
 import re
 from importlib.resources import files
 
+from jobrelay.schemas.records import AssetRow, JobRow, Operation, ReviewRow, Task
+
+# Each table's row type, and its primary key.
+_TABLES = {
+    "jobs": (JobRow.__struct_fields__, {"job_id"}),
+    "operations": (Operation.__struct_fields__, {"job_id", "kind", "attempt"}),
+    "tasks": (Task.__struct_fields__, {"job_id", "kind"}),
+    "reviews": (ReviewRow.__struct_fields__, {"review_id"}),
+    "assets": (AssetRow.__struct_fields__, {"asset_id"}),
+}
+
 
 def _load() -> dict[str, str]:
     statements = {}
+    # A column that only a newer release knows is in neither list, and so keeps its default or its value.
+    for table, (fields, key) in _TABLES.items():
+        statements[f"{table}_columns"] = ", ".join(f'"{name}"' for name in fields)
+        statements[f"{table}_updates"] = ", ".join(
+            f'"{name}" = excluded."{name}"' for name in fields if name not in key
+        )
     for path in files(__package__).joinpath("sql").iterdir():
         _, *parts = re.split(r"^-- name: (\w+)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
         for name, text in zip(parts[::2], parts[1::2], strict=True):

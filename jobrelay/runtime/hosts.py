@@ -14,9 +14,13 @@ def host_of(url: str) -> str:
 
 
 class HostRules:
-    """`named` hosts come from the operator: one given in full may be private. `public` ones never may."""
+    """`named` hosts come from the operator: one given in full may be private. `public` ones never may.
 
-    def __init__(self, named: Iterable[str] = (), public: Iterable[str] = ()) -> None:
+    With `any_https`, every other public host is allowed too, but only over HTTPS.
+    """
+
+    def __init__(self, named: Iterable[str] = (), public: Iterable[str] = (), *, any_https: bool = False) -> None:
+        self.any_https = any_https
         self._named = frozenset(named)
         self._exact = self._named | frozenset(public)
         self._suffixes = tuple(pattern[1:] for pattern in self._exact if pattern.startswith("*"))

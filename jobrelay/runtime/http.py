@@ -84,13 +84,17 @@ def _parse(url: str) -> tuple[httpx.URL, str]:
 class GuardedClient:
     def __init__(self, hosts: HostRules, timeout_seconds: float) -> None:
         self._hosts = hosts
-        self._timeout_seconds = timeout_seconds
+        self.timeout_seconds = timeout_seconds
         self._transports: dict[bool, PooledTransport] = {}
 
     def check(self, url: str) -> httpx.URL:
         parsed, host = _parse(url)
-        if parsed.scheme not in ("http", "https") or not self._hosts.allows(host):
+        if parsed.scheme in ("http", "https") and self._hosts.allows(host):
+            return parsed
+        if not self._hosts.any_https:
             raise HostRefused(host, "is not an allowed host")
+        if parsed.scheme != "https" or not host:
+            raise HostRefused(host, "is not a known host, and the link is not HTTPS")
         return parsed
 
     async def call(
@@ -103,7 +107,7 @@ class GuardedClient:
         bytes_max: int | None,
     ) -> Reply:
         """One exchange within the time limit. It follows no redirect, and without `bytes_max` reads no body."""
-        target, seconds = self.check(url), self._timeout_seconds
+        target, seconds = self.check(url), self.timeout_seconds
         if isinstance(content, Upload):
             headers = {**headers, "Content-Length": str(content.size)}
             seconds += content.size // UPLOAD_BYTES_PER_SECOND_MIN
@@ -134,7 +138,11 @@ class GuardedClient:
         target = self.check(url)
         for _ in range(REDIRECTS_MAX + 1):
             keys = key_headers if key_headers and same_origin(str(target), url) else {}
-            response = await self._send("GET", target, {**headers, **keys}, None)
+            try:
+                async with asyncio.timeout(self.timeout_seconds):
+                    response = await self._send("GET", target, {**headers, **keys}, None)
+            except TimeoutError:
+                raise CallFailed(f"{target.host}: no reply in {self.timeout_seconds:g} seconds") from None
             try:
                 if response.status_code not in _REDIRECTS or "location" not in response.headers:
                     yield response
@@ -163,7 +171,7 @@ class GuardedClient:
         public_only = not self._hosts.may_be_private(host)
         transport = self._transports.get(public_only)
         if transport is None:
-            transport = PooledTransport(public_only=public_only, silence_seconds=self._timeout_seconds)
+            transport = PooledTransport(public_only=public_only, silence_seconds=self.timeout_seconds)
             self._transports[public_only] = transport
         # As a stream, httpx takes it as it is and works out no headers, which the transport does again.
         stream = content if isinstance(content, Upload) else httpx.ByteStream(content or b"")

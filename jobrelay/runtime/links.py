@@ -1,25 +1,18 @@
 """Signed links: each opens one asset until its time, or until the asset's links are revoked."""
 
 import hmac
-import mimetypes
 import re
+from urllib.parse import quote
 
 from jobrelay.runtime.tokens import derived_key
 from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.render import file_name
 
 FOR_GOOD = 10**12 - 1  # The latest expiry that a token can hold.
 
 _TOKEN = re.compile(rf"({ASSET_ID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
 _ECHOED_LINK = re.compile(rf'"https?:[^"\s]{{1,300}}/links\\?/({ASSET_ID_PATTERN})\.[^"]*"'.encode())
-# Python 3.11 does not know these, and models often tell a file's type by its name.
-_EXTENSIONS = {"image/webp": ".webp", "audio/wav": ".wav", "audio/flac": ".flac", "audio/ogg": ".ogg"}
-
-
-def file_name(asset: AssetRow) -> str:
-    """From our id and the type of the bytes, never from a name that a provider or a caller gave."""
-    extension = _EXTENSIONS.get(asset.content_type) or mimetypes.guess_extension(asset.content_type)
-    return asset.asset_id + (extension or "")
 
 
 def read_token(token: str) -> tuple[str, int] | None:
@@ -38,7 +31,7 @@ class LinkSigner:
         self._key = derived_key(secret_key, "asset links")
 
     def path(self, asset: AssetRow, expires_at: int) -> str:
-        return f"/v1/links/{self._token(asset, expires_at)}/{file_name(asset)}"
+        return f"/v1/links/{self._token(asset, expires_at)}/{quote(file_name(asset))}"
 
     def is_genuine(self, token: str, asset: AssetRow, expires_at: int) -> bool:
         return hmac.compare_digest(token, self._token(asset, expires_at))

@@ -17,6 +17,7 @@ from jobrelay.schemas.rules import (
     canceling,
     copying,
     erasing,
+    failing,
     following,
     replaying,
     reviewing,
@@ -45,12 +46,12 @@ def begin(row: JobRow, policy: Policy) -> Changes:
 
 
 def adopt(row: JobRow, seen: Observation, source: Source, policy: Policy) -> Changes:
-    """A new job for a provider job that someone else created."""
+    """A new job for a provider job that exists: someone else's, or that of the job which it corrects or retries."""
     job = Draft(JobRecord(row), row.created_at, policy)
     if row.deadline_seconds:
         job.row.deadline_at = job.after(row.deadline_seconds)
-    borrowed = row.key_kind == "correction"
-    job.enter("creating", source, f"a correction of {row.retry_of}" if borrowed else "adopted")
+    borrowed = row.retry_of is not None
+    job.enter("creating", source, f"a {row.key_kind} of {row.retry_of}, on its provider job" if borrowed else "adopted")
     job.put(Operation(job_id=row.job_id, kind="create", attempt=1, provider=row.provider, borrowed=borrowed))
     binding.bind(job, 1, seen, source, "adoption")
     return job.changes()
@@ -116,9 +117,9 @@ _RULES: dict[type[facts.Fact], Callable[[Draft, Any], None]] = {
     facts.PollRequested: lambda job, _: tracking.poll_now(job),
     facts.CancelRequested: lambda job, _: canceling.request(job),
     facts.CancelAnswered: tracking.cancel_answered,
+    facts.FilesStored: copying.stored,
     facts.FilesCopied: copying.copied,
-    facts.OutputLost: copying.lost,
-    facts.HostNotAllowed: copying.blocked,
+    facts.RuleFailed: failing.rule_failed,
     facts.Swept: copying.swept,
     facts.ReviewResolved: reviewing.resolve,
     facts.CallbackAnswered: callbacks.answered,

@@ -5,10 +5,10 @@ from typing import Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from jobrelay.schemas.observation import SCHEMA_VERSION
-from jobrelay.schemas.records import AssetRow, JobRecord, JobRow, TimelineEntry
+from jobrelay.schemas.records import AssetRow, JobRecord, PublishedJob, TimelineEntry
 from jobrelay.schemas.render import render_job
 from jobrelay.schemas.states import Source, State
 from jobrelay.schemas.text import JsonText
@@ -44,10 +44,11 @@ class Transition(Struct, kw_only=True, gc=False):
     state: State
     source: Source
     at: datetime
-    job: JobRow
+    job: PublishedJob
     input: JsonText | None = None  # With `creating`, unless it is too big.
     assets: tuple[AssetRow, ...] | None = ()  # With an end. None if they are too many.
     handle: str | None = None
+    borrowed: bool = False  # The provider job is an earlier job's.
 
 
 class Outgoing(Struct, array_like=True, gc=False):
@@ -65,14 +66,16 @@ def transition_event(
     job: JobRecord, entry: TimelineEntry, job_input: JsonText | None, *, keep_inputs: bool
 ) -> Outgoing:
     """Of a state entry, or of the entry that records an erasure."""
-    row, state = job.row, entry.state or job.row.state
+    # The published fields come first in a row.
+    row = PublishedJob(**dict(zip(PublishedJob.__struct_fields__, astuple(job.row), strict=False)))
+    state = entry.state or row.state
     if not keep_inputs:
-        row, job_input = replace(row, callback_url=None), None
+        row.callback_url = job_input = None
     if row.latch and row.latch.output:
-        row = replace(row, latch=replace(row.latch, output=None))  # It holds the provider's links.
+        row.latch = replace(row.latch, output=None)  # It holds the provider's links.
     event = Transition(job_id=row.job_id, state=state, source=entry.source, at=entry.at, job=row, assets=job.assets)
     if create := job.create(row.attempt):
-        event.handle = create.handle
+        event.handle, event.borrowed = create.handle, create.borrowed
     if job_input and len(job_input) <= INLINE_BYTES_MAX:
         event.input = job_input
     value = _encode(event)

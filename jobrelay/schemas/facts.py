@@ -3,9 +3,8 @@
 from msgspec import Struct
 
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import AssetRow, Candidate, JobError, JobRow
+from jobrelay.schemas.records import AssetRow, Candidate, Copied, FileCopy, PublishedJob
 from jobrelay.schemas.states import ErrorCode, ReviewAction, Source, State, TaskKind
-from jobrelay.schemas.text import JsonText
 
 
 class Fact(Struct, frozen=True, gc=False):
@@ -28,6 +27,13 @@ class Report(Fact, frozen=True):
 class Postponed(Report, frozen=True):
     """The task could not be done now."""
 
+    error: str
+
+
+class RuleFailed(Fact, frozen=True):
+    """Applying `cause` raised, or made rows that the ledger refuses."""
+
+    cause: Fact
     error: str
 
 
@@ -102,6 +108,7 @@ class Polled(Report, frozen=True):
 
     observation: Observation | None
     error: str | None = None
+    is_missing: bool = False  # The provider answered that it does not know the job.
 
 
 class PollRequested(Fact, frozen=True):
@@ -120,21 +127,18 @@ class CancelAnswered(Report, frozen=True):
     refusal: str | None = None
 
 
+class FilesStored(Report, frozen=True):
+    """These files are in the store. The copy goes on, under the same lease."""
+
+    files: tuple[FileCopy, ...]
+
+
 class FilesCopied(Report, frozen=True):
-    output: JsonText | None
-    assets: tuple[AssetRow, ...]
-    has_strays: bool = False  # It began objects that `assets` does not name.
+    """Every file has been tried."""
+
+    copied: Copied
+    has_strays: bool = False  # It began objects that `copied` does not name.
     is_unmapped: bool = False  # The route's mapping found nothing in the output.
-
-
-class OutputLost(Report, frozen=True):
-    """The provider no longer has a file, or a check refused it."""
-
-    error: JobError
-
-
-class HostNotAllowed(Report, frozen=True):
-    detail: str
 
 
 class Swept(Report, frozen=True):
@@ -166,10 +170,11 @@ class Erased(Fact, frozen=True):
 class Recovered(Fact, frozen=True):
     """A state change that was published, and that a restored ledger may lack."""
 
-    row: JobRow
+    row: PublishedJob
     state: State
     assets: tuple[AssetRow, ...] | None  # None if they were too many for an event.
     handle: str | None = None
+    borrowed: bool = False
 
 
 class MayHaveBeenSent(Fact, frozen=True):

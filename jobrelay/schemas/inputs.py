@@ -60,6 +60,8 @@ def with_earlier_result(job_input: JsonText, earlier: JobRecord) -> JsonText:
             why = ", as its output is too big to keep in the job" if view.output_url else ""
             detail = f"{view.job_id} has nothing at {mark[AFTER]}{why}. Nothing was sent."
             raise Refusal(400, "earlier_job_failed", detail)
+        if view.files_lost and (value is None or (isinstance(value, list) and None in value)):
+            raise Refusal(400, "earlier_job_failed", f"{view.job_id} lost the file at {mark[AFTER]}. Nothing was sent.")
         return with_files(value)
 
     return _rewritten(job_input, AFTER, value_of)

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.states import (
@@ -22,6 +23,15 @@ from jobrelay.schemas.text import JsonText
 
 # Each kind of key has its own namespace, so a caller's key never collides with one that we derive.
 KeyKind = Literal["caller", "source", "retry", "correction", "adopted", "shadow"]
+
+Trouble = Literal[
+    "missing",  # Its link leads to no file, which may pass.
+    "gone",  # The provider says that it has removed the output.
+    "failing",  # Its host fails, or is too slow.
+    "blocked",  # Its host is not among the account's `asset_hosts`.
+    "refused",  # A check refuses it.
+    "unstored",  # Our store or scanner fails.
+]
 
 
 class JobError(Struct, frozen=True):
@@ -65,7 +75,61 @@ class WebhookFilter(Struct, frozen=True, omit_defaults=True):
         return "output" in self.events or "logs" in self.events
 
 
-class JobRow(Struct, kw_only=True, gc=False):
+class AssetRow(Struct, frozen=True, kw_only=True, gc=False):
+    asset_id: str
+    job_id: str | None  # None for an upload.
+    tenant: str
+    position: int | None  # None marks the output itself, stored as a file because of its size.
+    key: str
+    content_type: str
+    size: int
+    sha256: str
+    link_epoch: int = 0  # Signed into each link, so raising it revokes them all.
+    name: str | None = None  # None where 0.1.0 stored it.
+
+
+class FileCopy(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How one file of an output stands: stored as `asset`, or in `trouble`."""
+
+    path: str  # A JSONPath into the provider's output.
+    asset: AssetRow | None = None
+    trouble: Trouble | None = None
+    detail: str = ""
+    link: str | None = None  # Set if it may be no file, and so stays in the output unless it is copied.
+    is_incidental: bool = False
+    failing_since: datetime | None = None
+    missing_since: datetime | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        return self.trouble in (None, "gone", "refused")
+
+
+class Copied(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the copy of an open job has done, and the output with which the job would end now."""
+
+    files: tuple[FileCopy, ...] = ()
+    links_left: tuple[str, ...] = ()
+    output: JsonText | None = None
+    document: AssetRow | None = None  # Holds the output if that is too big for the ledger.
+
+    @property
+    def assets(self) -> tuple[AssetRow, ...]:
+        """Numbered in order. The document has no number, and comes last."""
+        kept = (file.asset for file in self.files if file.asset)
+        files = tuple(replace(asset, position=position) for position, asset in enumerate(kept))
+        return (*files, self.document) if self.document else files
+
+
+class LostFile(Struct, frozen=True):
+    path: str
+    code: Literal["output_expired", "output_rejected"]
+    message: str
+
+
+class PublishedJob(Struct, kw_only=True, gc=False):
+    """The fields of a job that its transition events carry, and so those that a recovery can restore."""
+
     job_id: str
     tenant: str
     key_kind: KeyKind
@@ -100,6 +164,19 @@ class JobRow(Struct, kw_only=True, gc=False):
     targets: tuple[Target, ...] | None = None  # The one in use, then the fallbacks that are left.
     after: str | None = None
     webhook: WebhookFilter | None = None
+    files_lost: tuple[LostFile, ...] | None = None
+    links_left: tuple[str, ...] | None = None
+
+
+class JobRow(PublishedJob, kw_only=True, gc=False):
+    """A new field goes here, and stays inside the ledger unless it is moved up on purpose."""
+
+    copied: Copied | None = None
+    rule_error: str | None = None
+
+    @property
+    def is_retryable(self) -> bool:
+        return self.state in ("failed", "canceled") or bool(self.files_lost)
 
 
 class Lead(Struct, frozen=True):
@@ -121,7 +198,7 @@ class Operation(Struct, frozen=True, kw_only=True, gc=False):
     sent_at: datetime | None = None
     uncertain_since: datetime | None = None
     leads: tuple[Lead, ...] = ()
-    borrowed: bool = False  # A corrected job uses the provider job of the job that it corrects.
+    borrowed: bool = False  # A correction, or a retry that fetches first, uses an earlier job's provider job.
     handle: str | None = None
 
 
@@ -137,6 +214,8 @@ class Task(Struct, frozen=True, kw_only=True, gc=False):
     lease_id: str | None = None
     tries: int = 0
     last_error: str | None = None
+    failing_since: datetime | None = None  # For a poll: since when every read has failed,
+    missing_since: datetime | None = None  # and since when each has answered 404.
 
 
 class Candidate(Struct, frozen=True):
@@ -169,18 +248,6 @@ class ReviewRow(Struct, frozen=True, kw_only=True):
     opened_at: datetime
     resolution: Resolution | None = None
     result: Observation | None = None  # The end that a replay read, for a corrected job.
-
-
-class AssetRow(Struct, frozen=True, kw_only=True, gc=False):
-    asset_id: str
-    job_id: str | None  # None for an upload.
-    tenant: str
-    position: int | None  # None marks the output itself, stored as a file because of its size.
-    key: str
-    content_type: str
-    size: int
-    sha256: str
-    link_epoch: int = 0  # Signed into each link, so raising it revokes them all.
 
 
 class TimelineEntry(Struct, frozen=True, gc=False):

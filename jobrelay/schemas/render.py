@@ -4,6 +4,7 @@ import re
 
 from msgspec import Raw
 
+from jobrelay.schemas.file_names import safe_name
 from jobrelay.schemas.names import ULID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord, Operation, ReviewRow
 from jobrelay.schemas.requests import SourceVersion
@@ -25,9 +26,13 @@ def asset_path(asset_id: str) -> str:
     return f"/v1/assets/{asset_id}"
 
 
+def file_name(asset: AssetRow) -> str:
+    return asset.name or safe_name(None, asset.content_type, asset.asset_id)
+
+
 def render_asset(asset: AssetRow, api_url: str) -> Asset:
     url = api_url + asset_path(asset.asset_id)
-    return Asset(asset.asset_id, url, asset.key, asset.content_type, asset.size, asset.sha256)
+    return Asset(asset.asset_id, url, asset.key, asset.content_type, asset.size, asset.sha256, file_name(asset))
 
 
 def render_job(job: JobRecord, api_url: str) -> Job:
@@ -69,6 +74,8 @@ def render_job(job: JobRecord, api_url: str) -> Job:
         route=row.route,
         after=row.after,
         shadow_of=row.shadow_of,
+        files_lost=row.files_lost or (),
+        links_left=row.links_left or (),
     )
 
 
@@ -86,7 +93,7 @@ def _waiting(job: JobRecord) -> Waiting:
         return Waiting("review", next_try_at, f"{review.review_id}: {review.detail}" if review else None)
     if on == "lookup" and not any(operation.uncertain_since for operation in job.operations):
         on = "create_reply"
-    return Waiting(on, next_try_at, task.last_error)
+    return Waiting(on, next_try_at, job.row.rule_error or task.last_error)
 
 
 def render_operation(operation: Operation) -> JobOperation:

@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from jobrelay.schemas.records import Candidate, JobError, Resolution
+from jobrelay.schemas.records import Candidate, JobError, LostFile, Resolution
 from jobrelay.schemas.requests import SourceVersion
 from jobrelay.schemas.states import EntryKind, KeyRole, OperationState, ReviewAction, ReviewReason, Source, State
 
@@ -28,6 +28,7 @@ class Asset(Struct, gc=False):
     content_type: str
     size: int
     sha256: str
+    name: str | None = None  # None only in events that 0.1.0 published.
 
 
 class Waiting(Struct, gc=False):
@@ -64,6 +65,8 @@ class Job(Struct, kw_only=True, gc=False):
     route: str | None = None
     after: str | None = None
     shadow_of: str | None = None
+    files_lost: tuple[LostFile, ...] = ()
+    links_left: tuple[str, ...] = ()
 
 
 class LiveOutput(Struct, frozen=True):

@@ -7,7 +7,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Raw
 
-from jobrelay.adapters.outputs import find_files, replace_at
+from jobrelay.adapters.outputs import replace_at, values_in
 from jobrelay.adapters.replicate import TRAININGS
 from jobrelay.adapters.types import Live
 from jobrelay.ledger import facade, reads
@@ -86,9 +86,9 @@ class Facade:
         if b"ast_" not in bytes(job_input):
             return job_input
         fields = parse_exactly(job_input)
-        for file in find_files(fields):
-            if file.path and (own := self._own_url.fullmatch(file.text)):
-                replace_at(fields, file.path, {ASSET: own[1]})
+        for path, value in values_in(fields):
+            if path and isinstance(value, str) and (own := self._own_url.fullmatch(value)):
+                replace_at(fields, path, {ASSET: own[1]})
         return Raw(msgspec.json.encode(fields))
 
     async def find(self, caller: ApiKey, known_as: str, *, is_training: bool) -> JobRecord:

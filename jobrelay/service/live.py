@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from jobrelay.adapters.outputs import find_files
+from jobrelay.adapters.outputs import holds_files
 from jobrelay.adapters.types import Live
 from jobrelay.runtime.http import CallFailed
 from jobrelay.schemas.records import JobRecord
@@ -110,7 +110,7 @@ class LiveJobs:
         start = 0
         with suppress(CallFailed):
             async for token in self.outputs.accounts[job.row.provider].adapter.tokens(url):
-                if start == 0 and find_files(token):
+                if start == 0 and holds_files(token):
                     return
                 await tokens.put((start, token))
                 start += len(token)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jobrelay.finalizer.copying import FileWriter
+from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.schemas.settings import Settings
 from jobrelay.service.access import Authenticator

@@ -21,6 +21,7 @@ from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, complete_request
 from jobrelay.schemas.routing import choose_targets, shadow_for
+from jobrelay.schemas.rules.sending import result_to_refetch
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.access import may_see
@@ -159,12 +160,9 @@ class Submission:
             raise erased(old.job_id)
         if old.shadow_of:
             raise Refusal(409, "not_retryable", "A shadow is not retried: it is there to show how its provider does.")
-        if old.state not in ("failed", "canceled"):
-            raise Refusal(
-                409,
-                "not_retryable",
-                f"Only a failed or canceled job can be retried; this one is {old.state}.",
-            )
+        if not old.is_retryable:
+            detail = f"Only a job that failed, was canceled or lost files can be retried; this one is {old.state}."
+            raise Refusal(409, "not_retryable", detail)
         job_input = await reads.job_input(self._ledger.database, old.job_id)
         if job_input is None:
             raise Refusal(
@@ -172,6 +170,8 @@ class Submission:
             )
         row = _successor(old, "retry")
         row.after = old.after and await self._latest_try(old.tenant, old.after)
+        if result := result_to_refetch(job, self._ledger.policy_of(old.provider)):
+            return await self._record(NewJob(row, job_input, adopted=result))
         return await self._send(row, job_input)
 
     async def _latest_try(self, tenant: str, job_id: str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from jobrelay.finalizer import media
-from jobrelay.finalizer.copying import FileWriter, Meter
 from jobrelay.finalizer.problems import FileRefused, FileTooLarge
+from jobrelay.finalizer.writer import FileWriter, Meter
 from jobrelay.ledger import facade, files
 from jobrelay.ledger.facade import LabelledFile
 from jobrelay.ledger.ledger import Ledger
@@ -31,7 +31,13 @@ class Uploads:
         self._renew_seconds = ledger.settings.timing.lease_seconds
 
     async def upload(
-        self, caller: ApiKey, chunks: AsyncIterator[bytes], key: str | None, declared: str | None, length: int
+        self,
+        caller: ApiKey,
+        chunks: AsyncIterator[bytes],
+        key: str | None,
+        declared: str | None,
+        length: int,
+        name: str | None,
     ) -> tuple[AssetRow, bool]:
         """The asset, and whether it is new. `length` is what the caller announced, or 0."""
         try:
@@ -44,7 +50,7 @@ class Uploads:
                 async for chunk in chunks:
                     meter.add(chunk)
                 return _same_bytes(earlier, meter.digest.hexdigest()), False
-            return await self._store(caller.tenant, chunks, key, media.label(declared))
+            return await self._store(caller.tenant, chunks, key, media.label(declared), name)
         except FileTooLarge as refusal:
             raise Refusal(413, "file_too_large", str(refusal)) from None
         except FileRefused as refusal:
@@ -63,7 +69,7 @@ class Uploads:
         return await facade.labelled_files(self._database, tenant, cursor=cursor, limit=limit)
 
     async def _store(
-        self, tenant: str, chunks: AsyncIterator[bytes], key: str | None, declared: str | None
+        self, tenant: str, chunks: AsyncIterator[bytes], key: str | None, declared: str | None, name: str | None
     ) -> tuple[AssetRow, bool]:
         asset_id = new_id("ast")
         prefix = job_prefix(tenant, asset_id)
@@ -73,7 +79,7 @@ class Uploads:
             stored = await self._writer.write(f"{prefix}upload", chunks, lambda head: media.sniff(head, declared))
         finally:
             renewing.cancel()
-        asset = stored.as_asset(asset_id, None, tenant, None)
+        asset = stored.as_asset(asset_id, None, tenant, name)
         if await files.add_upload(self._database, asset, prefix, key):
             return asset, True
         await files.set_garbage_due(self._database, prefix, 0)

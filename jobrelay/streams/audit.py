@@ -150,7 +150,7 @@ class Audit:
 
 def _broken_promises(job: JobRecord, published: Published, must_be_announced: bool) -> Iterator[tuple[str, str]]:
     row = job.row
-    paid = {it.resource_id for it in job.operations if it.kind == "create" and it.resource_id}
+    paid = {it.resource_id for it in job.operations if it.kind == "create" and it.resource_id and not it.borrowed}
     paid |= {review.subject for review in job.reviews if review.reason == "duplicate"}
     if len(paid) > 1:
         yield "P1", f"It has {len(paid)} provider jobs: {', '.join(sorted(paid))}."
@@ -163,6 +163,9 @@ def _broken_promises(job: JobRecord, published: Published, must_be_announced: bo
     is_in_review = any(review.resolution is None for review in job.reviews)
     if row.finished_at is None and not is_in_review and not any(task.kind in _MOVING_TASKS for task in job.tasks):
         yield "P4", f"It is {row.state}, with no due time, lease or open review."
+
+    if row.rule_error and job.tasks:
+        yield "P4", f"It is {row.state}, and cannot go on: {row.rule_error}."
 
     if row.shadow_of:
         if published.ends:

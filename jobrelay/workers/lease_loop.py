@@ -18,7 +18,7 @@ from jobrelay.runtime import metrics
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import Alarm, despite_outages, repeat
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.facts import CallbackAnswered, Polled, Postponed, Report
+from jobrelay.schemas.facts import CallbackAnswered, Fact, Polled, Postponed, Report, RuleFailed
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import clean_message
 
@@ -32,14 +32,14 @@ HANDED_OVER: tuple[TaskKind, ...] = ("submit", "copy")
 Handler = Callable[[Claim], Awaitable[Report]]
 
 
-def _outcome(report: Report) -> str:
+def _outcome(report: Fact) -> str:
     if (type(report) is Polled and report.error) or (type(report) is CallbackAnswered and not report.delivered):
         return "call_failed"
     return _name_of(type(report))
 
 
 @cache
-def _name_of(report: type[Report]) -> str:
+def _name_of(report: type[Fact]) -> str:
     """`CreateAccepted` as `create_accepted`."""
     return re.sub(r"\B(?=[A-Z])", "_", report.__name__).lower()
 
@@ -107,7 +107,7 @@ class LeaseLoop:
     async def run_once(self) -> float:
         await self._pacer.wait()
         room, lanes = self._room(), self._lanes()
-        self._was_full = room <= 0 or bool(lanes and lanes.busy)
+        self._was_full = room <= 0 or bool(lanes.busy)
         if room <= 0:
             self._is_caught_up = False
             return SLOW_SECONDS / 4
@@ -118,7 +118,8 @@ class LeaseLoop:
         return claims.wait_seconds
 
     def reserve(self, wanted: int) -> int:
-        count = max(0, min(wanted, self._room())) if self._is_caught_up else 0
+        unshared = ACTIVE_MAX // 2 - len(self._active) - self._reserved  # Beyond these, lanes must take turns.
+        count = max(0, min(wanted, self._room(), unshared)) if self._is_caught_up else 0
         self._reserved += count
         return count
 
@@ -144,12 +145,13 @@ class LeaseLoop:
         recent = sum(since > slow_before for _, since in self._active.values())
         return min(self._concurrency - recent, ACTIVE_MAX - len(self._active)) - self._reserved
 
-    def _lanes(self) -> Lanes | None:
-        if self._lane_concurrency is None:
-            return None
+    def _lanes(self) -> Lanes:
+        """No lane may hold more places than are left for the others, so slow tasks never fill the loop."""
+        free = ACTIVE_MAX - len(self._active)
+        share = min(self._lane_concurrency or ACTIVE_MAX, free)
         load = Counter(task.lane for claim, _ in self._active.values() if (task := claim.job.task(self._kind)))
-        busy = [lane for lane, count in load.items() if lane and count >= self._lane_concurrency]
-        return Lanes(self._lane_concurrency, busy)
+        busy = [lane for lane, count in load.items() if lane and count >= share]
+        return Lanes(max(1, min(share, free // 2)), busy)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         claim, _ = self._active.pop(task)
@@ -172,9 +174,10 @@ class LeaseLoop:
         try:
             await self._commit(report)
         except BadData as error:
-            await self._commit(Postponed(claim.job_id, claim.lease_id, str(error)))
+            log.error("The ledger refuses the %s of %s: %s", self.name, claim.job_id, error)
+            await self._commit(RuleFailed(claim.job_id, report, type(error).__name__))
 
-    async def _commit(self, report: Report) -> None:
+    async def _commit(self, report: Report | RuleFailed) -> None:
         """A report may be the only trace of a paid call, so it is kept until the ledger is back."""
         await despite_outages(self.name, lambda: self._ledger.apply(report))
         outcome = _outcome(report)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from jobrelay.adapters.outputs import find_files
+from jobrelay.adapters.outputs import holds_files
 from jobrelay.adapters.types import Live
 from jobrelay.ledger import live
 from jobrelay.ledger.database import Database
@@ -62,7 +62,7 @@ def _presentable(job: JobRecord, shown: Live) -> Live:
     is_mapped = bool(job.row.targets and job.row.targets[0].output)
     return replace(
         shown,
-        output=None if output is UNSET or find_files(output) else msgspec.json.encode(output).decode(),
+        output=None if output is UNSET or holds_files(output) else msgspec.json.encode(output).decode(),
         logs=shown.logs and scrub_text(shown.logs[:LOG_CHARS_MAX]),
         stream_url=None if is_mapped else shown.stream_url,
     )

@@ -8,12 +8,13 @@ from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import InputFile, Order
 from jobrelay.ledger import files, reads
 from jobrelay.ledger.database import Database
-from jobrelay.runtime.links import LinkSigner, file_name
+from jobrelay.runtime.links import LinkSigner
 from jobrelay.runtime.tokens import WebhookTokens
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.inputs import referenced_assets, with_earlier_result, with_links
 from jobrelay.schemas.names import reference
 from jobrelay.schemas.records import JobRecord, JobRow
+from jobrelay.schemas.render import file_name
 from jobrelay.schemas.routing import mapped_input
 from jobrelay.schemas.settings import Settings, is_loopback
 from jobrelay.schemas.text import JsonText

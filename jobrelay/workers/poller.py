@@ -10,10 +10,8 @@ from jobrelay.schemas.facts import Polled, Report
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobRecord, JobRow
 from jobrelay.schemas.states import EndState
+from jobrelay.schemas.text import clean_message
 from jobrelay.workers.account import Account
-
-# A provider may answer 404 for a job that it has only just accepted.
-UNKNOWN_AT_FIRST_SECONDS = 30
 
 
 class Poller:
@@ -29,23 +27,26 @@ class Poller:
             reading = account.adapter.read(account.about(claim.job, row.provider_job_id))
             record = await account.heed(account.reads, reading, is_probe=claim.is_probe)
         except NoSuchJob as answer:
-            if not account.adapter.traits.forgets_jobs or (state := self._end_of_forgotten(claim.job, answer)) is None:
-                raise
+            if (state := self._end_of_forgotten(claim.job)) is None:
+                return Polled(row.job_id, claim.lease_id, None, clean_message(str(answer)), is_missing=True)
             error = f"The provider no longer knows the job, so its result has expired. {answer}"
             # Through Kafka like any read, so that a webhook which waits there is applied first.
             record = Record(Observation(row.provider_job_id, FORGOTTEN, state, error=error), b"null")
+        problem, is_missing = None, record.observation.status == FORGOTTEN
         try:
             await self._publish(row, record)
         except Unavailable as error:
-            return Polled(row.job_id, claim.lease_id, record.observation, str(error))
-        return Polled(row.job_id, claim.lease_id, record.observation)
+            problem = str(error)
+        return Polled(row.job_id, claim.lease_id, record.observation, problem, is_missing)
 
-    def _end_of_forgotten(self, job: JobRecord, answer: NoSuchJob) -> EndState | None:
-        """It takes a 404 at two polls in a row, since a gateway's passing 404 must not end a paid job."""
-        row, grace_seconds = job.row, self._account.adapter.policy.timing.proof_grace_seconds
-        if any((op.kind, op.attempt, op.state) == ("cancel", row.attempt, "accepted") for op in job.operations):
+    def _end_of_forgotten(self, job: JobRecord) -> EndState | None:
+        """A 404 may come from a gateway or a lagging replica, so only minutes of them end a paid job."""
+        adapter, poll = self._account.adapter, job.task("poll")
+        if not adapter.traits.forgets_jobs:
+            return None
+        if any((op.kind, op.attempt, op.state) == ("cancel", job.row.attempt, "accepted") for op in job.operations):
             return "canceled"
-        is_new = (datetime.now(UTC) - job.sent_at).total_seconds() < min(UNKNOWN_AT_FIRST_SECONDS, grace_seconds)
-        last_error = poll.last_error if (poll := job.task("poll")) else None
-        is_repeated = (last_error or "").startswith(str(answer).partition(":")[0])
-        return "failed" if is_repeated and not is_new else None
+        if poll is None or poll.missing_since is None:
+            return None
+        missing_seconds = (datetime.now(UTC) - poll.missing_since).total_seconds()
+        return "failed" if missing_seconds >= adapter.policy.timing.missing_grace_seconds else None

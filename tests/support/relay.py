@@ -35,6 +35,7 @@ QUICK = {
     "timing.lease_seconds": 3,
     "timing.poll_first_seconds": 0.1,
     "timing.proof_grace_seconds": 1,
+    "timing.missing_grace_seconds": 2,
     "providers.replicate.creates_per_second": 5000,
     "providers.replicate.reads_per_second": 5000,
 }

@@ -28,10 +28,11 @@ async def serve_png(request):
 @pytest.mark.parametrize("way_out", ["allow", "dismiss", "fail"])
 async def test_a_file_on_another_host_waits_in_review(relay, way_out):
     async with Endpoint(serve_png) as host:
-        output = [f"{host.url}/a", f"{host.other_url}/b", f"see {host.other_url}/c"]
+        output = [f"{host.url}/a", f"{host.other_url}/b.png", f"see {host.other_url}/c"]
         job = await relay.submit({"output": output})
         review = await relay.review("host_not_allowed")
-        assert "providers.replicate.asset_hosts" in review.detail and host.requests == []
+        assert "providers.replicate.asset_hosts" in review.detail
+        assert [path for path, _, _ in host.requests] == ["/a"]
         if way_out == "allow":
             await relay.restart({"providers.replicate.asset_hosts": "127.0.0.1,localhost"})
         else:
@@ -39,9 +40,11 @@ async def test_a_file_on_another_host_waits_in_review(relay, way_out):
         job = await relay.ended(job)
 
     urls = [asset.url for asset in job.output_assets]
-    expected = {"allow": (2, "completed"), "dismiss": (1, "completed"), "fail": (0, "failed")}[way_out]
+    expected = {"allow": (2, "completed"), "dismiss": (1, "completed"), "fail": (1, "failed")}[way_out]
     assert (len(urls), job.state) == expected and await relay.reviews() == []
-    assert job.output == (urls + output[len(urls) :] if urls else None)
+    second = {"allow": urls[-1], "dismiss": output[1], "fail": None}[way_out]
+    assert job.output == [urls[0], second, output[2]]
+    assert (output[1] in job.links_left) == (way_out == "dismiss")
 
 
 async def test_a_wildcard_never_reaches_a_private_address(idle_relay):
@@ -50,7 +53,7 @@ async def test_a_wildcard_never_reaches_a_private_address(idle_relay):
     await relay.start()
     async with Endpoint(serve_png) as host:
         for name in ("127.0.0.1", "localhost", "[::ffff:127.0.0.1]"):
-            job = await relay.submit({"output": f"http://{name}:{host.port}/a"})
+            job = await relay.submit({"output": f"http://{name}:{host.port}/a.png"})
             job = await relay.when(job, lambda it: it.waiting.on == "review")
             assert "private address" in job.waiting.last_error
     assert host.requests == []
@@ -58,7 +61,7 @@ async def test_a_wildcard_never_reaches_a_private_address(idle_relay):
 
 async def test_limits_and_checks_refuse_a_file_and_leave_nothing(idle_relay):
     relay = idle_relay
-    limits = {"limits.file_bytes_max": 50_000_000, "limits.job_files_max": 3, "files.allowed_types": "image/*"}
+    limits = {"limits.file_bytes_max": 50_000_000, "files.allowed_types": "image/*"}
     relay.configure(limits)
     await relay.start()
 
@@ -76,10 +79,8 @@ async def test_limits_and_checks_refuse_a_file_and_leave_nothing(idle_relay):
         for script, cause in [
             ({"file_bytes": 50_000_001}, "limits.file_bytes_max"),
             ({"output": f"{host.url}/endless"}, "limits.file_bytes_max"),
-            ({"files": 4}, "limits.job_files_max"),
             ({"output": f"{host.url}/bomb"}, "200 times its size"),
-            ({"output": [f"{host.url}/zipped", f"{host.url}/pdf"]}, "application/pdf, which is not among"),
-            ({"output": "data:image/png;base64,not*base64"}, "not valid base64"),
+            ({"output": f"{host.url}/pdf"}, "application/pdf, which is not among"),
         ]:
             job = await relay.run(script)
             assert (job.state, job.error.code) == ("failed", "output_rejected") and cause in job.error.message
@@ -99,7 +100,7 @@ async def test_the_scan_hook_passes_refuses_or_holds_a_file(idle_relay):
     relay.configure({"files.scan_command": f"{sys.executable} {script} {broken}"})
     await relay.spawn()
 
-    infected = await relay.run({"output": "data:text/plain,a VIRUS"})
+    infected = await relay.run({"output": "data:text/plain,a%20VIRUS"})
     assert infected.error.code == "output_rejected" and "Test-Signature FOUND" in infected.error.message
     assert (await relay.http.post("/v1/files", content=b"VIRUS")).json()["code"] == "file_refused"
     broken.touch()

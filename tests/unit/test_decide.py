@@ -4,6 +4,7 @@ from contextlib import suppress
 from copy import deepcopy
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from typing import get_args
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from jobrelay.schemas.decide import begin, decide
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.policy import Policy
-from jobrelay.schemas.records import Candidate, JobError, JobRow, Target, WebhookFilter
+from jobrelay.schemas.records import AssetRow, Candidate, Copied, FileCopy, JobRow, Target, Trouble, WebhookFilter
 from jobrelay.schemas.render import render_job
 from jobrelay.schemas.rules.canceling import next_cancel
 from jobrelay.schemas.settings import TimingSettings
@@ -56,6 +57,16 @@ REPORTS = st.sampled_from(
         {"status": "unconfirmed", "state": "running", "unconfirmed": True},
     ]
 )
+
+
+ASSET = AssetRow(
+    asset_id="ast_1", job_id=JOB, tenant="default", position=None, key="k", content_type="image/png", size=1, sha256=""
+)
+FILE_RESULTS = [
+    (*kept, FileCopy("$[1]", None, trouble, "why"))
+    for trouble in get_args(Trouble)
+    for kept in ((), (FileCopy("$[0]", ASSET),))
+] + [(FileCopy("$[0]", ASSET),)]
 
 
 def seen(attempt, report, twin=False):
@@ -159,16 +170,18 @@ class AnyOrder(RuleBasedStateMachine):
                     lambda op: facts.Finding(op.attempt, error="503"),
                 )
             ],
-            "poll": lambda: [facts.Polled(JOB, lease, seen(attempt, report))],
+            "poll": lambda: [
+                facts.Polled(JOB, lease, seen(attempt, report)),
+                facts.Polled(JOB, lease, None, "404", is_missing=True),
+            ],
             "cancel": lambda: [
                 facts.CancelAnswered(JOB, lease, target.attempt, answer, None if answer else "409")
                 for target in [next_cancel(then.operations)]
                 for answer in (seen(target.attempt, report), None)
             ],
             "copy": lambda: [
-                facts.FilesCopied(JOB, lease, '"ours"', ()),
-                facts.OutputLost(JOB, lease, JobError("output_expired", "gone")),
-                facts.HostNotAllowed(JOB, lease, "elsewhere"),
+                facts.FilesCopied(JOB, lease, Copied()),
+                *(facts.FilesCopied(JOB, lease, Copied(files, output="[null]")) for files in FILE_RESULTS),
             ],
             "sweep": lambda: [facts.Swept(JOB, lease)],
         }[kind]()
@@ -290,7 +303,7 @@ def count_polls(policy, seconds):
     return times
 
 
-def test_s23_the_polls_of_a_half_hour_job_number_in_the_tens():
+def test_the_polls_of_a_half_hour_job_number_in_the_tens():
     for has_webhooks in (True, False):
         times = count_polls(Policy(TimingSettings(), 86_400, has_webhooks), 1800)
         assert 10 <= len(times) < 60

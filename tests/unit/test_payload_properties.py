@@ -11,13 +11,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from jobrelay.adapters.inline import decode_inline
 from jobrelay.adapters.outputs import find_files, replace_at
 from jobrelay.adapters.payloads import parse_error, without_fields
 from jobrelay.adapters.replicate import parse_page, parse_prediction
 from jobrelay.adapters.types import Unreadable
 from jobrelay.finalizer import media
-from jobrelay.finalizer.inline import decode_inline
-from jobrelay.finalizer.problems import FileRefused
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import request_hash
 from jobrelay.schemas.inputs import referenced_assets, with_links
@@ -87,6 +86,7 @@ def test_any_error_body_gives_a_message_that_can_be_stored(payload):
 
 @given(st.binary(max_size=200), st.sampled_from([base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes]))
 def test_a_data_uri_gives_its_bytes_back_in_each_spelling(content, encode):
+    content = PNG_START + content
     encoded = encode(content).decode()
     for uri in (
         f"data:image/png;base64,{encoded}",
@@ -94,12 +94,15 @@ def test_a_data_uri_gives_its_bytes_back_in_each_spelling(content, encode):
         f"data:image/png;base64,{quote(encoded)}",
         f"data:image/png,{quote(content)}",
     ):
-        assert [decode_inline(file) for file in find_files(uri)] == [(content, "image/png")]
+        ((decoded, label),) = [decode_inline(file.text) for file in find_files(uri)]
+        assert (decoded, media.label(label)) == (content, "image/png")
 
 
 @given(st.binary(max_size=200), st.sampled_from([base64.b64encode, base64.encodebytes]))
 def test_bare_base64_is_a_file_only_with_a_known_signature(rest, encode):
-    assert [decode_inline(file) for file in find_files(encode(PNG_START + rest).decode())] == [(PNG_START + rest, None)]
+    assert [decode_inline(file.text) for file in find_files(encode(PNG_START + rest).decode())] == [
+        (PNG_START + rest, None)
+    ]
     assert find_files(encode(b"plain text" * 5 + rest).decode()) == []
 
 
@@ -107,10 +110,11 @@ def test_bare_base64_is_a_file_only_with_a_known_signature(rest, encode):
     st.sampled_from(["data:", "data:a/b,", "data:;base64,", "data:é/é;base64,", base64.b64encode(PNG_START).decode()]),
     st.text("A=%,;\n é\0") | st.text(),
 )
-def test_any_inline_file_is_decoded_or_refused(start, rest):
+def test_any_inline_file_is_decoded_or_stays_text(start, rest):
     for file in find_files(start + rest):
-        with suppress(FileRefused):
-            content, declared = decode_inline(file)
+        content, declared = decode_inline(file.text)
+        if content:
+            declared = media.label(declared)
             assert media.label(media.sniff(content, declared) + ";a=b") in (media.sniff(content, declared), None)
 
 

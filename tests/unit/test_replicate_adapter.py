@@ -148,7 +148,10 @@ def test_a_model_never_shapes_another_route(model):
 def test_files_are_whole_strings_at_any_depth_in_order():
     png = "iVBORw0KGgo" + "A" * 89
     output = {
-        "a": [{"image": "https://x.test/1.png", "caption": "see https://x.test/no"}, ["data:image/png;base64,AA=="]],
+        "a": [
+            {"image": "https://x.test/1.png", "caption": "see https://x.test/no"},
+            ["data:image/png;base64,iVBORw0KGgo="],
+        ],
         "text": ["https://", "data: 5 rows, 2 columns", "https://x.test/a b", "A" * 100, 7, None],
         "z": png,
     }

@@ -51,6 +51,7 @@ class DescribedAdapter(Adapter):
         described = self._described = cast(DescribedSettings, settings.providers[name])
         self.title, self.api_hosts = name, described.api_hosts
         self.traits = Traits(
+            asset_hosts=described.file_hosts,
             webhooks="per_job" if described.webhook else None,
             webhooks_are_hints=True,
             has_live=any(action.reply.progress for action in (described, *described.actions.values())),
@@ -252,13 +253,16 @@ class DescribedAdapter(Adapter):
     def files(self, model: str, output: Any) -> list[OutputFile]:
         """A write's reply describes an item, so its links are not files unless the settings say so."""
         action = self._known_action(model)
-        paths = action.reply.files if action.reply.files is not None else () if action.confirm else ("$",)
-        found = (file for path in paths for place, value in matches(path, output) for file in find_files(value, place))
+        if action.reply.files is None:
+            return [] if action.confirm else super().files(model, output)
+        places = {place: value for path in action.reply.files for place, value in matches(path, output)}
+        named = {file.path: file for at, value in places.items() for file in find_files(value, self.is_file_host, at)}
+        # Elsewhere nothing is fetched, but a link that will expire is still reported.
+        others = (it for it in super().files(model, output) if it.kind in ("url", "left") and it.path not in named)
         # Only a place that the settings name gets the key, or a model's text could fetch any file of the account.
-        is_named = action.reply.files is not None
         return [
-            replace(file, kind="api") if is_named and file.kind == "url" and self._is_api(file.text) else file
-            for file in {file.path: file for file in found}.values()
+            *(replace(it, kind="api") if it.kind == "url" and self._is_api(it.text) else it for it in named.values()),
+            *(replace(file, kind="left") for file in others if not action.confirm),
         ]
 
     def _is_api(self, url: str) -> bool:

@@ -15,9 +15,9 @@ from jobrelay.api.assets import body_chunks
 from jobrelay.api.http import Text, answer
 from jobrelay.api.replicate.protocol import page, tenant_of
 from jobrelay.ledger.facade import LabelledFile
-from jobrelay.runtime.links import file_name
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import check_caller_key
+from jobrelay.schemas.render import file_name
 from jobrelay.schemas.requests import METADATA_BYTES_MAX
 from jobrelay.schemas.settings.fields import MIB
 from jobrelay.schemas.text import JsonText, clean_message, json_text
@@ -43,7 +43,9 @@ async def create_file(request: Request) -> Response:
             raise Refusal(422, "invalid_request", "The form has no file in a part named `content`.")
         _check_size(content.size or 0, bytes_max)
         key = await _key_of(content, request.headers.get("idempotency-key"))
-        asset, _ = await services.uploads.upload(caller, _chunks(content), key, content.content_type, content.size or 0)
+        asset, _ = await services.uploads.upload(
+            caller, _chunks(content), key, content.content_type, content.size or 0, content.filename
+        )
     finally:
         await form.close()
     await services.uploads.label(asset, clean_message(content.filename or "", NAME_CHARS_MAX), metadata)

@@ -22,8 +22,9 @@ SELECT true FROM garbage WHERE prefix = %(prefix)s AND claims = 0 FOR UPDATE
 
 -- name: add_upload
 WITH added AS (
-    INSERT INTO assets (asset_id, tenant, key, content_type, size, sha256, link_epoch, upload_key, uploaded_at)
-    VALUES (%(asset_id)s, %(tenant)s, %(key)s, %(content_type)s, %(size)s, %(sha256)s, 0, %(upload_key)s, now())
+    INSERT INTO assets (asset_id, tenant, key, content_type, size, sha256, link_epoch, name, upload_key, uploaded_at)
+    VALUES (%(asset_id)s, %(tenant)s, %(key)s, %(content_type)s, %(size)s, %(sha256)s, 0,
+            %(name)s, %(upload_key)s, now())
     ON CONFLICT (tenant, upload_key) WHERE job_id IS NULL DO NOTHING RETURNING true
 )
 DELETE FROM garbage WHERE prefix = %(prefix)s AND EXISTS (SELECT FROM added) RETURNING true

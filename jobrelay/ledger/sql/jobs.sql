@@ -26,37 +26,29 @@ SELECT job_id, input FROM (
 -- name: write_changes
 -- Everything that a batch of decisions changed, and its events, in one round trip.
 WITH changed_jobs AS (
-    UPDATE jobs j
-    SET state = n.state, attempt = n.attempt, provider_job_id = n.provider_job_id,
-        provider_status = n.provider_status, superseded = n.superseded, deadline_at = n.deadline_at,
-        cancel_requested = n.cancel_requested, duplicates = n.duplicates, latch = n.latch,
-        output = n.output, error = n.error, finished_at = n.finished_at,
-        metadata = n.metadata, request_hash = n.request_hash, callback_url = n.callback_url, erased_at = n.erased_at,
-        provider = n.provider, model = n.model, targets = n.targets, webhook = n.webhook
-    FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) n WHERE j.job_id = n.job_id
+    UPDATE jobs j SET {jobs_updates}
+    FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) excluded WHERE j.job_id = excluded.job_id
 ), new_inputs AS (
-    INSERT INTO job_inputs SELECT * FROM json_populate_recordset(NULL::job_inputs, %(inputs)b::json)
+    INSERT INTO job_inputs (job_id, input)
+    SELECT job_id, input FROM json_populate_recordset(NULL::job_inputs, %(inputs)b::json)
 ), changed_operations AS (
-    INSERT INTO operations SELECT * FROM json_populate_recordset(NULL::operations, %(operations)b::json)
-    ON CONFLICT (job_id, kind, attempt) DO UPDATE
-    SET state = excluded.state, resource_id = excluded.resource_id, sent_at = excluded.sent_at,
-        uncertain_since = excluded.uncertain_since, leads = excluded.leads,
-        provider = excluded.provider, handle = excluded.handle
+    INSERT INTO operations ({operations_columns})
+    SELECT {operations_columns} FROM json_populate_recordset(NULL::operations, %(operations)b::json)
+    ON CONFLICT (job_id, kind, attempt) DO UPDATE SET {operations_updates}
 ), changed_tasks AS (
-    INSERT INTO tasks SELECT * FROM json_populate_recordset(NULL::tasks, %(tasks)b::json)
-    ON CONFLICT (job_id, kind) DO UPDATE
-    SET due_at = excluded.due_at, lease_id = excluded.lease_id, tries = excluded.tries,
-        last_error = excluded.last_error, provider = excluded.provider
+    INSERT INTO tasks ({tasks_columns})
+    SELECT {tasks_columns} FROM json_populate_recordset(NULL::tasks, %(tasks)b::json)
+    ON CONFLICT (job_id, kind) DO UPDATE SET {tasks_updates}
 ), finished_tasks AS (
     DELETE FROM tasks t USING json_to_recordset(%(finished_tasks)b::json) n(job_id text, kind text)
     WHERE t.job_id = n.job_id AND t.kind = n.kind
 ), changed_reviews AS (
-    INSERT INTO reviews SELECT * FROM json_populate_recordset(NULL::reviews, %(reviews)b::json)
-    ON CONFLICT (review_id) DO UPDATE
-    SET detail = excluded.detail, candidates = excluded.candidates, recommended = excluded.recommended,
-        resolution = excluded.resolution
+    INSERT INTO reviews ({reviews_columns})
+    SELECT {reviews_columns} FROM json_populate_recordset(NULL::reviews, %(reviews)b::json)
+    ON CONFLICT (review_id) DO UPDATE SET {reviews_updates}
 ), new_assets AS (
-    INSERT INTO assets SELECT * FROM json_populate_recordset(NULL::assets, %(assets)b::json)
+    INSERT INTO assets ({assets_columns})
+    SELECT {assets_columns} FROM json_populate_recordset(NULL::assets, %(assets)b::json)
 ), new_entries AS (
     INSERT INTO timeline (job_id, at, kind, state, source, detail)
     SELECT job_id, at, kind, state, source, detail FROM json_populate_recordset(NULL::timeline, %(timeline)b::json)
@@ -66,8 +58,8 @@ INSERT INTO outbox (events) SELECT unnest(%(outbox)b::bytea[])
 -- name: insert_jobs
 -- A key that another transaction is inserting makes this wait, then skip. Key order prevents deadlocks.
 -- A halted ledger takes no job: it may have forgotten that a key was already paid for.
-INSERT INTO jobs
-SELECT * FROM json_populate_recordset(NULL::jobs, %(jobs)b::json)
+INSERT INTO jobs ({jobs_columns})
+SELECT {jobs_columns} FROM json_populate_recordset(NULL::jobs, %(jobs)b::json)
 WHERE (SELECT halted IS NULL FROM publisher) ORDER BY tenant, key_kind, request_key
 ON CONFLICT ON CONSTRAINT one_job_per_key DO NOTHING
 RETURNING job_id

@@ -51,7 +51,7 @@ WITH reopened AS (
 DELETE FROM timeline WHERE job_id IN (SELECT job_id FROM reopened) AND state IN ('completed', 'failed', 'canceled')
 
 -- name: insert_recovered_jobs
-INSERT INTO jobs SELECT * FROM json_populate_recordset(NULL::jobs, %(jobs)b::json)
+INSERT INTO jobs ({jobs_columns}) SELECT {jobs_columns} FROM json_populate_recordset(NULL::jobs, %(jobs)b::json)
 ON CONFLICT (job_id) DO NOTHING RETURNING job_id
 
 -- name: outbox_rows
@@ -61,7 +61,11 @@ SELECT id, events FROM outbox WHERE id > %(after)s ORDER BY id LIMIT %(limit)s
 UPDATE outbox SET events = %(events)s WHERE id = %(id)s
 
 -- name: unsent_jobs
-SELECT job_id FROM tasks WHERE kind IN ('after', 'submit') LIMIT %(limit)s
+-- A retry that fetches an earlier result first is unsent too.
+SELECT job_id FROM tasks t WHERE kind IN ('after', 'submit') OR kind IN ('poll', 'copy') AND EXISTS (
+    SELECT FROM jobs j JOIN operations o USING (job_id, attempt)
+    WHERE j.job_id = t.job_id AND j.key_kind = 'retry' AND o.borrowed)
+LIMIT %(limit)s
 
 -- name: oldest_open_job
 SELECT min(j.created_at) FROM tasks t JOIN jobs j ON j.job_id = t.job_id WHERE j.finished_at IS NULL

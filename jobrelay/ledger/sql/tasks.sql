@@ -6,13 +6,6 @@ SELECT ARRAY(
     ORDER BY t.due_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
 ), ({seconds_to_next_task})
 
--- name: lock_due_by_expiry
-SELECT ARRAY(
-    SELECT t.job_id FROM tasks t JOIN jobs j ON j.job_id = t.job_id
-    WHERE t.provider = %(provider)s AND t.expires_at IS NOT NULL AND t.due_at <= now()
-    ORDER BY t.expires_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
-), ({seconds_to_next_task})
-
 -- name: lock_due_by_lane
 -- Lanes take turns, in a random order, so one lane's backlog cannot starve another.
 -- The recursion hops from one lane to the next in the index without reading their backlogs.
@@ -28,11 +21,30 @@ WITH RECURSIVE lanes AS (
         ORDER BY due_at LIMIT %(lane_limit)s
     ) due WHERE lanes.lane <> ALL(%(busy_lanes)b::text[])
 )
+{lock_in_turns}, ({seconds_to_next_task})
+
+-- name: lock_due_copies
+-- Lanes take turns here too. Within one, the files that expire first go first.
+WITH RECURSIVE lanes AS (
+    SELECT min(coalesce(lane, '')) AS lane FROM tasks WHERE provider = %(provider)s AND expires_at IS NOT NULL
+    UNION ALL
+    SELECT (SELECT min(coalesce(lane, '')) FROM tasks
+            WHERE provider = %(provider)s AND expires_at IS NOT NULL AND coalesce(lane, '') > lanes.lane)
+    FROM lanes WHERE lane IS NOT NULL
+), turns AS MATERIALIZED (
+    SELECT due.job_id, due.turn, random() AS luck FROM lanes, LATERAL (
+        SELECT job_id, row_number() OVER (ORDER BY expires_at) AS turn FROM tasks
+        WHERE provider = %(provider)s AND expires_at IS NOT NULL AND coalesce(lane, '') = lanes.lane AND due_at <= now()
+        ORDER BY expires_at LIMIT %(lane_limit)s
+    ) due WHERE lanes.lane <> ALL(%(busy_lanes)b::text[])
+)
+{lock_in_turns}, ({seconds_to_next_task})
+
+-- name: lock_in_turns
 SELECT ARRAY(
     SELECT t.job_id FROM (SELECT * FROM turns ORDER BY turn, luck) turns
     JOIN tasks t ON t.job_id = turns.job_id AND t.kind = %(kind)s JOIN jobs j ON j.job_id = t.job_id
-    ORDER BY turn, luck LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
-), ({seconds_to_next_task})
+    ORDER BY turn, luck LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED)
 
 -- name: seconds_to_next_task
 SELECT extract(epoch FROM min(due_at) - clock_timestamp())::float8 FROM tasks
@@ -45,7 +57,3 @@ FROM (
     SELECT job_id, kind FROM tasks
     WHERE job_id = ANY(%(job_ids)b::text[]) AND lease_id = ANY(%(lease_ids)b::text[]) FOR NO KEY UPDATE SKIP LOCKED
 ) held WHERE t.job_id = held.job_id AND t.kind = held.kind
-
--- name: put_off_task
-UPDATE tasks SET due_at = now() + interval '1 minute', last_error = %(error)s
-WHERE job_id = %(job_id)s AND kind = %(kind)s

@@ -16,6 +16,10 @@ def request(job: Draft) -> None:
     if row.cancel_requested or job.ended:
         return
     row.cancel_requested = True
+    if row.rule_error:
+        # If its rule fails again, that ends the job.
+        for kind in list(job.tasks):
+            job.hasten(kind)
     if row.latch:
         job.note("api", "cancel requested after the provider's end, which stands")
     elif sending.is_unsent(job.create):
@@ -29,7 +33,7 @@ def request(job: Draft) -> None:
 def cancel_at_provider(job: Draft, attempt: int, source: Source, why: str) -> None:
     create = job.operations["create", attempt]
     earlier = job.operations.get(("cancel", attempt))
-    if create.state == "confirmed" or (earlier and earlier.state != "failed"):
+    if create.state == "confirmed" or create.borrowed or (earlier and earlier.state != "failed"):
         return
     cancel = Operation(
         job_id=create.job_id,

@@ -3,7 +3,6 @@
 from copy import copy
 from datetime import datetime, timedelta
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -83,6 +82,7 @@ class Draft:
             raise RuntimeError(f"{self.row.job_id} has already ended")
         self.row.finished_at = self.now
         self.row.error = error
+        self.row.copied = self.row.rule_error = None
         if self.row.latch:
             self.row.latch = replace(self.row.latch, output=None)
         self.drop("after", "submit", "poll", "deadline", "copy")
@@ -131,8 +131,8 @@ class Draft:
 
     def _lane(self, kind: TaskKind) -> str | None:
         if kind in ("notify", "progress"):
-            return urlsplit(self.row.callback_url or "").netloc
-        return self.row.tenant if kind == "submit" else None
+            return (self.row.callback_url or "").partition("://")[2].partition("/")[0].partition("?")[0]
+        return self.row.tenant if kind in ("submit", "copy") else None
 
     def hasten(self, kind: TaskKind) -> None:
         """Make a task due now. A worker that is at it may have looked too early, so its lease ends."""
@@ -140,7 +140,7 @@ class Draft:
         if task is None:
             self.schedule(kind, self.now)
         elif task.due_at > self.now:
-            self.schedule(kind, self.now, task.tries, task.last_error)
+            self.tasks[kind] = replace(task, due_at=self.now, lease_id=None)
 
     def retry_at(self, tries: int) -> datetime:
         return self.after(backoff_seconds(tries, RETRY_FIRST_SECONDS, RETRY_LONGEST_SECONDS, seed=self.row.job_id))

@@ -17,8 +17,9 @@ def erase(job: Draft, fact: Erased) -> None:
     if not job.ended:
         _cancel(job, fact)
     row.metadata, row.output, row.request_hash = "{}", None, ""
+    row.files_lost = row.links_left = row.copied = None
     row.error = row.error and JobError(row.error.code, "")
-    row.latch = row.latch and replace(row.latch, error=None, payload_key=None, metrics=None)
+    row.latch = row.latch and replace(row.latch, error=None, output=None, payload_key=None, metrics=None)
     job.assets, job.reviews = (), ()
     for operation in list(job.operations.values()):
         job.put(replace(operation, leads=tuple(Lead(bare(lead.observation), lead.echoed) for lead in operation.leads)))

@@ -49,13 +49,15 @@ def recover(job: Draft, fact: Recovered) -> None:
         setattr(row, name, getattr(published, name))
     row.superseded |= published.superseded
     row.cancel_requested |= published.cancel_requested
+    row.copied = None
     # An open job's latch was published without its output, so its end is read again.
     row.latch = published.latch if is_end(fact.state) else None
-    _recover_create(job, fact.handle, has_ended=is_end(fact.state))
+    _recover_create(job, fact)
     job.drop("after", "submit", "lookup", "deadline", "copy")
     job.settle_reviews(BLOCKING, "recover", "the topics know more")
     if is_end(fact.state):
         row.output, job.assets = published.output, fact.assets or ()
+        row.files_lost, row.links_left = published.files_lost, published.links_left
         job.end(fact.state, "recover", "as it was published", published.error)
         row.finished_at = published.finished_at
         if fact.assets is None:
@@ -73,12 +75,12 @@ def recover(job: Draft, fact: Recovered) -> None:
         canceling.cancel_at_provider(job, row.attempt, "recover", "the caller had asked")
 
 
-def _recover_create(job: Draft, handle: str | None, *, has_ended: bool) -> None:
+def _recover_create(job: Draft, fact: Recovered) -> None:
     row = job.row
     for earlier in list(job.operations.values()):
         if earlier.kind == "create" and earlier.attempt < row.attempt and earlier.resource_id is None:
             job.put(replace(earlier, state="failed", uncertain_since=None))
-    state: OperationState = "failed" if has_ended else "pending"
+    state: OperationState = "failed" if is_end(fact.state) else "pending"
     if row.provider_job_id:
         state = "confirmed" if row.latch else "accepted"
     job.put(
@@ -89,13 +91,15 @@ def _recover_create(job: Draft, handle: str | None, *, has_ended: bool) -> None:
             provider=row.provider,
             state=state,
             resource_id=row.provider_job_id,
-            handle=handle,
-            borrowed=row.key_kind == "correction",
+            handle=fact.handle,
+            borrowed=fact.borrowed or row.key_kind == "correction",
         )
     )
 
 
 def doubt_unsent(job: Draft) -> None:
+    if not job.ended and sending.is_refetching(job):
+        sending.pay_again(job, "recover")  # It may have found the result gone, and been sent.
     if not job.ended and sending.is_unsent(job.create) and job.create.state == "pending":
         job.put(replace(job.create, sent_at=job.row.created_at))
         sending.become_uncertain(job, "recover", "the ledger was restored, and may have forgotten the send")

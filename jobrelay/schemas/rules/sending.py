@@ -3,9 +3,11 @@
 from msgspec.structs import replace
 
 from jobrelay.schemas.facts import AccountRefuses, CreateNotSent, CreateRefused, CreateUncertain, KeyReused, Superseded
-from jobrelay.schemas.records import JobError, Operation, Task
+from jobrelay.schemas.observation import FORGOTTEN, Observation
+from jobrelay.schemas.policy import Policy
+from jobrelay.schemas.records import JobError, JobRecord, Operation, Task
 from jobrelay.schemas.rules.draft import Draft
-from jobrelay.schemas.states import EndState, Source
+from jobrelay.schemas.states import BLOCKING, EndState, Source
 
 # Long enough for the provider's first webhook, which settles most uncertain creates with one read.
 FIRST_LOOKUP_SECONDS = 2
@@ -22,6 +24,35 @@ def start_attempt(job: Draft, source: Source) -> None:
     job.put(Operation(job_id=row.job_id, kind="create", attempt=row.attempt, provider=row.provider))
     if may_send(job, source):
         queue(job)
+
+
+def result_to_refetch(ended: JobRecord, policy: Policy) -> Observation | None:
+    """What a retry of this job starts from, if its provider may still have a result that we lack."""
+    row, latch, create = ended.row, ended.row.latch, ended.create(ended.row.attempt)
+    if latch is None or create is None or create.resource_id is None:
+        return None
+    seen = Observation(create.resource_id, row.provider_status or "", handle=create.handle, metrics=latch.metrics)
+    if latch.state == "completed" and (latch.output or latch.payload_key):
+        return replace(seen, state="completed", output=latch.output, payload_key=latch.payload_key)
+    may_have_result = latch.state == "completed" or (row.provider_status == FORGOTTEN and latch.state == "failed")
+    return replace(seen, partial=True) if may_have_result and policy.can_read else None
+
+
+def is_refetching(job: Draft) -> bool:
+    """Whether this is a retry that is trying to fetch the earlier job's result, before it would pay for another."""
+    return job.row.key_kind == "retry" and job.create.borrowed
+
+
+def pay_again(job: Draft, source: Source) -> None:
+    """The result that a retry came for is gone, so its second attempt is an ordinary create."""
+    row = job.row
+    job.note(source, f"the result of {row.retry_of} is gone, so this job is sent")
+    row.latch = row.copied = row.provider_job_id = row.provider_status = None
+    row.deadline_at = row.deadline_at if row.deadline_seconds else None
+    row.attempt += 1
+    job.drop("poll", "copy")
+    job.settle_reviews(BLOCKING, source, "a new attempt was started")
+    start_attempt(job, source)
 
 
 def queue(job: Draft) -> None:

@@ -1,10 +1,12 @@
 """Following a provider job to its first confirmed end, or to the deadline."""
 
+from msgspec.structs import replace
+
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.facts import CancelAnswered, Polled
 from jobrelay.schemas.observation import FORGOTTEN, Observation
-from jobrelay.schemas.records import JobError, Latch
-from jobrelay.schemas.rules import callbacks, canceling
+from jobrelay.schemas.records import JobError, Latch, Task
+from jobrelay.schemas.rules import callbacks, canceling, sending
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import RANK, EndState, Source, is_end
 
@@ -44,6 +46,8 @@ def _review_unconfirmed(job: Draft, seen: Observation, source: Source) -> None:
 
 def _progress(job: Draft, seen: Observation, source: Source) -> None:
     row = job.row
+    if sending.is_refetching(job):
+        return  # It stays `creating`, since it may yet have to be sent.
     if seen.state is None:
         if seen.status != row.provider_status:
             job.note(source, f"unknown provider status {seen.status!r}; polling goes on")
@@ -67,6 +71,9 @@ def _confirm(job: Draft, attempt: int, seen: Observation, source: Source, effect
 def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> None:
     job.row.provider_status = seen.status
     _confirm(job, job.row.attempt, seen, source, "and that end stands")
+    if sending.is_refetching(job) and (state != "completed" or seen.output_removed):
+        sending.pay_again(job, source)
+        return
     error = None
     if state == "failed":
         message = seen.error or f"The provider reports {seen.status}."
@@ -107,15 +114,28 @@ def polled(job: Draft, fact: Polled) -> None:
     task, seen = job.held_by(fact.lease_id), fact.observation
     if task is None:
         return
-    if seen is None and job.overdue:
-        detail = f"The deadline has passed and the job's status cannot be read. Polling goes on: {fact.error}"
-        job.open_review("provider_unreachable", "deadline", detail, None)
-        job.retry_later(task, fact.error)
-    elif seen and job.overdue and not is_end(seen.state):
+    if seen is None:
+        _read_failed(job, task, fact)
+        return
+    job.settle_reviews(("provider_unreachable",), "poll", "the status can be read again")
+    if job.overdue and not is_end(seen.state):
         _progress(job, seen, "poll")
         _time_out(job, seen.status)
     else:
         schedule_poll(job, task.tries + 1, fact.error)
+        if fact.is_missing:
+            job.tasks["poll"] = replace(job.tasks["poll"], missing_since=task.missing_since)
+
+
+def _read_failed(job: Draft, task: Task, fact: Polled) -> None:
+    """The job may have ended unseen, so failing reads come to notice while its files can still be saved."""
+    failing_since = task.failing_since or job.now
+    if job.overdue or (job.now - failing_since).total_seconds() >= job.policy.unread_seconds_max:
+        detail = f"The job's status cannot be read, and its result may expire unseen. Polling goes on: {fact.error}"
+        job.open_review("provider_unreachable", "poll", detail, None)
+    schedule_poll(job, task.tries + 1, fact.error)
+    missing_since = (task.missing_since or job.now) if fact.is_missing else None
+    job.tasks["poll"] = replace(job.tasks["poll"], failing_since=failing_since, missing_since=missing_since)
 
 
 def wait_without_reading(job: Draft) -> None:

@@ -38,6 +38,8 @@ class TimingSettings(Section):
     poll_first_with_webhooks_seconds: Positive = 20
     poll_interval_seconds_max: Annotated[float, Field(gt=0, le=900)] = 60
     proof_grace_seconds: Positive = 120
+    missing_grace_seconds: Positive = 300
+    download_retry_seconds: Positive = 3600
     copy_stalled_seconds: Positive = 600
     callback_retry_first_seconds: Positive = 5
 

@@ -140,6 +140,7 @@ class DescribedSettings(ProviderSettings, Action):
     )
     headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
     api_hosts: Several[HostPattern] = ()
+    file_hosts: Several[HostPattern] = ()
     keeps_seconds: Positive | None = None
     openapi: Path | None = None
     webhook: WebhookSettings | None = None

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from jobrelay.finalizer.media import HEAD_BYTES
 from jobrelay.finalizer.problems import FileRefused, FileTooLarge
 from jobrelay.finalizer.scanner import scanned
+from jobrelay.schemas.file_names import safe_name
 from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.settings import MIB, Settings
 from jobrelay.storage.base import Store
@@ -28,8 +29,9 @@ class Stored(Struct, frozen=True, gc=False):
     size: int
     sha256: str
 
-    def as_asset(self, asset_id: str, job_id: str | None, tenant: str, position: int | None) -> AssetRow:
-        return AssetRow(asset_id=asset_id, job_id=job_id, tenant=tenant, position=position, **asdict(self))
+    def as_asset(self, asset_id: str, job_id: str | None, tenant: str, given_name: str | None) -> AssetRow:
+        name = safe_name(given_name, self.content_type, asset_id)
+        return AssetRow(asset_id=asset_id, job_id=job_id, tenant=tenant, position=None, name=name, **asdict(self))
 
 
 class Meter:

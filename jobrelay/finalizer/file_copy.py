@@ -1,0 +1,130 @@
+"""One try at one file of an output. Whatever goes wrong with it is a result, and never an error for the others."""
+
+import itertools
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+
+import msgspec
+
+from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.inline import decode_inline
+from jobrelay.adapters.outputs import OutputFile, Path
+from jobrelay.finalizer import media
+from jobrelay.finalizer.download import Download
+from jobrelay.finalizer.problems import FileRefused, LinkDead, NoFile
+from jobrelay.finalizer.writer import FileWriter, Stored
+from jobrelay.ledger.claims import Claim
+from jobrelay.runtime.http import CallFailed, HostRefused
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.file_names import type_by_name
+from jobrelay.schemas.names import job_prefix, new_id
+from jobrelay.schemas.records import AssetRow, FileCopy, Trouble
+from jobrelay.schemas.text import clean_message
+from jobrelay.storage.base import one_chunk
+
+DETAIL_CHARS_MAX = 400
+LINK_CHARS_MAX = 2000
+
+_PLAIN_KEY = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+def json_path(path: Path) -> str:
+    steps = (
+        f".{step}" if isinstance(step, str) and _PLAIN_KEY.fullmatch(step) else msgspec.json.encode([step]).decode()
+        for step in path
+    )
+    return "$" + "".join(steps)
+
+
+def not_kept(file: OutputFile, trouble: Trouble, detail: str, *, stays: bool = False) -> FileCopy:
+    """A link that may be no file stays in the output. Any other file becomes null there."""
+    link = clean_message(file.text, LINK_CHARS_MAX) if stays or file.kind == "maybe" else None
+    detail = clean_message(detail, DETAIL_CHARS_MAX)
+    return FileCopy(json_path(file.path), None, trouble, detail, link, file.is_incidental)
+
+
+class FileCopier:
+    """One lease's writes. Its keys hold the lease id, so a worker that has lost its lease overwrites nothing."""
+
+    def __init__(self, adapter: Adapter, writer: FileWriter, claim: Claim) -> None:
+        self.has_strays = False  # A put that failed may still have left its object.
+        self._adapter = adapter
+        self._writer = writer
+        self._row = claim.job.row
+        self._key_start = f"{job_prefix(self._row.tenant, claim.job_id)}{claim.lease_id}"
+        self._numbers = itertools.count()
+
+    async def copy(self, file: OutputFile) -> FileCopy | None:
+        """None for a string that turns out to be text."""
+        try:
+            asset = await (self._decode(file) if file.kind in ("data_uri", "base64") else self._download(file))
+        except NoFile as error:
+            return not_kept(file, "refused", str(error)) if file.kind == "maybe" else None
+        except FileRefused as error:
+            return not_kept(file, "refused", str(error))
+        except HostRefused as error:
+            return self._on_refused_host(file, error)
+        except LinkDead as error:
+            return not_kept(file, "missing", f"The file is not at its link: {error}.")
+        except CallFailed as error:
+            return not_kept(file, "failing", f"The file cannot be downloaded: {error}.")
+        except Unavailable as error:
+            return not_kept(file, "unstored", str(error))
+        return FileCopy(json_path(file.path), asset)
+
+    def _on_refused_host(self, file: OutputFile, error: HostRefused) -> FileCopy:
+        """An account that lists its hosts has asked to be asked, so only there does the file wait for a review."""
+        row = self._row
+        detail = f"The file cannot be copied: {error}. To allow it, add it to providers.{row.provider}.asset_hosts."
+        is_dismissed = row.latch is not None and row.latch.keep_foreign_links
+        waits = self._adapter.account.asset_hosts is not None and file.kind != "maybe" and not is_dismissed
+        return not_kept(file, "blocked" if waits else "refused", detail, stays=is_dismissed)
+
+    async def _decode(self, file: OutputFile) -> AssetRow:
+        content, declared = decode_inline(file.text)
+        if not content:
+            raise NoFile("It is not base64.")
+        stored = await self._put(one_chunk(content), lambda head: media.sniff(head, media.label(declared)))
+        return self._asset(stored, file.name)
+
+    async def _download(self, file: OutputFile) -> AssetRow:
+        adapter = self._adapter
+        client, key = (adapter.api_downloads, adapter.key_headers) if file.kind == "api" else (adapter.downloads, None)
+        download = Download(client, file.text, self._writer.bytes_max, key)
+        url = download.target
+
+        def type_of(head: bytes) -> str:
+            found = media.sniff(head, download.declared_type)
+            if found == "text/html" and file.kind == "maybe":
+                raise NoFile("It is a web page.")
+            if found == "text/html" and (media.claims_media(download.declared_type) or _is_no_page(url.path)):
+                raise LinkDead(f"{url.host} sent a web page in place of the file")
+            return found
+
+        async with aclosing(download.chunks()) as chunks:
+            stored = await self._put(chunks, type_of)
+        # An API's path ends in a word such as `content`, which names no file.
+        return self._asset(stored, file.name or download.declared_name or (None if file.kind == "api" else url.path))
+
+    async def _put(self, chunks: AsyncIterator[bytes], type_of: Callable[[bytes], str]) -> Stored:
+        try:
+            return await self._writer.write(self._next_key(), chunks, type_of)
+        except Unavailable:
+            self.has_strays = True
+            raise
+
+    async def put_document(self, document: bytes) -> AssetRow:
+        """Our own JSON, which needs no checks."""
+        stored = await self._writer.write_unchecked(self._next_key(), one_chunk(document), "application/json")
+        return self._asset(stored, "output.json")
+
+    def _next_key(self) -> str:
+        return f"{self._key_start}-{next(self._numbers)}"
+
+    def _asset(self, stored: Stored, name: str | None) -> AssetRow:
+        return stored.as_asset(new_id("ast"), self._row.job_id, self._row.tenant, name)
+
+
+def _is_no_page(name: str) -> bool:
+    return type_by_name(name) not in (None, "text/plain")
