@@ -120,12 +120,11 @@ async def test_the_presets_traps(idle_relay):
 
     await asyncio.gather(error_within_a_503(), no_cancel(), cancel_while_queued(), no_delete_while_running())
 
-    # One stray 404 does not end a job that is old enough to be forgotten. Two in a row do.
+    # A few 404s end no job. Only `timing.missing_grace_seconds` of them do.
     job = await start("bfl", bfl, "running", hold=True, files=1)
-    await relay.sql("UPDATE operations SET sent_at = sent_at - interval '1 hour' WHERE job_id = %s", job.job_id)
     reads = bfl.jobs[job.provider_job_id].reads
-    bfl.faults.fail_next = {"read": [404]}
-    await eventually(lambda: bfl.jobs[job.provider_job_id].reads > reads + 2 and not bfl.faults.fail_next["read"])
-    assert (await relay.client.get(job.job_id)).state == "running"
     bfl.faults.fail_next = {"read": [404, 404]}
+    await eventually(lambda: bfl.jobs[job.provider_job_id].reads > reads + 3 and not bfl.faults.fail_next["read"])
+    assert (await relay.client.get(job.job_id)).state == "running"
+    bfl.faults.fail_next = {"read": [404] * 1000}
     assert (await relay.ended(job)).error.code == "output_expired"
