@@ -35,7 +35,7 @@ class BflSim(Simulator[Task]):
         "failed": "Error",
         "canceled": "Error",
     }
-    traits = Traits(one_file=True, reads_by_id=False)
+    traits = Traits(one_file=True, fixed_output=True, reads_by_id=False)
 
     def account(self) -> dict[str, Any]:
         return super().account() | {"preset": "bfl"}
@@ -63,7 +63,7 @@ class BflSim(Simulator[Task]):
         view = _bare(job.id, self.word(status))
         if job.has_output(status):
             view["result"] = {
-                "sample": f"{self.file_url(job, 0)}?sig=a1",
+                "sample": self.file_url(job, 0, sig="a1"),
                 "prompt": job.input.get("prompt"),
                 "seed": 42,
             }

@@ -91,8 +91,11 @@ class CogSim(Simulator[Prediction]):
         return view | {key: value for key, value in optional.items() if value is not None}
 
     def output(self, job: Prediction, status: str) -> object:
-        on_disk = self.faults.cog_0_16 and job.asynchronous
-        return build_output(job, status, lambda n: f"/outputs/out-{n}.png" if on_disk else as_data_uri(job.file(n)))
+        def place_of(index: int) -> str:
+            on_disk = self.faults.cog_0_16 and job.asynchronous
+            return f"/outputs/{job.file_name(index)}" if on_disk else as_data_uri(job.file(index))
+
+        return build_output(job, status, place_of, self.page_url(job))
 
     async def _create(self, request: web.Request) -> web.Response:
         body = decode(await request.read(), CreateBody)

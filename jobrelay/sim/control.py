@@ -19,7 +19,13 @@ Bill = tuple[dict[str, object], list[File]]
 
 def control_routes(dice: Dice, courier: Courier, jobs: Mapping[str, Job]) -> list[web.RouteDef]:
     def bill(job: Job) -> Bill:
-        fields = {"id": job.id, "input": job.input, "status": job.status, "webhook": job.webhook}
+        fields: dict[str, object] = {"id": job.id, "input": job.input, "status": job.status, "webhook": job.webhook}
+        indexes = range(len(job.files(job.status)))
+        fields |= {
+            "fetchable": [job.is_fetchable(index) for index in indexes],
+            "whole_downloads": [job.whole_downloads[index] for index in indexes],
+            "page_fetches": job.page_fetches,
+        }
         return {**fields, "terminal_webhook_at": courier.first_terminal_at.get(job.id)}, job.files(job.status)
 
     async def report(request: web.Request) -> web.Response:

@@ -67,6 +67,8 @@ class Desk(Generic[J]):
     def read(self, job: J, kind: CallKind = "read") -> J:
         job.reads += 1
         self.admit(kind)
+        if self._dice.is_missing("read_404", job.occasion):
+            raise Refusal(404)
         occasion = f"{job.occasion}/{job.reads}"
         if self._dice.strikes("read_429", occasion):
             raise self._failure(429)
@@ -108,9 +110,17 @@ class Desk(Generic[J]):
 
     async def download(self, request: web.Request, job: J, index: int) -> web.StreamResponse:
         job.downloads += 1
-        if job.data_removed or index >= job.file_count:
+        if not job.is_fetchable(index) or self._dice.is_missing("file_404", f"{job.occasion}/{index}"):
             raise Refusal(404)
-        return await serve_file(request, job.file(index), self._dice, f"{job.occasion}/{job.downloads}")
+        return await serve_file(
+            request,
+            job.file(index),
+            self._dice,
+            f"{job.occasion}/{job.downloads}",
+            # A presigned link has no name in it.
+            name=job.file_name(index) if job.script.presigned and job.script.names else None,
+            on_whole=lambda: job.whole_downloads.update([index]),
+        )
 
     def admit(self, kind: CallKind) -> None:
         """Apply `fail_next` to a call that changes nothing."""

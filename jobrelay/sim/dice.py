@@ -1,6 +1,7 @@
 """Decides where faults strike."""
 
 import asyncio
+import time
 from collections import Counter
 from hashlib import blake2b
 
@@ -15,6 +16,7 @@ class Dice:
         self.injected: Counter[str] = Counter()
         self._seed = seed
         self._tries: Counter[str] = Counter()
+        self._struck_at: dict[tuple[str, str], float] = {}
 
     def occasion(self, request: bytes) -> str:
         """Name a request by its content and by how often it has come, so that a retry draws afresh."""
@@ -31,6 +33,14 @@ class Dice:
             return False
         self.injected[fault] += 1
         return True
+
+    def is_missing(self, fault: str, occasion: str) -> bool:
+        """A fault that lasts `missing_seconds` from the first request, so that a slow client meets it too."""
+        if (fault, occasion) not in self._struck_at:
+            if not self.strikes(fault, occasion):
+                return False
+            self._struck_at[fault, occasion] = time.monotonic()
+        return time.monotonic() - self._struck_at[fault, occasion] < self.faults.missing_seconds
 
     def next_failure(self, kind: CallKind) -> int | None:
         statuses = self.faults.fail_next.get(kind)

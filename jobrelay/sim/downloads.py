@@ -1,8 +1,9 @@
 """Serves one output file, whole or by range, under the file faults."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -12,13 +13,25 @@ from jobrelay.sim.files import File
 from jobrelay.sim.png import BLOCK_BYTES
 from jobrelay.sim.server import hang_up
 
+TRICKLE_SECONDS = 0.2
 
-async def serve_file(request: web.Request, file: File, dice: Dice, occasion: str) -> web.StreamResponse:
+
+async def serve_file(
+    request: web.Request,
+    file: File,
+    dice: Dice,
+    occasion: str,
+    name: str | None = None,
+    on_whole: Callable[[], None] = lambda: None,
+) -> web.StreamResponse:
+    """`on_whole` is called as the file's last byte goes out."""
     failure = dice.next_failure("download")
     if failure or (failure is None and dice.strikes("file_5xx", occasion)):
         return web.Response(status=failure or 503, text="The file cannot be served.")
 
     headers = {"Content-Type": file.content_type, "ETag": f'"{file.name}"'}
+    if name:
+        headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{quote(name)}"
     status, start, stop = 200, 0, file.size
     if dice.faults.range_requests:
         headers["Accept-Ranges"] = "bytes"
@@ -31,7 +44,10 @@ async def serve_file(request: web.Request, file: File, dice: Dice, occasion: str
 
     truncated = failure == HANG_UP or dice.strikes("truncated_file", occasion)
     stalled = not truncated and dice.strikes("stalled_file", occasion)
-    if stop - start <= BLOCK_BYTES and not truncated and not stalled:
+    trickling = not truncated and not stalled and dice.strikes("trickling_file", occasion)
+    if stop - start <= BLOCK_BYTES and not (truncated or stalled or trickling):
+        if stop == file.size:
+            on_whole()
         return web.Response(status=status, headers=headers, body=b"".join(file.pieces(start, stop)))
 
     response = web.StreamResponse(status=status, headers=headers)
@@ -39,13 +55,18 @@ async def serve_file(request: web.Request, file: File, dice: Dice, occasion: str
     half = (start + stop) // 2
     with suppress(ConnectionError):
         await response.prepare(request)
-        await _write(response, file.pieces(start, half))
+        write = _trickle if trickling else _write
+        await write(response, file.pieces(start, half))
         if truncated:
             hang_up(request)
             return response
         if stalled:
             await dice.until_lifted("stalled_file")
-        await _write(response, file.pieces(half, stop))
+        await write(response, file.pieces(half, stop - 1))
+        # A client that has it all may leave at once, which cancels this handler.
+        if stop == file.size:
+            on_whole()
+        await write(response, file.pieces(stop - 1, stop))
     return response
 
 
@@ -64,3 +85,10 @@ async def _write(response: web.StreamResponse, pieces: Iterable[bytes]) -> None:
         await response.write(piece)
         # A write to a fast reader never waits, and would starve every other request.
         await asyncio.sleep(0)
+
+
+async def _trickle(response: web.StreamResponse, pieces: Iterable[bytes]) -> None:
+    for piece in pieces:
+        for byte in piece:
+            await response.write(bytes([byte]))
+            await asyncio.sleep(TRICKLE_SECONDS)

@@ -128,7 +128,7 @@ class FalSim(Simulator[Request]):
         inline = job.script.shape == "data_uri" or job.input.get("sync_mode") is True
         images = [
             {"url": as_data_uri(file) if inline else self.file_url(job, index), "content_type": file.content_type}
-            | {"file_name": f"out-{index}.png", "file_size": file.size}
+            | {"file_name": job.file_name(index), "file_size": file.size}
             for index, file in enumerate(job.files(status))
         ]
         return {"images": images, "seed": 42}

@@ -25,6 +25,8 @@ class Faults(msgspec.Struct, kw_only=True):
     create_429: Chance = 0
     read_429: Chance = 0
     read_5xx: Chance = 0
+    read_404: Chance = 0
+    missing_seconds: Seconds = 2
     retry_after_seconds: Seconds = 1
     retry_after_header: bool = False
     hanging_cancel: Chance = 0
@@ -43,6 +45,8 @@ class Faults(msgspec.Struct, kw_only=True):
     truncated_file: Chance = 0
     file_5xx: Chance = 0
     stalled_file: Chance = 0
+    trickling_file: Chance = 0
+    file_404: Chance = 0
     file_lifetime_seconds: Seconds | None = None
     range_requests: bool = True
 

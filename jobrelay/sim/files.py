@@ -5,6 +5,10 @@ import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
+import msgspec
+
+from jobrelay.sim.png import Png
+
 
 class File(Protocol):
     @property
@@ -37,6 +41,16 @@ class Blob(NamedTuple):
 
     def sha256(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
+
+
+def by_extension(name: str, mark: str, size: int) -> File:
+    """Weights or subtitles if the name says so, and otherwise an image. `mark` makes its bytes unlike any other's."""
+    if name.endswith(".safetensors"):
+        header = msgspec.json.encode({"weight": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
+        return Blob(mark, len(header).to_bytes(8, "little") + header + hashlib.shake_128(mark.encode()).digest(size))
+    if name.endswith(".srt"):
+        return Blob(mark, f"1\n00:00:00,000 --> 00:00:02,000\n{mark}\n".encode(), "text/plain")
+    return Png(mark, size)
 
 
 def as_base64(file: File) -> str:

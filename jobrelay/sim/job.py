@@ -1,12 +1,12 @@
 """A simulator's record of one job. Its status is in neutral words, which each provider's views translate."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar
 from uuid import uuid4
 
-from jobrelay.sim.files import File
-from jobrelay.sim.png import Png
+from jobrelay.sim.files import File, by_extension
 from jobrelay.sim.script import Script
 
 Event = Literal["start", "output", "logs", "completed"]
@@ -38,6 +38,10 @@ class Job:
     reads: int = 0
     cancels: int = 0
     downloads: int = 0
+    # By a file's index, how often it was sent to its last byte.
+    whole_downloads: Counter[int] = field(default_factory=Counter)
+    # Requests for the page that its answer links to.
+    page_fetches: int = 0
 
     @property
     def ended(self) -> bool:
@@ -65,7 +69,14 @@ class Job:
         return status == "succeeded" or (status == self.script.status and self.script.names_output)
 
     def file(self, index: int) -> File:
-        return Png(f"{self.id}-{index}", self.script.file_bytes)
+        return by_extension(self.file_name(index), f"{self.id}-{index}", self.script.file_bytes)
+
+    def file_name(self, index: int) -> str:
+        return self.script.names[index] if index < len(self.script.names) else f"out-{index}.png"
+
+    def is_fetchable(self, index: int) -> bool:
+        """Whether a client that keeps trying gets this file."""
+        return index < self.file_count and index not in self.script.gone and not self.data_removed
 
     def files(self, status: str) -> list[File]:
         return [self.file(index) for index in range(self.file_count if self.has_output(status) else 0)]

@@ -8,9 +8,21 @@ from jobrelay.sim.files import as_base64, as_data_uri
 from jobrelay.sim.job import Job
 
 TOKENS = ("A", " simulated", " answer", ".", "")
+# Each begins like a data: URI, and none is a file.
+DATA_LIKE_TEXTS = (
+    "data:image/png;base64, is how an inline image begins.",
+    "data:text/plain,hello is the shortest example that I know.",
+    "data:image/png;base64,...",
+    "data:image/jpeg;base64,<BASE64_DATA>",
+    'data: {"done": true}',
+)
 
 
-def build_output(job: Job, status: str, url_of: Callable[[int], str]) -> object:
+def linked_tokens(page_url: str) -> tuple[str, ...]:
+    return ("See", " ", page_url, " for", " more.")
+
+
+def build_output(job: Job, status: str, url_of: Callable[[int], str], page_url: str) -> object:
     script = job.script
     if not job.has_output(status):
         if script.tokens:
@@ -31,6 +43,8 @@ def build_output(job: Job, status: str, url_of: Callable[[int], str]) -> object:
             return {f"image_{index}": url for index, url in enumerate(urls)}
         case "nested":
             return [{"image": url, "caption": f"Image {index}"} for index, url in enumerate(urls)]
+        case "cited":
+            return {"images": urls, "citations": [page_url], "sources": [{"title": "A cited page", "url": page_url}]}
         case "data_uri":
             return [as_data_uri(file) for file in files]
         case "base64":
@@ -39,5 +53,9 @@ def build_output(job: Job, status: str, url_of: Callable[[int], str]) -> object:
             return "".join(TOKENS)
         case "tokens":
             return TOKENS
+        case "linked_tokens":
+            return linked_tokens(page_url)
+        case "data_like_text":
+            return {f"answer_{number}": text for number, text in enumerate(DATA_LIKE_TEXTS)}
         case "none":
             return None

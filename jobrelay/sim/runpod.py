@@ -95,7 +95,7 @@ class RunpodSim(Simulator[Job]):
         # As the ComfyUI worker answers.
         return {
             "images": [
-                {"filename": f"out-{index}.png", "type": shape or "s3_url"}
+                {"filename": job.file_name(index), "type": shape or "s3_url"}
                 | {"data": as_base64(file) if shape else self.file_url(job, index)}
                 for index, file in enumerate(files)
             ]

@@ -35,7 +35,7 @@ class RunwaySim(Simulator[Task]):
         "failed": "FAILED",
         "canceled": "CANCELLED",
     }
-    traits = Traits(can_cancel=True, cancel_deletes=True)
+    traits = Traits(can_cancel=True, cancel_deletes=True, fixed_output=True)
 
     def account(self) -> dict[str, Any]:
         return super().account() | {"preset": "runway"}
@@ -76,7 +76,7 @@ class RunwaySim(Simulator[Task]):
         if status == "failed":
             view |= {"failure": "The simulated model failed.", "failureCode": job.script.error_code}
         if job.has_output(status):
-            view["output"] = [f"{self.file_url(job, index)}?_jwt={job.reads}" for index in range(job.file_count)]
+            view["output"] = [self.file_url(job, index, _jwt=job.reads) for index in range(job.file_count)]
         return view
 
     async def download(self, request: web.Request) -> web.StreamResponse:

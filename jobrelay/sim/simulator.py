@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.sim import links
 from jobrelay.sim.control import control_routes
 from jobrelay.sim.courier import Courier, Forgery, Message
 from jobrelay.sim.desk import Desk
@@ -19,6 +20,7 @@ from jobrelay.sim.dice import Dice
 from jobrelay.sim.faults import CallKind, Faults
 from jobrelay.sim.job import OUTCOMES, J
 from jobrelay.sim.lifecycle import Lifecycle
+from jobrelay.sim.odd_values import with_odd_values
 from jobrelay.sim.outputs import build_output
 from jobrelay.sim.refusal import Refusal
 from jobrelay.sim.schedule import Schedule
@@ -71,8 +73,7 @@ class Simulator(ABC, Generic[J]):
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.courier.close)
             stack.push_async_callback(self._schedule.close)
-            files = self.route("GET", r"/files/{id}/out-{index:\d{1,6}}.png", self.download, "download", public=True)
-            routes = [*control_routes(self.dice, self.courier, self.jobs), files, *self.routes()]
+            routes = [*control_routes(self.dice, self.courier, self.jobs), *self._link_routes(), *self.routes()]
             self.url = await stack.enter_async_context(listening(routes, self._port))
             self.base_url = self.url + self.base_path
             self._stack = stack.pop_all()
@@ -80,6 +81,22 @@ class Simulator(ABC, Generic[J]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self._stack.aclose()
+
+    def _link_routes(self) -> list[web.RouteDef]:
+        async def presigned(request: web.Request) -> web.StreamResponse:
+            links.check_presigned(request, self.desk.find(request.match_info["id"]), int(request.match_info["index"]))
+            return await self.download(request)
+
+        async def page(request: web.Request) -> web.Response:
+            self.desk.find(request.match_info["id"]).page_fetches += 1
+            return web.Response(text="<!doctype html><title>A cited page</title>", content_type="text/html")
+
+        return [
+            self.route("GET", links.PLAIN_ROUTE, self.download, "download", public=True),
+            self.route("GET", links.NAMED_ROUTE, self.download, "download", public=True),
+            self.route("GET", links.PRESIGNED_ROUTE, presigned, "download", public=True),
+            self.route("*", links.PAGE_ROUTE, page, public=True),
+        ]
 
     # What a test calls.
 
@@ -197,14 +214,18 @@ class Simulator(ABC, Generic[J]):
         return self.words.get(status, status)
 
     def show(self, job: J) -> dict[str, object]:
-        return self.view(job, job.status) | job.script.extra
+        return with_odd_values(self.view(job, job.status) | job.script.extra, job.script)
 
-    def file_url(self, job: J, index: int) -> str:
-        return f"{self.url}/files/{job.id}/out-{index}.png"
+    def file_url(self, job: J, index: int, **query: object) -> str:
+        return links.file_link(self.url, job, index, query)
+
+    def page_url(self, job: J) -> str:
+        """A link that is part of an answer. The job counts every request for it."""
+        return links.page_link(self.url, job)
 
     def output(self, job: J, status: str) -> object:
         """The output in the shape that the script asks for, whole or as far as it has grown."""
-        return build_output(job, status, lambda index: self.file_url(job, index))
+        return build_output(job, status, lambda index: self.file_url(job, index), self.page_url(job))
 
 
 async def _first(attempts: Attempts) -> None:

@@ -26,6 +26,10 @@ class Traits:
     cancel_deletes: bool = False
     # An unscripted job's files are in its result, with no download.
     inline_files: bool = False
+    # Files that are not inline come from the API, for the key, and have no public link.
+    keyed_files: bool = False
+    # The provider lays the output out, so a script's `shape` does nothing.
+    fixed_output: bool = False
     # A job makes one file, whatever its script asks for.
     one_file: bool = False
     lost_create_found_by: tuple[Trace, ...] = ()

@@ -10,6 +10,7 @@ import msgspec
 
 from jobrelay.sim.courier import Message
 from jobrelay.sim.job import J
+from jobrelay.sim.odd_values import with_odd_values
 from jobrelay.sim.signing import new_message_id
 
 if TYPE_CHECKING:
@@ -47,7 +48,9 @@ class Webhooks(Generic[J]):
 
     def message(self, job: J, url: str, status: str, fields: Mapping[str, object]) -> Message:
         body = self._sim.webhook_body(job, status)
-        encoded = b"" if body is None else msgspec.json.encode({**body, **job.script.extra, **fields})
+        encoded = b""
+        if body is not None:
+            encoded = msgspec.json.encode(with_odd_values({**body, **job.script.extra, **fields}, job.script))
         return Message(job.id, status, url, encoded, terminal=status in self._sim.ends)
 
     def _progress(self, job: J, events: tuple[str, ...], occasion: str, fields: Mapping[str, object]) -> Attempts:

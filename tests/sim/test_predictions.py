@@ -124,5 +124,6 @@ async def test_the_report_and_changing_faults_over_http(sim, caller, receiver):
     prediction = sim.predictions[id]
     assert report["bills"][0].pop("terminal_webhook_at") == pytest.approx(prediction.completed_at.timestamp())
     bill = {"id": id, "input": prediction.input, "status": "succeeded", "webhook": receiver.url}
+    bill |= {"fetchable": [True], "whole_downloads": [0], "page_fetches": 0}
     assert report["bills"] == [{**bill, "file_sha256s": prediction.file_sha256s}]
     assert report["faults"] == {"duplicate_webhook": 1}

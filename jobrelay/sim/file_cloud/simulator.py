@@ -38,7 +38,9 @@ class FileCloudSim(Simulator[Transformation]):
         signs_webhooks=True,
         account_webhooks=True,
         can_cancel=True,
+        keyed_files=True,
         one_file=True,
+        fixed_output=True,
         lost_create_found_by=("webhook", "reference"),
     )
 

@@ -8,7 +8,7 @@ import msgspec
 
 from jobrelay.sim.files import Blob, File, as_base64
 from jobrelay.sim.job import Job
-from jobrelay.sim.outputs import TOKENS
+from jobrelay.sim.outputs import DATA_LIKE_TEXTS, TOKENS, linked_tokens
 
 ERROR = "The simulated model failed."
 WINDOW_SECONDS = 24 * 3600
@@ -22,7 +22,7 @@ class Response(Job):
 
     @property
     def in_container(self) -> bool:
-        return self.script.shape in ("file", "list", "object", "nested")
+        return self.script.shape in ("file", "list", "object", "nested", "cited")
 
     def has_output(self, status: str) -> bool:
         return status == "incomplete" or Job.has_output(self, status)
@@ -43,14 +43,19 @@ class Response(Job):
         if self.script.output is not msgspec.UNSET:
             return self.script.output
         indexes = range(self.file_count)
+        page = {"type": "url_citation", "url": cited_url, "title": "A cited page"}
         if self.in_container:
             place = {"type": "container_file_citation", "container_id": f"cntr_{self.id}"}
-            return [_message([place | {"file_id": f"cfile_{n}", "filename": f"out-{n}.png"} for n in indexes])]
+            files = [place | {"file_id": f"cfile_{n}", "filename": self.file_name(n)} for n in indexes]
+            return [_message([*files, page] if self.script.shape == "cited" else files)]
+        if self.script.shape == "linked_tokens":
+            return [_message([], linked_tokens(cited_url))]
+        if self.script.shape == "data_like_text":
+            return [_message([], (text,)) for text in DATA_LIKE_TEXTS]
         if self.script.shape == "none":
             return []
         if not indexes:
-            citation = {"type": "url_citation", "url": cited_url, "title": "A cited page"}
-            return [_message([citation], self.script.tokens or TOKENS)]
+            return [_message([page], self.script.tokens or TOKENS)]
         image = {"type": "image_generation_call", "status": "completed", "output_format": "png"}
         return [image | {"id": f"ig_{n}", "result": as_base64(self.file(n))} for n in indexes]
 

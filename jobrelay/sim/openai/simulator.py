@@ -44,6 +44,7 @@ class OpenAISim(Simulator[Batch | Response]):
         thin_webhooks=True,
         can_cancel=True,
         inline_files=True,
+        keyed_files=True,
         lost_create_found_by=("webhook",),
     )
 
@@ -88,7 +89,7 @@ class OpenAISim(Simulator[Batch | Response]):
         return answer is None or answer >= 300
 
     def view(self, job: Batch | Response, status: str) -> dict[str, object]:
-        return job.view(status) if isinstance(job, Batch) else job.view(status, f"{self.url}/cited/page")
+        return job.view(status) if isinstance(job, Batch) else job.view(status, self.page_url(job))
 
     def webhook_body(self, job: Batch | Response, status: str) -> dict[str, object]:
         type = f"{'batch' if isinstance(job, Batch) else 'response'}.{ENDS.get(status, status)}"
@@ -162,7 +163,13 @@ class OpenAIBatchSim(OpenAISim):
     """The same server, with the `model`, `job_input` and `traits` of a batch."""
 
     model = "batch"
-    traits = replace(OpenAISim.traits, inline_files=False, one_file=True, lost_create_found_by=("webhook", "reference"))
+    traits = replace(
+        OpenAISim.traits,
+        inline_files=False,
+        one_file=True,
+        fixed_output=True,
+        lost_create_found_by=("webhook", "reference"),
+    )
 
     def job_input(self, script: Mapping[str, object] | None = None) -> dict[str, Any]:
         return self.batch_input(script)
