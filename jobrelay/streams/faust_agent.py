@@ -17,6 +17,7 @@ from typing import Any
 
 import faust
 from faust.streams import _CStreamIterator
+from faust.tables import TableManager
 from faust.transport.drivers.aiokafka import Consumer
 from mode.threads import ServiceThread, WorkerThread
 
@@ -126,6 +127,11 @@ class _RunConsumer(Consumer):
         return None if highest is None else highest + 1
 
 
+class _NoTables(TableManager):
+    async def sleep(self, *_: Any, **__: Any) -> None:
+        """Faust waits a second for tables to be declared before it joins its group. We declare none."""
+
+
 def _credentials(kafka: KafkaSettings) -> Any:
     context = tls_context(kafka)
     if kafka.password is None:
@@ -153,6 +159,7 @@ def _app(kafka: KafkaSettings, folder: str, backlog: _Backlog) -> Any:
         topic_disable_leader=True,
         topic_allow_declare=False,
         table_standby_replicas=0,
+        TableManager=_NoTables,
         consumer_auto_offset_reset="earliest",
         stream_wait_empty=False,
         broker_commit_interval=1.0,
