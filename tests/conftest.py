@@ -27,7 +27,9 @@ def pytest_asyncio_loop_factories(config, item):
 def cluster(tmp_path_factory):
     forks.warm_up()
     with LocalServers(tmp_path_factory.mktemp("servers")) as servers:
-        yield Cluster(servers)
+        cluster = Cluster(servers)
+        cluster.skip_disk_flushes()
+        yield cluster
 
 
 @pytest.fixture(scope="session")

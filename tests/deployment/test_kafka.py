@@ -17,7 +17,7 @@ from jobrelay.schemas.errors import JobrelayError, SettingsError, Unavailable
 from jobrelay.schemas.settings import KafkaSettings
 from jobrelay.streams.faust_agent import consume
 from tests.support.certificates import Authority
-from tests.support.relay import Relay
+from tests.support.relay import Cluster, Relay
 from tests.support.secure_kafka import SecureKafka, documented_acls
 from tests.support.waiting import eventually
 
@@ -28,7 +28,7 @@ async def secure(cluster, tmp_path):
     kafka = SecureKafka(tmp_path / "kafka")
     await asyncio.gather(asyncio.to_thread(kafka.start), asyncio.to_thread(cluster.ensure_running))
     try:
-        async with Relay(SimpleNamespace(kafka=kafka, create_database=cluster.create_database), tmp_path) as relay:
+        async with Relay(Cluster(SimpleNamespace(kafka=kafka, postgres=cluster.postgres)), tmp_path) as relay:
             yield relay, kafka
     finally:
         kafka.kill()

@@ -135,7 +135,7 @@ async def test_the_main_job_on_postgresql_with_tls_and_no_superuser(cluster, pos
 
     await eventually(takes_tls)
     await asyncio.to_thread(cluster.ensure_running)
-    servers = SimpleNamespace(kafka=cluster.kafka, create_database=lambda name: url)
+    servers = SimpleNamespace(kafka=cluster.kafka, create_ledger=lambda name: url, drop_database=lambda name: None)
     async with Relay(servers, tmp_path) as relay:
         await relay.start()
         await relay.assert_promises(await relay.submit_many(5))

@@ -5,6 +5,7 @@ import itertools
 import os
 import secrets
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
 
 import httpx
 import orjson
@@ -16,7 +17,9 @@ from jobrelay.cli.setup import open_database, prepare_servers
 from jobrelay.client import AsyncClient, calls
 from jobrelay.kafka.reader import read_topics
 from jobrelay.kafka.topics import topic
+from jobrelay.ledger.database import Database
 from jobrelay.ledger.keys import create_key
+from jobrelay.ledger.migrate import migrate
 from jobrelay.local.ports import free_port
 from jobrelay.runtime.config import load_settings
 from jobrelay.sim import audit
@@ -29,6 +32,7 @@ from tests.support.nodes import JOBRELAY, InlineNode, SpawnedNode, clean_environ
 from tests.support.waiting import each_at_once, eventually
 
 MODEL = "acme/painter"
+SECRET_KEY = "a key for tests, and for nothing else"
 QUICK = {
     "kafka.partitions": 2,
     "kafka.session_timeout_seconds": 3,
@@ -54,10 +58,38 @@ class Cluster:
             if not server.running:
                 server.start()
 
-    def create_database(self, name):
+    def _execute(self, *statements):
         with psycopg.connect(self.postgres.url, autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            for statement in statements:
+                connection.execute(statement)
+
+    def skip_disk_flushes(self):
+        """A killed server still loses nothing. Only a crash of the machine would."""
+        self._execute("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()")
+
+    def create_database(self, name, template="template1"):
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {template} STRATEGY FILE_COPY")
         return f"{self.postgres.url.rpartition('/')[0]}/{name}"
+
+    def create_ledger(self, name):
+        """A database that has the ledger's tables, copied from one that was migrated once."""
+        return self.create_database(name, self._migrated_template)
+
+    @cached_property
+    def _migrated_template(self):
+        name = f"migrated_{secrets.token_hex(5)}"
+        variables = {
+            "JOBRELAY_DATABASE__URL": self.create_database(name),
+            "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS": self.kafka.bootstrap_servers,
+            "JOBRELAY_STORAGE__URL": "file:///unused",
+            "JOBRELAY_SECRET_KEY": SECRET_KEY,
+        }
+        asyncio.run(migrate(Database(load_settings(None, variables))))
+        return name
+
+    def drop_database(self, name):
+        if self.postgres.running:
+            self._execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
 
 class Relay:
@@ -76,12 +108,12 @@ class Relay:
 
     async def __aenter__(self):
         await self._cleanup.enter_async_context(self.sim)
-        self.database_url = await asyncio.to_thread(self.cluster.create_database, self.name)
+        self.database_url = await asyncio.to_thread(self.cluster.create_ledger, self.name)
         self.configure(
             {
                 "public_url": self.url,
                 "server.url": self.url,
-                "secret_key": "a key for tests, and for nothing else",
+                "secret_key": SECRET_KEY,
                 "database.url": self.database_url,
                 "kafka.bootstrap_servers": self.cluster.kafka.bootstrap_servers,
                 "kafka.topic_prefix": self.name,
@@ -103,6 +135,7 @@ class Relay:
             await asyncio.gather(*(node.stop() for node in self.nodes))
         finally:
             await self._cleanup.aclose()
+        await asyncio.to_thread(self.cluster.drop_database, self.name)
         if self.cluster.kafka.running:
             await asyncio.to_thread(self._delete_topics)
 
