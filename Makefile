@@ -3,13 +3,16 @@ SEED ?= 1
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-long chaos lint bench contracts
+.PHONY: demo test test-faults test-long chaos lint bench contracts
 
 demo: .venv/product
 	$(BIN)/jobrelay demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 4 --dist worksteal
+	$(BIN)/pytest -m 'not long and not faults' --numprocesses 4 --dist worksteal
+
+test-faults: .venv/tools
+	$(BIN)/pytest -m 'faults and not long' --numprocesses 4 --dist worksteal
 
 test-long: .venv/tools
 	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal

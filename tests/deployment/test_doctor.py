@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
 import orjson
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
@@ -42,6 +43,7 @@ async def failures(relay, check, changes=None):
     return " ".join(f"{it.detail} {it.fix}" for it in failed)
 
 
+@pytest.mark.usefixtures("with_fsync")
 async def test_doctor_passes_a_sound_installation_and_names_each_fault_with_its_fix(relay, s3_server, monkeypatch):
     done = await relay.command("doctor", "--json")
     found = {(it["check"], it["status"]) for it in map(orjson.loads, done.stdout.splitlines())}

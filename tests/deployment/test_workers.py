@@ -21,6 +21,7 @@ def workers_of(node):
     return set(filter(is_alive, node.usage.children()))
 
 
+@pytest.mark.faults
 async def test_workers_share_a_port_are_replaced_and_finish_their_work_on_sigterm(idle_relay):
     relay = idle_relay
     node = await relay.spawn(command=two_workers())
@@ -47,6 +48,7 @@ async def test_workers_share_a_port_are_replaced_and_finish_their_work_on_sigter
     assert not (is_alive(second) or is_alive(third) or folder.exists() or "Traceback" in node.log.read_text())
 
 
+@pytest.mark.faults
 async def test_workers_end_with_a_killed_parent_and_a_wrong_setup_ends_them_all(idle_relay):
     relay = idle_relay
     node = await relay.spawn(["receiver"], command=two_workers())

@@ -1,6 +1,7 @@
 import asyncio
 
 import orjson
+import pytest
 import replicate
 from replicate.webhook import WebhookSigningSecret
 
@@ -10,6 +11,7 @@ from tests.support.waiting import eventually
 QUERY = "order=a%26b+c&order=2"
 
 
+@pytest.mark.faults
 async def test_the_old_handler_keeps_getting_its_webhooks(idle_relay):
     relay, sim = idle_relay, idle_relay.sim
     hook = {"webhook": f"{relay.url}/webhooks/replicate?{QUERY}", "webhook_events_filter": ["completed"]}

@@ -41,6 +41,7 @@ def test_it_is_durable_private_and_never_root(postgres, tmp_path):
     assert b"database dump complete" in subprocess.check_output([postgres.program("pg_dump"), postgres.url])
 
 
+@pytest.mark.faults
 def test_stop_waits_neither_for_clients_nor_for_a_paused_server(postgres):
     with psycopg.connect(postgres.url):
         os.kill(postgres.pid, signal.SIGSTOP)
@@ -48,6 +49,7 @@ def test_stop_waits_neither_for_clients_nor_for_a_paused_server(postgres):
     assert "database system is shut down" in (postgres.data_dir / "server.log").read_text()
 
 
+@pytest.mark.faults
 def test_another_program_with_the_old_process_id_is_left_alone(postgres, bystander):
     record_file, lock_file = postgres.data_dir / "process.json", postgres.data_dir / "data/postmaster.pid"
     record = json.loads(record_file.read_text())
@@ -65,6 +67,7 @@ def test_a_server_whose_parent_lives_is_no_orphan(postgres):
     assert query(postgres, "SELECT 1") == 1
 
 
+@pytest.mark.faults
 def test_a_copy_of_the_directory_opens(postgres, tmp_path):
     query(postgres, "CREATE TABLE notes AS SELECT 'kept' AS note")
     postgres.stop()
@@ -76,6 +79,7 @@ def test_a_copy_of_the_directory_opens(postgres, tmp_path):
         copy.stop()
 
 
+@pytest.mark.faults
 def test_a_lost_password_is_named(postgres):
     postgres.stop()
     (postgres.data_dir / "password").unlink()

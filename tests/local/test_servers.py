@@ -94,6 +94,7 @@ def test_a_start_after_the_parent_was_killed(tmp_path, pytestconfig, children):
             assert_notes_kept(servers)
 
 
+@pytest.mark.faults
 def test_ctrl_c_reaches_only_the_parent_which_stops_the_rest(tmp_path, pytestconfig):
     with parent_process(tmp_path, pytestconfig.rootpath) as (parent, family):
         servers = psutil.Process(parent.pid).children()

@@ -63,9 +63,9 @@ class Cluster:
             for statement in statements:
                 connection.execute(statement)
 
-    def skip_disk_flushes(self):
-        """A killed server still loses nothing. Only a crash of the machine would."""
-        self._execute("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()")
+    def set_fsync(self, value):
+        """With it off, a killed server still loses nothing. Only a crash of the machine would."""
+        self._execute(f"ALTER SYSTEM SET fsync = {value}", "SELECT pg_reload_conf()")
 
     def create_database(self, name, template="template1"):
         self._execute(f"CREATE DATABASE {name} TEMPLATE {template} STRATEGY FILE_COPY")
@@ -123,9 +123,7 @@ class Relay:
             }
         )
         await prepare_servers(self.settings)
-        self.api_key = await self.new_key("default", role="operator")
-        self.client = self.client_with(self.api_key)
-        self.http = self.http_with(self.api_key)
+        await self.call_as("default", "operator")
         return self
 
     async def __aexit__(self, *exception):
@@ -212,6 +210,11 @@ class Relay:
         return done
 
     # Callers
+
+    async def call_as(self, tenant, role):
+        self.api_key = await self.new_key(tenant, role)
+        self.client = self.client_with(self.api_key)
+        self.http = self.http_with(self.api_key)
 
     async def new_key(self, tenant, role="tenant"):
         async with open_database(self.settings) as database:

@@ -5,15 +5,22 @@ import pytest
 
 from jobrelay.client import calls
 from tests.support.relay import MODEL
+from tests.support.shared import shared_installation
 from tests.support.waiting import eventually
 
 REQUEST = {"provider": "replicate", "model": MODEL, "input": {"prompt": "a fox"}}
 
 
+@pytest.fixture(scope="module")
+def shared_relay(cluster, tmp_path_factory):
+    settings = {"limits.body_bytes_max": 100_000}
+    with shared_installation(cluster, tmp_path_factory.mktemp("shared"), ["api"], settings) as relay:
+        yield relay
+
+
 @pytest.fixture
 async def api(idle_relay):
     """No worker runs, so nothing reaches the provider."""
-    idle_relay.configure({"limits.body_bytes_max": 100_000})
     await idle_relay.start(["api"])
     return idle_relay
 
@@ -45,51 +52,51 @@ async def test_the_same_key_with_another_request_is_refused_and_reviewed_once(ap
     ]
 
 
-async def test_bad_requests_name_their_cause_and_record_nothing(api):
+async def test_bad_requests_name_their_cause_and_record_nothing(tenant):
     async def endless():
         for _ in range(200):
             yield b" " * 1000
 
     cases = [
-        (post(api, key=None), 400, "key_missing", "Idempotency-Key"),
-        (post(api, key="k" * 256), 400, "invalid_key", "255"),
-        (post(api, b'{"provider":'), 400, "body_malformed", "JSON"),
-        (post(api, b'{"provider":"replicate","input":{"a":"\xff"}}'), 400, "body_malformed", "UTF-8"),
-        (post(api, b"[" * 5000), 400, "json_too_deep", "limits.json_depth_max"),
-        (post(api, b" " * 100_001), 413, "body_too_large", "limits.body_bytes_max"),
-        (api.http.post("/v1/jobs", content=endless()), 413, "body_too_large", "limits.body_bytes_max"),
-        (post(api, REQUEST | {"provider": "fal"}), 400, "provider_unknown", "replicate"),
-        (post(api, REQUEST | {"model": "flux"}), 400, "invalid_model", "owner/name"),
-        (post(api, REQUEST | {"inputs": {}}), 400, "invalid_request", "inputs"),
-        (post(api, REQUEST | {"input": "text"}), 400, "invalid_request", "`input` must be a JSON object"),
-        (post(api, REQUEST | {"input": None}), 400, "invalid_request", "`input` is missing"),
-        (post(api, REQUEST | {"metadata": {"a": "x" * 20_000}}), 400, "invalid_request", "metadata"),
-        (post(api, REQUEST | {"deadline_seconds": 0}), 400, "invalid_request", "deadline_seconds"),
-        (post(api, REQUEST | {"source": {"id": "a\x00", "version": 1}}), 400, "invalid_request", "source.id"),
-        (post(api, REQUEST | {"source": {"id": "a", "version": "1"}}), 400, "invalid_request", "source.version"),
-        (api.http.get("/v1/jobs?state=done"), 400, "invalid_request", "state"),
-        (api.http.get("/v1/jobs?source_id=%00"), 400, "invalid_request", "source_id"),
-        (api.http.get("/v1/jobs/%00"), 404, "job_not_found", "no job"),
-        (api.http.get("/v2/jobs"), 404, "not_found", "/openapi.json"),
-        (api.http.post("/webhooks/replicate"), 404, "role_not_here", "receiver"),
-        (api.http_with(None).get("/v1/jobs"), 401, "key_required", "Bearer"),
-        (api.http_with("jr_wrong").get("/v1/jobs"), 401, "key_invalid", "unknown"),
+        (post(tenant, key=None), 400, "key_missing", "Idempotency-Key"),
+        (post(tenant, key="k" * 256), 400, "invalid_key", "255"),
+        (post(tenant, b'{"provider":'), 400, "body_malformed", "JSON"),
+        (post(tenant, b'{"provider":"replicate","input":{"a":"\xff"}}'), 400, "body_malformed", "UTF-8"),
+        (post(tenant, b"[" * 5000), 400, "json_too_deep", "limits.json_depth_max"),
+        (post(tenant, b" " * 100_001), 413, "body_too_large", "limits.body_bytes_max"),
+        (tenant.http.post("/v1/jobs", content=endless()), 413, "body_too_large", "limits.body_bytes_max"),
+        (post(tenant, REQUEST | {"provider": "fal"}), 400, "provider_unknown", "replicate"),
+        (post(tenant, REQUEST | {"model": "flux"}), 400, "invalid_model", "owner/name"),
+        (post(tenant, REQUEST | {"inputs": {}}), 400, "invalid_request", "inputs"),
+        (post(tenant, REQUEST | {"input": "text"}), 400, "invalid_request", "`input` must be a JSON object"),
+        (post(tenant, REQUEST | {"input": None}), 400, "invalid_request", "`input` is missing"),
+        (post(tenant, REQUEST | {"metadata": {"a": "x" * 20_000}}), 400, "invalid_request", "metadata"),
+        (post(tenant, REQUEST | {"deadline_seconds": 0}), 400, "invalid_request", "deadline_seconds"),
+        (post(tenant, REQUEST | {"source": {"id": "a\x00", "version": 1}}), 400, "invalid_request", "source.id"),
+        (post(tenant, REQUEST | {"source": {"id": "a", "version": "1"}}), 400, "invalid_request", "source.version"),
+        (tenant.http.get("/v1/jobs?state=done"), 400, "invalid_request", "state"),
+        (tenant.http.get("/v1/jobs?source_id=%00"), 400, "invalid_request", "source_id"),
+        (tenant.http.get("/v1/jobs/%00"), 404, "job_not_found", "no job"),
+        (tenant.http.get("/v2/jobs"), 404, "not_found", "/openapi.json"),
+        (tenant.http.post("/webhooks/replicate"), 404, "role_not_here", "receiver"),
+        (tenant.http_with(None).get("/v1/jobs"), 401, "key_required", "Bearer"),
+        (tenant.http_with("jr_wrong").get("/v1/jobs"), 401, "key_invalid", "unknown"),
     ]
     for request, status, code, cause in cases:
         answer = await request
         problem = answer.json()
         assert (answer.status_code, problem["status"], problem["code"]) == (status, status, code), problem
         assert cause in problem["detail"] and answer.headers["content-type"] == "application/problem+json"
-    assert await api.sql("SELECT count(*) FROM jobs") == [(0,)]
+    assert await tenant.sql("SELECT count(*) FROM jobs WHERE tenant = %s", tenant.tenant) == [(0,)]
 
 
-async def test_lists_page_without_gaps_and_filter(api):
-    jobs = await api.submit_many(25)
-    versioned = await api.submit(source={"id": "doc", "version": 1})
-    await api.client.cancel(jobs[3].job_id)
+async def test_lists_page_without_gaps_and_filter(tenant):
+    jobs = await tenant.submit_many(25)
+    versioned = await tenant.submit(source={"id": "doc", "version": 1})
+    await tenant.client.cancel(jobs[3].job_id)
 
     async def ids(**filters):
-        return [job.job_id async for job in api.client.each(calls.jobs(limit=7, **filters))]
+        return [job.job_id async for job in tenant.client.each(calls.jobs(limit=7, **filters))]
 
     assert await ids() == sorted((job.job_id for job in [*jobs, versioned]), reverse=True)
     assert await ids(state="canceled") == await ids(request_key=jobs[3].request_key) == [jobs[3].job_id]
@@ -112,10 +119,10 @@ async def test_a_stopping_process_answers_those_who_wait(api):
     assert (await waiting).status_code == 201
 
 
-async def test_openapi_and_health(api):
-    document = (await api.http.get("/openapi.json")).json()
+async def test_openapi_and_health(tenant):
+    document = (await tenant.http.get("/openapi.json")).json()
     create = document["paths"]["/v1/jobs"]["post"]
     assert create["requestBody"]["content"]["application/json"]["schema"]["$ref"].endswith("/JobRequest")
     assert {"Job", "Problem", "Review"} <= set(document["components"]["schemas"])
-    assert (await api.http.get("/healthz")).status_code == 200
-    assert (await api.http.get("/readyz")).json() == {"kafka": "ok", "storage": "ok", "database": "ok"}
+    assert (await tenant.http.get("/healthz")).status_code == 200
+    assert (await tenant.http.get("/readyz")).json() == {"kafka": "ok", "storage": "ok", "database": "ok"}

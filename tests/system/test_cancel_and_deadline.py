@@ -50,7 +50,7 @@ async def test_if_the_provider_finished_first_the_job_completes(relay, answer):
     await relay.assert_promises([job])
 
 
-async def test_s20_a_cancel_and_the_deadline_during_the_copy_are_only_recorded(relay):
+async def test_a_cancel_and_the_deadline_during_the_copy_are_only_recorded(relay):
     await relay.run()
     relay.sim.faults.stalled_file = 1
     job = await relay.when(await relay.submit(deadline_seconds=1), lambda it: it.waiting.on == "files")
@@ -62,7 +62,7 @@ async def test_s20_a_cancel_and_the_deadline_during_the_copy_are_only_recorded(r
     assert [job.state for job in jobs] == ["completed"] * 2 and relay.calls("cancel") == []
 
 
-async def test_s18_at_the_deadline_the_job_fails_and_a_hanging_cancel_has_a_time_limit(idle_relay):
+async def test_at_the_deadline_the_job_fails_and_a_hanging_cancel_has_a_time_limit(idle_relay):
     relay = idle_relay
     relay.configure({"timing.call_timeout_seconds": 0.5})
     relay.sim.faults.hanging_cancel = 1
@@ -77,7 +77,7 @@ async def test_s18_at_the_deadline_the_job_fails_and_a_hanging_cancel_has_a_time
     assert len(await relay.events()) == 1 and await relay.reviews() == []
 
 
-async def test_s23_s24_a_slow_start_completes_and_an_endless_one_meets_the_default_deadline(idle_relay):
+async def test_a_slow_start_completes_and_an_endless_one_meets_the_default_deadline(idle_relay):
     relay = idle_relay
     relay.configure({"public_url": None, "providers.replicate.deadline_seconds": 5})
     await relay.start()
@@ -110,7 +110,7 @@ async def test_a_deadline_ends_an_unsent_job_of_a_paused_account(relay):
 
 
 @pytest.mark.parametrize("by", ["webhook", "poll"])
-async def test_s21_aborted_is_final(relay, by):
+async def test_aborted_is_final(relay, by):
     job = await relay.held()
     await relay.sim.finish(status="aborted", webhook=by == "webhook")
     if by == "poll":
@@ -120,7 +120,7 @@ async def test_s21_aborted_is_final(relay, by):
     assert await no_tasks_left(relay)
 
 
-async def test_s27_the_first_end_stands_and_a_conflicting_one_is_reviewed(relay):
+async def test_the_first_end_stands_and_a_conflicting_one_is_reviewed(relay):
     job = await relay.run()
     await relay.sim.send_webhook(job.provider_job_id, "processing", output="50% done")
     await relay.sim.send_webhook(job.provider_job_id, "failed")

@@ -134,6 +134,7 @@ async def desk(tmp_path):
             terminal.close()
 
 
+@pytest.mark.faults
 async def test_dev_serves_by_polling_stops_on_ctrl_c_and_comes_back_with_its_data_and_webhooks(desk):
     dev = await desk.dev().says("jobrelay is ready")
     first = desk.exported()

@@ -18,7 +18,7 @@ async def account(relay):
 @pytest.mark.parametrize(
     ("seconds", "in_header"), [(2, False), (2, True), pytest.param(8, False, marks=pytest.mark.long)]
 )
-async def test_s4_the_wait_that_a_429_asks_for_is_kept(relay, seconds, in_header):
+async def test_the_wait_that_a_429_asks_for_is_kept(relay, seconds, in_header):
     relay.sim.faults.update({"create_429": 1, "retry_after_seconds": seconds, "retry_after_header": in_header})
     first = await relay.submit()
     held = await relay.when(first, lambda it: it.waiting.on == "provider_account")
@@ -31,7 +31,7 @@ async def test_s4_the_wait_that_a_429_asks_for_is_kept(relay, seconds, in_header
 
 
 @pytest.mark.parametrize(("rate", "count"), [(1, 4), pytest.param(0.1, 10, marks=pytest.mark.long)])
-async def test_s5_jobs_share_the_wait_of_a_low_credit_account(idle_relay, rate, count):
+async def test_jobs_share_the_wait_of_a_low_credit_account(idle_relay, rate, count):
     relay = idle_relay
     relay.configure({"providers.replicate.creates_per_second": None})
     relay.sim.faults.creates_per_second = rate
@@ -41,7 +41,7 @@ async def test_s5_jobs_share_the_wait_of_a_low_credit_account(idle_relay, rate, 
 
 
 @pytest.mark.parametrize("status", [401, 402])
-async def test_s6_a_refused_account_keeps_its_jobs_probes_and_resumes(relay, status):
+async def test_a_refused_account_keeps_its_jobs_probes_and_resumes(relay, status):
     in_flight = await relay.held()
     relay.sim.faults.account_status = status
     jobs = [await relay.when(await relay.submit(), lambda it: it.waiting.on == "provider_account")]

@@ -105,7 +105,7 @@ async def test_data_removed_before_the_copy_is_a_failure(idle_relay):
 
 
 @pytest.mark.parametrize("public_url", ["kept", None])
-async def test_s10_with_every_webhook_dropped_polling_ends_every_job(idle_relay, public_url):
+async def test_with_every_webhook_dropped_polling_ends_every_job(idle_relay, public_url):
     relay = idle_relay
     relay.configure({"timing.poll_first_with_webhooks_seconds": 0.2} if public_url else {"public_url": None})
     relay.sim.faults.update({"missing_webhook": 1, "read_5xx": 0.2})
@@ -118,7 +118,7 @@ async def test_s10_with_every_webhook_dropped_polling_ends_every_job(idle_relay,
 
 
 @pytest.mark.long
-async def test_s19_last_webhook_and_last_poll_together_on_two_workers(idle_relay):
+async def test_last_webhook_and_last_poll_together_on_two_workers(idle_relay):
     relay = idle_relay
     relay.configure({"timing.poll_first_with_webhooks_seconds": 600, "timing.lease_seconds": 15})
     await relay.spawn(["api", "receiver"])

@@ -7,6 +7,7 @@ from tests.support.nodes import INSTALLED
 from tests.support.waiting import eventually
 
 
+@pytest.mark.faults
 async def test_with_postgresql_stopped_webhooks_get_2xx_and_are_applied_later(idle_relay):
     relay = idle_relay
     relay.configure({"timing.poll_first_with_webhooks_seconds": 600})
@@ -29,7 +30,8 @@ async def test_with_postgresql_stopped_webhooks_get_2xx_and_are_applied_later(id
     assert relay.calls("read") == []
 
 
-async def test_s14_with_kafka_stopped_webhooks_get_503_and_polling_recovers(idle_relay):
+@pytest.mark.faults
+async def test_with_kafka_stopped_webhooks_get_503_and_polling_recovers(idle_relay):
     relay = idle_relay
     relay.configure({"timing.poll_first_with_webhooks_seconds": 1, "timing.poll_interval_seconds_max": 1})
     node = await relay.spawn()

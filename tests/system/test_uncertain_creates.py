@@ -1,4 +1,4 @@
-"""The "Submitting" scenarios: a timeout does not say whether the provider acted."""
+"""Creates that get no clear answer: a timeout does not say whether the provider acted."""
 
 import asyncio
 import random
@@ -28,7 +28,7 @@ async def operation_log(relay, job):
     ],
     ids=["webhook", "webhook without echo", "lookup", "lookup without input", "lookup with webhook"],
 )
-async def test_s1_a_lost_reply_is_resolved_with_one_post(idle_relay, faults):
+async def test_a_lost_reply_is_resolved_with_one_post(idle_relay, faults):
     relay = idle_relay
     relay.configure({"timing.proof_grace_seconds": 30, "timing.poll_first_with_webhooks_seconds": 0.2})
     relay.sim.faults.update(faults)
@@ -41,7 +41,7 @@ async def test_s1_a_lost_reply_is_resolved_with_one_post(idle_relay, faults):
     assert "outcome unknown" in log[1] and "names this job and attempt" in log[2] and "confirmed" in log[3]
 
 
-async def test_s1_without_proof_it_goes_to_review_with_its_candidate(relay):
+async def test_without_proof_a_lost_reply_goes_to_review_with_its_candidate(relay):
     relay.sim.faults.update(BLIND | {"lost_create_reply": 1})
     alice = relay.client_with(await relay.new_key("alice"))
     job = await relay.submit(client=alice)
@@ -151,7 +151,7 @@ async def test_a_second_provider_job_for_one_attempt_is_a_visible_duplicate(rela
     assert (await relay.client.get(job.job_id)).state == "running"
 
 
-async def test_s2_failing_reads_never_resubmit_and_a_422_is_final(idle_relay):
+async def test_failing_reads_never_resubmit_and_a_422_is_final(idle_relay):
     relay = idle_relay
     relay.configure({"public_url": None})
     relay.sim.faults.fail_next = {"read": [503, 503, 503]}
@@ -164,7 +164,7 @@ async def test_s2_failing_reads_never_resubmit_and_a_422_is_final(idle_relay):
 
 
 @pytest.mark.parametrize("moment", ["during the call", "after acceptance"])
-async def test_s3_a_kill_then_the_same_key_gives_the_same_job(idle_relay, moment):
+async def test_a_kill_then_the_same_key_gives_the_same_job(idle_relay, moment):
     relay = idle_relay
     relay.configure({"timing.poll_first_with_webhooks_seconds": 0.5})
     relay.sim.faults.update({"slow_create": float(moment == "during the call"), "slow_seconds": 5})
@@ -196,7 +196,7 @@ async def test_a_connection_that_never_opened_is_sent_again(idle_relay):
     assert (await relay.assert_promises([job]))[0].attempt == 1
 
 
-async def test_s8_s9_the_end_comes_before_or_with_the_reply(relay):
+async def test_the_end_comes_before_or_with_the_reply(relay):
     relay.sim.faults.update({"slow_create": 1, "slow_seconds": 1.5})
     jobs = [await relay.submit(script) for script in ({"webhook_before_reply": True}, {"immediate": True})]
     early, at_once = await relay.assert_promises(jobs)
@@ -206,6 +206,7 @@ async def test_s8_s9_the_end_comes_before_or_with_the_reply(relay):
 
 
 @pytest.mark.parametrize("count", [200, pytest.param(2000, marks=[pytest.mark.long, pytest.mark.timeout(600)])])
+@pytest.mark.faults
 async def test_triple_submits_with_lost_replies_and_killed_submitters(idle_relay, count):
     relay, chance = idle_relay, random.Random(4)
     relay.configure({"timing.proof_grace_seconds": 15, "providers.replicate.creates_per_second": 60})

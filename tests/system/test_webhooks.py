@@ -67,7 +67,7 @@ async def test_bad_events_become_dead_letters_and_block_no_other(relay):
     await eventually(all_kept)
 
 
-async def test_s11_an_eight_megabyte_webhook_completes_its_job(relay_on_each_store):
+async def test_an_eight_megabyte_webhook_completes_its_job(relay_on_each_store):
     relay = relay_on_each_store
     job = await relay.run({"logs_bytes": 8_000_000})
     assert (await relay.states(job))[-1] == ("completed", "webhook")
@@ -76,7 +76,7 @@ async def test_s11_an_eight_megabyte_webhook_completes_its_job(relay_on_each_sto
     await relay.assert_promises([job])
 
 
-async def test_s12_only_the_last_webhook_arrives(relay):
+async def test_only_the_last_webhook_arrives(relay):
     relay.sim.faults.missing_webhook = 1
     job = await relay.when(await relay.submit({"hold": True}), lambda it: it.state == "queued")
     await relay.sim.finish(webhook=False)
