@@ -1,5 +1,6 @@
 PYTHON ?= python3
 SEED ?= 1
+WORKERS ?= 4
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -9,10 +10,10 @@ demo: .venv/product
 	$(BIN)/jobrelay demo
 
 test: lint
-	$(BIN)/pytest -m 'not long and not faults' --numprocesses 4 --dist worksteal
+	$(BIN)/pytest -m 'not long and not faults' --numprocesses $(WORKERS) --dist worksteal
 
 test-faults: .venv/tools
-	$(BIN)/pytest -m 'faults and not long' --numprocesses 4 --dist worksteal
+	$(BIN)/pytest -m 'faults and not long' --numprocesses $(WORKERS) --dist worksteal
 
 test-long: .venv/tools
 	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal

@@ -95,7 +95,10 @@ async def test_the_last_read_saves_a_result_whose_webhook_was_lost(relay):
     assert (await relay.run(deadline_seconds=2)).state == "completed"
 
 
-async def test_an_unreachable_provider_at_the_deadline_opens_a_review_and_polling_goes_on(relay):
+async def test_an_unreachable_provider_at_the_deadline_opens_a_review_and_polling_goes_on(idle_relay):
+    relay = idle_relay
+    relay.configure({"timing.poll_first_with_webhooks_seconds": 0.5})
+    await relay.start()
     relay.sim.faults.update({"missing_webhook": 1, "read_5xx": 1})
     job = await relay.submit(deadline_seconds=1.5)
     await relay.review("provider_unreachable")
