@@ -56,7 +56,7 @@ class _Request(Struct, gc=False):
     error_type: Any = None
     logs: Any = None
     metrics: Raw = NULL
-    result_status: int | None = None
+    result_status: Any = None
     status_url: Any = None
     response_url: Any = None
     cancel_url: Any = None
@@ -75,8 +75,8 @@ class _Listed(Struct):
 
 
 class _History(Struct):
-    items: list[_Listed]
-    next_cursor: str | None = None
+    items: list[Raw]
+    next_cursor: Any = None
 
 
 _decode = msgspec.json.Decoder(_Request).decode
@@ -157,9 +157,11 @@ class FalAdapter(Adapter):
         )
         try:
             page, _ = payloads.decoded(reply, partial(msgspec.json.decode, type=_History), "a list of requests")
-            return Listing([_listed(item) for item in page.items], page.next_cursor)
         except Unreadable as error:
             raise self.unreadable(error) from None
+        return Listing(
+            payloads.listed(page.items, _listed), page.next_cursor if isinstance(page.next_cursor, str) else None
+        )
 
     async def live(self, job: ProviderJob) -> Live:
         url = self._urls(job).status
@@ -221,7 +223,7 @@ def _as_json(reply: Reply) -> Raw | str | None:
 
 
 def _ended(seen: Observation, request: _Request) -> Observation:
-    code = request.result_status
+    code = request.result_status if type(request.result_status) is int else None
     seen = replace(seen, metrics=payloads.metrics_text(request.metrics))
     if request.status == "OK" or (code is not None and code < 300):
         output = payloads.output_text(request.payload)
@@ -241,6 +243,7 @@ def _ended(seen: Observation, request: _Request) -> Observation:
     return replace(seen, state="failed", error=payloads.message(said))
 
 
-def _listed(item: _Listed) -> Record:
+def _listed(payload: bytes) -> Record:
+    item, _ = payloads.decoded(payload, partial(msgspec.json.decode, type=_Listed), "a request")
     seen = Observation(payloads.checked_id(item.request_id), "listed")
     return Record(seen, b"", None, None if item.json_input == NULL else item.json_input, payloads.moment(item.sent_at))

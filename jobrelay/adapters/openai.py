@@ -79,7 +79,7 @@ class _Object(Struct, gc=False):
 
 class _Page(Struct):
     data: list[Raw]
-    has_more: bool = False
+    has_more: Any = False
 
 
 _decode = msgspec.json.Decoder(_Object).decode
@@ -141,7 +141,7 @@ class OpenAIAdapter(Adapter):
             page, _ = payloads.decoded(reply, partial(msgspec.json.decode, type=_Page), "a list of batches")
         except Unreadable as error:
             raise self.unreadable(error) from None
-        records = [self.record(bytes(item)) for item in page.data]
+        records = payloads.listed(page.data, self.parse)
         times = [record.created_at for record in records if record.created_at]
         # The list has no filter, and its order is not documented. Stop early only where it is seen to run backwards.
         is_past = bool(times) and times[-1] < min(after, times[0]) and times == sorted(times, reverse=True)

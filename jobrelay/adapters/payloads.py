@@ -2,50 +2,87 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
 
-from jobrelay.adapters.types import NotJson, Unreadable
+from jobrelay.adapters.types import NotJson, Record, Unreadable
 from jobrelay.runtime.tokens import scrub_text
 from jobrelay.schemas.names import PROVIDER_JOB_ID_PATTERN
-from jobrelay.schemas.text import JsonText, clean_message, json_text
+from jobrelay.schemas.text import (
+    JsonText,
+    clean_message,
+    json_text,
+    nests_deeper_than,
+    parse_leniently,
+    parse_mending,
+    with_whole_characters,
+)
 
 Shape = TypeVar("Shape")
 
 NULL = Raw(b"null")
 METRICS_BYTES_MAX = 1024
+METRIC_BYTES_MAX = 128
+WAIT_SECONDS_MAX = 365 * 86_400
+# Above any limits.json_depth_max, which the finalizer applies to the output, and far below where parsers give up.
+DEPTH_MAX = 256
 
 _ID = re.compile(PROVIDER_JOB_ID_PATTERN)
 _RESETS_IN = re.compile(r"resets in ~?(\d+)s")
-# Half of a surrogate pair, as a model that cuts its text mid-character leaves.
-_HALF_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})")
-
-
-def _mend(payload: bytes) -> bytes:
-    if b"\\ud" not in payload and b"\\uD" not in payload:
-        return payload
-    mended = bytearray(payload)
-    # An escaped backslash starts no escape, so it is masked for the search.
-    for half in _HALF_PAIR.finditer(payload.replace(b"\\\\", b"__")):
-        mended[half.start() : half.end()] = b"\\ufffd"
-    return bytes(mended)
+_STARTS_AS_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*[\[{"]')
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def decoded(payload: bytes, decode: Callable[[bytes], Shape], what: str) -> tuple[Shape, bytes]:
-    """The value, and the payload with its broken escapes mended."""
+    """The value, and the payload as valid JSON. Only a payload that fails to decode is mended."""
     try:
-        if not payload.isascii():
-            payload.decode()
-        payload = _mend(payload)
-        return decode(payload), payload
-    except msgspec.ValidationError as error:
-        raise Unreadable(f"It is not {what}: {error}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise NotJson(f"It is not valid JSON: {error}.") from None
+        return _strictly(payload, decode), payload
+    except _UNDECODABLE as error:
+        failure: Exception = error
+    if _STARTS_AS_JSON.match(payload):
+        # Characters first, since mending values makes an object of each.
+        for mend in (with_whole_characters, _with_sound_values):
+            try:
+                mended = mend(payload)
+                return _strictly(mended, decode), mended
+            except (ValueError, *_UNDECODABLE) as error:
+                failure = error
+    if isinstance(failure, msgspec.ValidationError):
+        raise Unreadable(f"It is not {what}: {failure}.")
+    raise NotJson(f"It is not valid JSON: {failure}.")
+
+
+def _strictly(payload: bytes, decode: Callable[[bytes], Shape]) -> Shape:
+    if not payload.isascii():
+        payload.decode()  # A decoder does not check the text that it passes over.
+    if nests_deeper_than(payload, DEPTH_MAX):
+        raise RecursionError("It nests too deep")
+    return decode(payload)
+
+
+def _with_sound_values(payload: bytes) -> bytes:
+    return msgspec.json.encode(parse_mending(payload, DEPTH_MAX))
+
+
+def listed(items: Iterable[Raw], parse: Callable[[bytes], Record]) -> list[Record]:
+    """The items of a page that have an id. One whose status is odd may still be the job that is looked for."""
+    records = []
+    for item in items:
+        try:
+            records.append(parse(bytes(item)))
+        except Unreadable:
+            with contextlib.suppress(Unreadable, msgspec.DecodeError):
+                records.append(parse(msgspec.json.encode({**_decode_fields(item), "status": "listed"})))
+    return records
+
+
+def value_of(raw: Raw) -> Any:
+    return parse_leniently(str(raw, "utf-8"), DEPTH_MAX)
 
 
 def checked_id(value: object) -> str:
@@ -64,8 +101,17 @@ def output_text(raw: Raw) -> JsonText | None:
 
 
 def metrics_text(raw: Raw) -> JsonText | None:
+    """Metrics are published as they are, so each must be one that any parser reads."""
+    if len(raw) > METRICS_BYTES_MAX:
+        raw = Raw(without_large_values(bytes(raw), METRIC_BYTES_MAX))
     text = str(raw, "utf-8") if 2 < len(raw) <= METRICS_BYTES_MAX else ""
-    return text if text.startswith("{") else None
+    if not text.startswith("{"):
+        return None
+    try:
+        msgspec.json.decode(raw)
+    except msgspec.ValidationError:
+        return msgspec.json.encode(value_of(raw)).decode()
+    return text
 
 
 def moment(value: Any) -> datetime | None:
@@ -87,15 +133,33 @@ def message(value: Any) -> str | None:
 
 
 def without_fields(payload: bytes, *names: str) -> bytes:
-    fields = msgspec.json.decode(payload, type=dict[str, Raw])
-    return msgspec.json.encode({name: value for name, value in fields.items() if name not in names})
+    return msgspec.json.encode({name: value for name, value in _decode_fields(payload).items() if name not in names})
+
+
+def with_field_of(other: bytes, name: str, payload: bytes) -> bytes:
+    """The payload, with one field of another. As it was, if there is no such field."""
+    with contextlib.suppress(msgspec.ValidationError, KeyError):
+        return msgspec.json.encode({**_decode_fields(payload), name: _decode_fields(other)[name]})
+    return payload
+
+
+def without_large_values(document: bytes, bytes_max: int, levels: int = 3) -> bytes:
+    """Null for each larger value. The outer levels of objects keep their small fields."""
+    if len(document) <= bytes_max:
+        return document
+    if not (levels and document.lstrip().startswith(b"{")):
+        return b"null"
+    fields = _decode_fields(document).items()
+    return msgspec.json.encode(
+        {name: Raw(without_large_values(bytes(it), bytes_max, levels - 1)) for name, it in fields}
+    )
 
 
 def parse_error(payload: bytes) -> tuple[str, float | None]:
     """An error's detail, and the wait that it asks for."""
     problem: dict[str, Any] = {}
-    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        problem = msgspec.json.decode(payload, type=dict[str, Any])
+    with contextlib.suppress(Unreadable):
+        problem, payload = decoded(payload, msgspec.json.Decoder(dict[str, Any]).decode, "an error")
     if isinstance(problem.get("error"), dict):
         problem = problem["error"]
     said = next(filter(None, map(problem.get, ("detail", "message", "error", "title"))), None)
@@ -104,7 +168,7 @@ def parse_error(payload: bytes) -> tuple[str, float | None]:
     detail = message(said) or "no detail given"
     if code := label(problem.get("code")):
         detail += f" ({code})"
-    if isinstance(wait := problem.get("retry_after"), int | float):
+    if isinstance(wait := problem.get("retry_after"), int | float) and 0 <= wait <= WAIT_SECONDS_MAX:
         return detail, wait
     hint = _RESETS_IN.search(detail)
     return detail, float(hint[1]) if hint else None

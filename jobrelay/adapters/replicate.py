@@ -73,7 +73,7 @@ class _Prediction(Struct, gc=False):
 
 class _Page(Struct):
     results: list[Raw]
-    next: str | None = None
+    next: Any = None
 
 
 class _Secret(Struct):
@@ -214,12 +214,12 @@ def parse_prediction(payload: bytes) -> Record:
 
 def parse_live_prediction(payload: bytes) -> Live:
     prediction = _decode(payload)
-    logs, urls = msgspec.json.decode(prediction.logs), msgspec.json.decode(prediction.urls)
+    logs, urls = payloads.value_of(prediction.logs), payloads.value_of(prediction.urls)
     stream_url = urls.get("stream") if isinstance(urls, dict) else None
     # A stream under /v1/files/ carries the provider's links rather than text.
     is_text = isinstance(stream_url, str) and "/v1/files/" not in stream_url
     return Live(
-        payloads.output_text(prediction.output),
+        payloads.output_text(Raw(msgspec.json.encode(payloads.value_of(prediction.output)))),
         logs if isinstance(logs, str) else None,
         None,
         stream_url if is_text else None,
@@ -233,5 +233,5 @@ def _content_chars(raw: Raw) -> int:
 def parse_page(payload: bytes) -> Listing:
     """Its cursor is only the query of the next page, so no reply can send the key elsewhere."""
     page, _ = payloads.decoded(payload, partial(msgspec.json.decode, type=_Page), "a list of predictions")
-    next_query = page.next.partition("?")[2] if page.next else None
-    return Listing([parse_prediction(bytes(item)) for item in page.results], next_query)
+    next_query = page.next.partition("?")[2] if page.next and isinstance(page.next, str) else None
+    return Listing(payloads.listed(page.results, parse_prediction), next_query)

@@ -97,7 +97,7 @@ class RunpodAdapter(Adapter):
     def parse_live(self, payload: bytes) -> Live:
         """Before the end, `output` holds the worker's last progress update, which is no part of the result."""
         job = _decode(payload)
-        update = None if is_end(STATES.get(job.status)) else payloads.message(msgspec.json.decode(job.output))
+        update = None if is_end(STATES.get(job.status)) else payloads.message(payloads.value_of(job.output))
         return Live(logs=update and f"{update}\n")
 
 

@@ -54,21 +54,30 @@ def parse_mending(document: bytes, depth_max: int) -> Any:
     """Reads what is nearly JSON, slowly. Raises `ValueError` if its structure is broken.
 
     NaN, Infinity and a value that nests too deep become null. A number too big for other parsers becomes a string.
-    A broken character becomes U+FFFD. A byte order mark and unescaped control characters are accepted.
+    Unescaped control characters are accepted.
     """
-    # An escaped backslash starts no escape, and an escaped quote ends no string. Masking them moves no byte.
-    masked = document.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    mended = bytearray(document)
-    for half in _HALF_PAIR.finditer(masked):
-        mended[half.start() : half.end()] = b"\\ufffd"
+    document = with_whole_characters(document)
     if nests_deeper_than(document, depth_max):
-        mended = _pruned(mended, masked, depth_max)
-    return _lenient.decode(mended.decode("utf-8-sig", "replace"))
+        return _lenient.decode(_pruned(document, depth_max).decode())
+    return _lenient.decode(document.decode())
 
 
-def _pruned(document: bytearray, masked: bytes, depth_max: int) -> bytearray:
+def with_whole_characters(document: bytes) -> bytes:
+    """JSON with U+FFFD for each broken character, and no byte order mark."""
+    mended = bytearray(document)
+    for half in _HALF_PAIR.finditer(_masked(document)):
+        mended[half.start() : half.end()] = b"\\ufffd"
+    return mended.decode("utf-8-sig", "replace").encode()
+
+
+def _masked(document: bytes) -> bytes:
+    """An escaped backslash starts no escape, and an escaped quote ends no string. Masking them moves no byte."""
+    return document.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+
+
+def _pruned(document: bytes, depth_max: int) -> bytearray:
     kept, kept_from, depth = bytearray(), 0, 0
-    for found in _NEXT_BRACKETS.finditer(masked):
+    for found in _NEXT_BRACKETS.finditer(_masked(document)):
         start, end = found.span(1)
         before, depth = depth, depth + (end - start if found[1].startswith((b"[", b"{")) else start - end)
         if before <= depth_max < depth:

@@ -76,7 +76,6 @@ class Receiver:
         return answer
 
     async def _publish(self, adapter: Adapter, event: ProviderEvent, body: bytes, token: str) -> tuple[int, bytes]:
-        asgi.check_depth(body, self._limits)
         try:
             record = adapter.parse(body)
         except Unreadable as problem:

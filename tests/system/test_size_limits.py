@@ -131,8 +131,7 @@ async def depth(relay, limits):
     most = limits.json_depth_max
     for levels in (most + 1, limits.body_bytes_max // 3):
         assert_refused(await create(relay, "deep", request_with(nested(levels - 2))), 400, "json_depth_max")
-        assert_refused(await relay.post_webhook(prediction_with(b"deep", nested(levels - 1))), 400, "json_depth_max")
-    assert (await relay.post_webhook(prediction_with(b"deep", nested(most - 1)))).status_code == 200
+        assert (await relay.post_webhook(prediction_with(b"deep", nested(levels - 1)))).status_code == 200
     job = await completed(relay, await create(relay, "deep", request_with(nested(most - 2))))
 
     outputs = []
@@ -143,7 +142,7 @@ async def depth(relay, limits):
         await relay.sim.finish()
         outputs.append(await relay.ended(held))
     assert outputs[0].output == json.loads(nested(most))
-    assert_rejected(outputs[1], "json_depth_max")
+    assert outputs[1].output == json.loads(b"[" * most + b"null" + b"]" * most)
     return [job, *outputs]
 
 

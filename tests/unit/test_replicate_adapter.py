@@ -113,7 +113,7 @@ def test_an_id_that_could_not_be_stored_or_asked_for_is_unreadable(prediction_id
         observed(id=prediction_id)
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b'{"id":"a","status":"failed","logs":"\xff"}'])
+@pytest.mark.parametrize("body", [b"", b"{", b'{"id":"a","status":"failed","logs":"\xff'])
 def test_broken_json(body):
     with pytest.raises(NotJson):
         parse_prediction(body)

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+import msgspec
 from jsonschema_path.readers import FilePathReader
 from openapi_core import OpenAPI
 from openapi_core.datatypes import RequestParameters
@@ -14,6 +16,7 @@ from openapi_core.exceptions import OpenAPIError
 from werkzeug.datastructures import Headers, ImmutableMultiDict
 
 from jobrelay.adapters import payloads
+from jobrelay.adapters.types import Unreadable
 from jobrelay.runtime.http import Reply
 from jobrelay.schemas.errors import Refusal, SettingsError
 
@@ -82,10 +85,12 @@ class Contract:
             raise Refusal(400, "invalid_request", detail) from None
 
     def problem_with(self, request: Request, reply: Reply) -> str | None:
-        content_type = reply.headers.get("content-type", "")
+        content_type, body = reply.headers.get("content-type", ""), reply.body
+        with suppress(Unreadable):  # It is judged as it will be read, with its odd values mended.
+            body = payloads.decoded(body, msgspec.json.Decoder(msgspec.Raw).decode, "JSON")[1]
         try:
             self._api.validate_response(
-                request, _Response(reply.status, Headers(reply.headers.items()), reply.body, content_type)
+                request, _Response(reply.status, Headers(reply.headers.items()), body, content_type)
             )
         except OpenAPIError as error:
             return f"The reply does not fit the provider's OpenAPI document: {_explained(error)}"

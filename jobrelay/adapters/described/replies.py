@@ -117,6 +117,7 @@ def listed(action: Action, call: FindCall, document: Any, values: Values) -> lis
         provider_job_id = text_at(call.id or action.reply.id, item) or (reference if action.confirm else None)
         if provider_job_id and (reference or fits(call, item, values)):
             created_at = payloads.moment(select(call.created_at, item)) if call.created_at else None
-            seen = Observation(payloads.checked_id(provider_job_id), "listed")
-            records.append(Record(seen, b"", None, input_of(action, item), created_at, reference))
+            with suppress(Unreadable):
+                seen = Observation(payloads.checked_id(provider_job_id), "listed")
+                records.append(Record(seen, b"", None, input_of(action, item), created_at, reference))
     return records
