@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from jobrelay.adapters import payloads
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import AboutNoJob, Record, Unreadable
 from jobrelay.kafka.producer import AsyncProducer
@@ -17,10 +18,13 @@ from jobrelay.schemas.names import inbox_prefix
 from jobrelay.schemas.observation import FORGOTTEN, SCHEMA_VERSION, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.schemas.states import is_end
 from jobrelay.storage.base import Store, one_chunk
 
 # An event holds the payload and, escaped, its output: at worst three times this, and so under Kafka's 1 MiB.
 PAYLOAD_BYTES_MAX = 256 * 1024
+# A job has any number of progress events, and each repeats its input and logs. Only a small one is kept whole.
+WHOLE_PROGRESS_BYTES_MAX = 8 * 1024
 
 _encode = msgspec.json.Encoder().encode
 
@@ -45,6 +49,26 @@ def observation_of(adapter: Adapter, event: ProviderEvent, record: Record) -> Ob
     return seen
 
 
+def worth_keeping(adapter: Adapter, record: Record, *, keep_inputs: bool) -> bytes:
+    """The payload, less what a large one only repeats. Known progress always fits an event, and needs no store."""
+    seen, whole = record.observation, record.payload
+    has_ended = is_end(seen.state)
+    if seen.status == FORGOTTEN:
+        return whole
+    if keep_inputs and len(whole) <= (PAYLOAD_BYTES_MAX if has_ended else WHOLE_PROGRESS_BYTES_MAX):
+        return whole
+    redacted = adapter.redact(whole)
+    # An end holds the whole log. A provider that cannot be read shows its live log only here.
+    if keep_inputs and (has_ended or not adapter.traits.can_read):
+        with_logs = payloads.with_field_of(whole, "logs", redacted)
+        if has_ended or len(with_logs) <= PAYLOAD_BYTES_MAX:
+            return with_logs
+    # A status that the adapter does not know may be an end, whose output a replay would need.
+    if seen.state and not has_ended and len(redacted) > PAYLOAD_BYTES_MAX:
+        return payloads.without_large_values(redacted, WHOLE_PROGRESS_BYTES_MAX)
+    return redacted
+
+
 class Intake:
     def __init__(self, kafka: KafkaSettings, store: Store, adapters: Mapping[str, Adapter]) -> None:
         self._producer = AsyncProducer(kafka)
@@ -56,8 +80,7 @@ class Intake:
     async def publish(self, event: ProviderEvent, record: Record) -> None:
         """Returns once the broker has the event, or raises `Unavailable`."""
         adapter, provider_job_id = self._adapters[event.provider], record.observation.provider_job_id
-        is_whole = self._keep_inputs or record.observation.status == FORGOTTEN
-        payload = scrub(record.payload if is_whole else adapter.redact(record.payload))
+        payload = scrub(worth_keeping(adapter, record, keep_inputs=self._keep_inputs))
         if len(payload) <= PAYLOAD_BYTES_MAX:
             event.payload = msgspec.Raw(payload)
         else:
