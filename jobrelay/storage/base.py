@@ -1,6 +1,6 @@
 """What every store does."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from typing import Protocol
 
 from jobrelay.schemas.errors import JobrelayError
@@ -40,7 +40,10 @@ class Store(Protocol):
         """List the whole objects under a prefix that ends in a slash, at any depth and in any order."""
 
     async def delete(self, keys: Sequence[str]) -> None:
-        """Remove objects. A missing one is no error."""
+        """Remove objects for good, with every version of each. A missing one is no error."""
+
+    async def clear(self, prefix: str, keep: Collection[str] = ()) -> None:
+        """Like `delete`, for all but `keep` in a folder whose name ends in a slash, and for what `keys` omits there."""
 
     async def discard_unfinished(self, prefix: str) -> None:
         """Remove what killed puts left behind in this folder, whose name ends in a slash."""

@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -77,6 +77,9 @@ class DirectoryStore(ThreadedStore):
                 os.unlink(f"{self._root}/{key}")
             changed.add(self._prune(os.path.dirname(key)))
         _sync_folders([f"{self._root}/{folder}" for folder in changed])
+
+    def _clear(self, prefix: str, keep: Collection[str]) -> None:
+        self._delete([key for key in self._keys(prefix) if key not in keep])
 
     def _prune(self, folder: str) -> str:
         """Remove empty folders upwards, and return the first that stays. `rmdir` spares any with a file."""

@@ -5,14 +5,13 @@ would hold a thread for as long as a download stalls.
 """
 
 import asyncio
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import Future
 from http.client import HTTPException
 from xml.etree.ElementTree import ParseError
 
 from minio import Minio
 from minio.datatypes import Part
-from minio.deleteobjects import DeleteObject
 from minio.error import MinioException, S3Error
 from minio.helpers import check_bucket_name
 from urllib3.exceptions import HTTPError, MaxRetryError, NewConnectionError
@@ -21,6 +20,7 @@ from jobrelay.schemas.errors import SettingsError, Unavailable
 from jobrelay.schemas.settings import MIB, StorageSettings
 from jobrelay.storage.base import ObjectMissing
 from jobrelay.storage.s3_client import AWS_ENDPOINT, connection_pool, make_client
+from jobrelay.storage.s3_removal import Removal
 from jobrelay.storage.s3_small_put import SmallPuts
 from jobrelay.storage.threaded import ThreadedStore, Upload
 
@@ -43,6 +43,7 @@ class S3Store(ThreadedStore):
         self._connections = connection_pool()
         self._client = make_client(settings, self._connections)
         self._small_puts = SmallPuts(self._client, self._bucket)
+        self._removal = Removal(self._client, self._bucket, self._name)
         self._puts_under_way: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -115,10 +116,11 @@ class S3Store(ThreadedStore):
                 yield found.object_name.removeprefix(self._prefix)
 
     def _delete(self, keys: Sequence[str]) -> None:
-        objects = (DeleteObject(self._prefix + key) for key in keys)
-        for refusal in self._client.remove_objects(self._bucket, objects):
-            if refusal.code != "NoSuchKey":
-                raise Unavailable(f"{self._name} refused to delete an object: {refusal.code}.")
+        for key in keys:
+            self._removal.remove(self._prefix + key, (self._prefix + key).__eq__)
+
+    def _clear(self, prefix: str, keep: Collection[str]) -> None:
+        self._removal.remove(self._prefix + prefix, lambda name: name.removeprefix(self._prefix) not in keep)
 
     def _discard_unfinished(self, folder: str) -> None:
         # The whole bucket's, which are few: MinIO takes a prefix only if it is an object's full name.

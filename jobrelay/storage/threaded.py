@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import aclosing, suppress
 from itertools import islice
@@ -102,6 +102,9 @@ class ThreadedStore(ABC):
         if keys:
             await asyncio.wrap_future(self._submit(self._delete, [_checked(key) for key in keys]))
 
+    async def clear(self, prefix: str, keep: Collection[str] = ()) -> None:
+        await asyncio.wrap_future(self._submit(self._clear, _checked(prefix.removesuffix("/")) + "/", keep))
+
     async def discard_unfinished(self, prefix: str) -> None:
         await asyncio.wrap_future(self._submit(self._discard_unfinished, _checked(prefix.removesuffix("/"))))
 
@@ -168,6 +171,9 @@ class ThreadedStore(ABC):
 
     @abstractmethod
     def _delete(self, keys: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _clear(self, prefix: str, keep: Collection[str]) -> None: ...
 
     @abstractmethod
     def _discard_unfinished(self, folder: str) -> None: ...

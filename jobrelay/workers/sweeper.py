@@ -17,7 +17,7 @@ FOLDERS_AT_ONCE = 32
 
 async def clear_folder(store: Store, prefix: str, keep: Collection[str] = ()) -> None:
     await store.discard_unfinished(prefix)
-    await store.delete([key async for key in store.keys(prefix) if key not in keep])
+    await store.clear(prefix, keep)
 
 
 async def sweep(store: Store, claim: Claim) -> Report:

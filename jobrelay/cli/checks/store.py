@@ -8,6 +8,7 @@ from jobrelay.schemas.names import new_id
 from jobrelay.schemas.settings import Settings
 from jobrelay.storage.base import Store, one_chunk, read_whole
 from jobrelay.storage.open import open_store
+from jobrelay.storage.s3_removal import VERSION_RIGHTS
 
 CONTENT = b"Written by `jobrelay doctor`, and safe to delete.\n"
 
@@ -33,7 +34,7 @@ class _Probe:
         await self._store.discard_unfinished(self._folder)
 
     async def delete(self) -> None:
-        await self._store.delete([self.key])
+        await self._store.clear(self._folder)
 
 
 async def check_store(settings: Settings) -> Findings:
@@ -63,7 +64,7 @@ async def check_store(settings: Settings) -> Findings:
             ("read an object", probe.read, "s3:GetObject"),
             ("list objects", probe.list, "s3:ListBucket"),
             ("list unfinished uploads", probe.sweep, "s3:ListBucketMultipartUploads"),
-            (f"delete {probe.key}", probe.delete, "s3:DeleteObject"),
+            (f"delete {probe.key}", probe.delete, f"s3:DeleteObject, and in a versioned bucket {VERSION_RIGHTS}"),
         ):
             try:
                 await run()
