@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from jobrelay.ledger.batch import JobBatch, as_json
 from jobrelay.schemas.decide import adopt, begin
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.facts import KeyReused, Superseded
+from jobrelay.schemas.facts import Erased, KeyReused, Superseded
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow
 from jobrelay.schemas.rules.draft import Changes
@@ -52,9 +52,7 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
 
     inserted = {job_id for (job_id,) in await transaction.rows("insert_jobs", jobs=as_json(rows))}
     holders = {key_of(row): row.job_id for row in rows if row.job_id in inserted}
-    for key in holders:
-        batch.add_inserted(begun[key].job.row, first_by_key[key].input)
-        batch.take(begun[key])
+    originals = {key: begun[key].job.row.retry_of or begun[key].job.row.shadow_of for key in holders}
     if repeats := [row for row in rows if row.job_id not in inserted]:
         for tenant, kind, key_text, job_id in await transaction.rows("jobs_by_key", jobs=as_json(repeats)):
             holders[tenant, kind, key_text] = job_id
@@ -62,7 +60,15 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
         raise Unavailable("jobrelay is halted until an operator runs `jobrelay recover`")
     superseded = await transaction.rows("newly_superseded", jobs=versioned) if has_versions else []
 
-    await batch.lock({*holders.values(), *(job_id for job_id, _ in superseded), *also_lock} - inserted)
+    existing = {*holders.values(), *(job_id for job_id, _ in superseded), *filter(None, originals.values())}
+    await batch.lock((existing | also_lock) - inserted)
+    for key, original_id in originals.items():
+        # An erasure that committed after the caller read the original could not see this job.
+        is_erased = original_id in batch.jobs and batch.jobs[original_id].row.erased_at
+        batch.add_inserted(begun[key].job.row, None if is_erased else first_by_key[key].input)
+        batch.take(begun[key])
+        if is_erased:
+            batch.apply(Erased(holders[key], first_by_key[key].source, f"the erasure of {original_id}"))
     for job_id, highest in superseded:
         batch.apply(Superseded(job_id, highest))
     created = []

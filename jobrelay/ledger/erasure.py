@@ -1,5 +1,6 @@
 """Erasing jobs in bulk: on request, or when their retention is over."""
 
+from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.schemas.facts import Erased
 from jobrelay.schemas.states import Source
@@ -8,13 +9,23 @@ JOBS_AT_ONCE = 500
 
 
 async def erase_jobs(ledger: Ledger, job_ids: list[str], source: Source, by: str) -> tuple[int, int]:
-    """How many jobs and files this erased."""
+    """On request, so also every other job that was made from the same request. How many jobs and files this erased."""
     async with ledger.batch() as batch:
-        shadows = await batch.transaction.rows("shadows_of", job_ids=job_ids)  # Each holds a copy of its job's input.
-        await batch.lock([*job_ids, *(job_id for (job_id,) in shadows)])
-        whole = [job for job in batch.jobs.values() if not job.row.erased_at]
-        for job in whole:
-            batch.apply(Erased(job.row.job_id, source, by))
+        return await _erase(batch, "jobs_of_same_request", job_ids, source, by)
+
+
+async def _erase(batch: JobBatch, relatives: str, job_ids: list[str], source: Source, by: str) -> tuple[int, int]:
+    """`relatives` names the statement that finds the jobs which go with these."""
+    # A new retry or shadow locks its original. So ask again under the locks, until none has been added.
+    while True:
+        found = {job_id for (job_id,) in await batch.transaction.rows(relatives, job_ids=job_ids)}
+        known = len(batch.jobs)
+        await batch.lock({*job_ids, *found} - batch.jobs.keys())
+        if len(batch.jobs) == known:
+            break
+    whole = [job for job in batch.jobs.values() if not job.row.erased_at]
+    for job in whole:
+        batch.apply(Erased(job.row.job_id, source, by))
     return len(whole), sum(len(job.assets) for job in whole)
 
 
@@ -27,5 +38,6 @@ async def erase_old_jobs(ledger: Ledger, days: float) -> int:
     await ledger.database.rows("drop_events_past_retention", days=days)
     rows = await ledger.database.rows("jobs_past_retention", days=days, limit=JOBS_AT_ONCE)
     if rows:
-        await erase_jobs(ledger, [job_id for (job_id,) in rows], "retention", "retention.jobs_days")
+        async with ledger.batch() as batch:
+            await _erase(batch, "shadows_of", [job_id for (job_id,) in rows], "retention", "retention.jobs_days")
     return len(rows)

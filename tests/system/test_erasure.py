@@ -1,9 +1,15 @@
+import asyncio
 import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from minio.versioningconfig import VersioningConfig
 
 from jobrelay.client import ApiError, calls
+from jobrelay.ledger import reads
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.schemas.observation import Observation
+from jobrelay.service.submission import Submission
 from tests.support.relay import MODEL
 from tests.support.waiting import eventually
 
@@ -103,6 +109,100 @@ async def test_the_command_erases_a_source_or_a_tenant_and_no_more(relay):
         return await relay.objects() == [spared.output_assets[0].key]
 
     await eventually(only_the_spared)
+
+
+async def failed(relay, key="k"):
+    job_input = {"prompt": SECRET, "sim": {"hold": True}}
+    job = await relay.client.submit("replicate", MODEL, job_input, key=key, metadata={"a": SECRET})
+    await relay.client.cancel(job.job_id)
+    return await relay.ended(job)
+
+
+async def failed_again(relay, job):
+    retry = await relay.client.send(calls.steer(job.job_id, "retry"))
+    await relay.client.cancel(retry.job_id)
+    return await relay.ended(retry)
+
+
+async def test_erasing_any_try_of_a_request_erases_them_all(relay):
+    spared = await relay.run()
+    for asked in range(3):
+        tries = [await failed(relay, f"key {asked}")]
+        for _ in range(2):
+            tries.append(await failed_again(relay, tries[-1]))
+        assert (await relay.client.send(calls.erase_job(tries[asked].job_id))).jobs_erased == 3
+        assert SECRET not in await ledger_text(relay)
+    assert await relay.client.get(spared.job_id) == spared
+
+
+async def test_retention_spares_a_young_retry_and_a_request_still_reaches_it(relay):
+    old = await failed(relay)
+    young = await failed_again(relay, old)
+    await relay.sql("UPDATE jobs SET finished_at = now() - interval '400 days' WHERE job_id = %s", old.job_id)
+    await relay.restart({"retention.jobs_days": 30})
+    await relay.when(old, lambda it: it.erased_at)
+    assert (await relay.client.get(young.job_id)).metadata == {"a": SECRET}
+
+    assert (await relay.client.send(calls.erase_job(old.job_id))).jobs_erased == 1
+    assert SECRET not in await ledger_text(relay)
+
+
+@pytest.mark.parametrize("order", [("erase", "retry"), ("retry", "erase")], ids=" then ".join)
+async def test_a_retry_that_races_an_erasure_is_erased_too(relay, order):
+    job = await failed(relay)
+    requests = {"erase": calls.erase_job(job.job_id), "retry": calls.steer(job.job_id, "retry")}
+    await relay.stop_all()
+    await relay.start(["api"])  # No worker joins the queue for the lock.
+    sent = {}
+
+    async def all_wait():
+        query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+        return await relay.sql(query) == [(len(sent),)]
+
+    async with relay.holding_locks("SELECT FROM jobs FOR UPDATE"):
+        for name in order:
+            sent[name] = asyncio.create_task(relay.client.send(requests[name]))
+            await eventually(all_wait)
+    receipt, retry = await asyncio.gather(sent["erase"], sent["retry"], return_exceptions=True)
+
+    if order[0] == "erase":
+        assert (receipt.jobs_erased, retry.code) == (1, "job_erased")
+    else:
+        assert (receipt.jobs_erased, retry.retry_of) == (2, job.job_id)
+    assert await relay.sql("SELECT state, erased_at IS NOT NULL FROM jobs") == [("canceled", True)] * 2
+    assert SECRET not in await ledger_text(relay) and await relay.sql("SELECT FROM tasks WHERE kind = 'submit'") == []
+
+
+async def test_erasure_reaches_a_correction(relay):
+    job = await relay.run({"output": SECRET})
+    ledger = Ledger(relay.settings, {})
+    await ledger.database.open()
+    try:
+        record = (await reads.load_jobs(ledger.database, [job.job_id]))[job.job_id]
+        result = Observation(job.provider_job_id, "succeeded", "completed", output=f'"{SECRET} too"')
+        corrected = await Submission(ledger, None).correct(record, result)
+    finally:
+        await ledger.database.close()
+    assert (await relay.ended(corrected.job.row)).output == f"{SECRET} too"
+    assert (await relay.client.send(calls.erase_job(job.job_id))).jobs_erased == 2
+    assert SECRET not in await ledger_text(relay)
+
+
+async def test_erasure_leaves_no_version_in_a_versioned_bucket(idle_relay, s3_server):
+    relay, client = idle_relay, s3_server.client()
+    await relay.use_s3(s3_server)
+    client.set_bucket_versioning(relay.name, VersioningConfig("Enabled"))
+    await relay.start()
+    job = await relay.run({"logs_bytes": 400_000})
+    upload = (await relay.http.post("/v1/files", content=b"an upload")).json()
+
+    def versions():
+        return [it.object_name for it in client.list_objects(relay.name, recursive=True, include_version=True)]
+
+    assert {name.partition("/")[0] for name in versions()} == {"assets", "inbox"}
+    await relay.client.send(calls.erase_job(job.job_id))
+    await relay.client.send(calls.erase_upload(upload["asset_id"]))
+    await eventually(lambda: not versions())
 
 
 async def test_nothing_ages_out_unless_retention_is_set(relay):
