@@ -1,5 +1,9 @@
 import json
 
+from aiohttp import web
+
+from jobrelay.client import calls
+from tests.support.endpoint import Endpoint
 from tests.support.relay import MODEL
 from tests.support.waiting import eventually
 
@@ -114,3 +118,43 @@ async def test_a_job_list_is_safe_to_rerun_and_a_bad_line_submits_nothing(relay)
     path.write_text('{"key": 0, "input": {"prompt": "changed"}}\n{"key": "new", "input": {}}')
     done = await relay.command(*SUBMIT, "--file", path, expect=1)
     assert "line 1: This key belongs to" in done.stderr and done.stdout.startswith("2\tjob_")
+
+
+def job_list(relay, count):
+    path = relay.folder / "jobs.jsonl"
+    path.write_text("".join(f'{{"key": {number}, "input": {{}}}}\n' for number in range(1, count + 1)))
+    return path
+
+
+async def test_an_erased_job_costs_a_job_list_only_its_line(relay):
+    erased = await relay.client.submit("replicate", MODEL, {}, key="3")
+    await relay.client.send(calls.erase_job(erased.job_id))
+    done = await relay.command(*SUBMIT, "--file", job_list(relay, 100), "--wait", "--json", expect=1)
+    assert f"line 3: {erased.job_id} was erased" in done.stderr and "100 lines: 99 completed, 1 refused" in done.stderr
+    assert {job["line"] for job in lines(done)} == set(range(1, 101)) - {3}
+
+
+async def test_a_job_list_says_where_it_stopped_and_reports_every_job_that_it_made(relay):
+    answers = {"2": (402, "budget_exceeded"), "4": (422, "invalid_request"), "6": (500, "internal_error")}
+    answers["50"] = (401, "key_invalid")
+
+    async def front_door(request):
+        key = request.headers.get("Idempotency-Key")
+        if key in answers or key is None:
+            status, code = answers.get(key, (401, "key_invalid"))
+            problem = {"type": "about:blank", "title": "", "status": status, "code": code, "detail": f"It is {code}."}
+            return web.json_response(problem, status=status)
+        answer = await relay.http.post(request.path, content=await request.read(), headers={"Idempotency-Key": key})
+        return web.Response(status=answer.status_code, body=answer.content)
+
+    async with Endpoint(front_door) as door:
+        relay.url = door.url
+        done = await relay.command(*SUBMIT, "--file", job_list(relay, 300), "--json", expect=1)
+        for number, (status, code) in answers.items():
+            assert f"{'Stopped at ' * (status == 401)}line {number}: It is {code}." in done.stderr
+        made = {int(key) for (key,) in await relay.sql("SELECT request_key FROM jobs")}
+        assert {job["line"] for job in lines(done)} == made >= set(range(1, 50)) - {2, 4, 6} and 300 not in made
+
+        (relay.folder / "held.jsonl").write_text('\n{"key": "held", "input": {"sim": {"hold": true}}}')
+        done = await relay.command(*SUBMIT, "--file", "held.jsonl", "--wait", expect=1)
+        assert "Stopped waiting at line 2, job_" in done.stderr
