@@ -2,10 +2,13 @@
 
 import base64
 import ipaddress
+import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlsplit
 
+import httpx
 import msgspec
 
 from jobrelay.adapters.standard_webhooks import sign
@@ -29,14 +32,37 @@ from jobrelay.workers.predictions import Predictions
 
 CALLS_PER_HOST = 16
 OVERLAP = timedelta(days=1)
+HOST_NAME_CHARS_MAX = 253
+
+# Underscores are common in the names of containers. A name that ends in a number is an address to a resolver.
+_LABEL = r"(?!-)[a-z0-9_-]{1,63}(?<!-)"
+_HOST_NAME = re.compile(rf"({_LABEL}\.)*(?!(\d+|0x[0-9a-f]*)$){_LABEL}")
+_AUTHORITY = re.compile(r"(?:.*@)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[^:]+?)\.?)(?::(?P<port>\d{0,5}))?")
 
 
 def _client(callbacks: CallbackSettings) -> GuardedClient:
     return GuardedClient(HostRules(callbacks.private_hosts, public=["*"]), callbacks.timeout_seconds)
 
 
+def _has_valid_host(url: str) -> bool:
+    """The HTTP client would escape an odd host, and fail only when it calls."""
+    try:
+        parts = _AUTHORITY.fullmatch(urlsplit(url).netloc.lower())
+        if parts is None or not 0 < int(parts["port"] or 1) < 65536:
+            return False
+        if parts["ipv6"]:
+            ipaddress.IPv6Address(parts["ipv6"])
+        elif len(parts["host"]) > HOST_NAME_CHARS_MAX or not _HOST_NAME.fullmatch(parts["host"]):
+            ipaddress.IPv4Address(urlsplit(url).hostname)
+        return bool(httpx.URL(url).host)  # It raises for a name that is not valid IDNA.
+    except (ValueError, httpx.InvalidURL):
+        return False
+
+
 def check_callback_url(url: str, callbacks: CallbackSettings) -> None:
     """Refuse at once what can be seen to fail. A name's addresses are checked as each call connects."""
+    if not _has_valid_host(url):
+        raise Refusal(400, "callback_url_refused", "`callback_url` is not a valid URL: check its host and port.")
     try:
         target = _client(callbacks).check(url)
     except HostRefused:
