@@ -128,6 +128,8 @@ class _RunConsumer(Consumer):
 
 
 class _NoTables(TableManager):
+    logger = logging.getLogger("faust.tables")
+
     async def sleep(self, *_: Any, **__: Any) -> None:
         """Faust waits a second for tables to be declared before it joins its group. We declare none."""
 
