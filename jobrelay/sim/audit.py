@@ -31,9 +31,15 @@ class Finding(NamedTuple):
     breaches: list[str]
 
 
+class PaidFile(NamedTuple):
+    sha256: str
+    is_fetchable: bool
+
+
 class Evidence(NamedTuple):
     bills: Sequence[tuple[str, Any]]  # Provider job id and input. Each job's input must be its own.
-    provider_files: Mapping[str, list[str]]  # Provider job id to its files' hashes.
+    provider_files: Mapping[str, list[PaidFile]]  # By provider job id.
+    page_fetches: Mapping[str, int]  # By provider job id, requests for a link that was only part of its answer.
     acknowledged: Counter[tuple[str, str]]  # Webhooks answered with 2xx, by provider job id and status.
     logged: Sequence[tuple[str, Observation]]  # The event log, as each event's source and content.
     states: Mapping[str, list[State]]
@@ -101,13 +107,32 @@ def _kept(jobs: Sequence[Job], evidence: Evidence) -> Finding:
     }
     breaches = [f"{key} is missing or has other bytes" for key in named if evidence.objects.get(key) != named[key]]
     breaches += [f"{key} is a stray object" for key in evidence.objects if key not in named]
+    kept = {asset.sha256 for job in evidence.completions for asset in job.output_assets}
     breaches += [
-        f"{job.job_id} lacks its provider's files"
+        f"{billed}: file {index} was paid for and can be fetched, and was not kept"
+        for billed, files in evidence.provider_files.items()
+        for index, file in enumerate(files)
+        if file.is_fetchable and file.sha256 not in kept
+    ]
+    breaches += [
+        f"{job.job_id} does not account for its provider's files"
         for job in evidence.completions
-        if job.state == "completed"
-        and [asset.sha256 for asset in job.output_assets] != evidence.provider_files.get(job.provider_job_id or "")
+        if job.state == "completed" and not _accounts_for(job, evidence.provider_files.get(job.provider_job_id or ""))
+    ]
+    breaches += [
+        f"{billed}: a link that was only text was fetched" for billed, count in evidence.page_fetches.items() if count
     ]
     return Finding("P5 files kept", f"{len(named)} files, {len(evidence.objects)} objects, all rehashed", breaches)
+
+
+def _accounts_for(job: Job, files: list[PaidFile] | None) -> bool:
+    """It has the provider's files in their order and no others, and reports each one that it lacks."""
+    kept = [asset.sha256 for asset in job.output_assets]
+    return (
+        files is not None
+        and kept == [file.sha256 for file in files if file.sha256 in kept]
+        and len(kept) + len(job.files_lost) == len(files)
+    )
 
 
 def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
@@ -146,8 +171,13 @@ async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evide
     completions = await asyncio.to_thread(lambda: [event.data for event in read(COMPLETIONS, Completion)])
     await asyncio.to_thread(read_transitions)
     logged = await asyncio.to_thread(read_log)
-    files = {prediction.id: list(prediction.file_sha256s) for prediction in sim.predictions.values()}
-    return Evidence(sim.bills, files, acknowledged, logged, states, end_sources, completions, await _hashes(store))
+    files = {
+        id: [PaidFile(sha256, job.is_fetchable(index)) for index, sha256 in enumerate(job.file_sha256s)]
+        for id, job in sim.jobs.items()
+    }
+    fetches = {id: job.page_fetches for id, job in sim.jobs.items()}
+    objects = await _hashes(store)
+    return Evidence(sim.bills, files, fetches, acknowledged, logged, states, end_sources, completions, objects)
 
 
 async def _hashes(store: Store) -> dict[str, str]:

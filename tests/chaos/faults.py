@@ -38,6 +38,9 @@ PROVIDER_CHANCES = {
     "invalid_webhook": 0.005,
     "truncated_file": 0.02,
     "file_5xx": 0.02,
+    "file_404": 0.02,
+    "read_404": 0.05,
+    "trickling_file": 0.005,
 }
 # For a few seconds at a time.
 PROVIDER_SPELLS = (

@@ -7,7 +7,21 @@ import aiohttp
 
 from tests.support.relay import MODEL
 
-SCRIPTS = {7: {"status": "failed"}, 13: {"files": 3, "shape": "nested"}, 23: {"shape": "text"}, 31: {"run_seconds": 2}}
+# By a job's number, in every fifty.
+SCRIPTS = {
+    3: {"presigned": True},
+    7: {"status": "failed"},
+    11: {"files": 3, "names": ["my song.png", "style.safetensors", "captions.srt"]},
+    13: {"files": 3, "shape": "nested"},
+    17: {"files": 4, "gone": [1]},
+    19: {"shape": "linked_tokens"},
+    23: {"shape": "text"},
+    29: {"shape": "cited"},
+    31: {"run_seconds": 2},
+    37: {"shape": "data_like_text"},
+    41: {"nan_metric": True},
+    43: {"cut_logs": True},
+}
 CANCELED = 31
 REPEAT_CHANCE = 0.1
 FILE_BYTES = 4096

@@ -32,6 +32,7 @@ TUNING = QUICK | {
     "timing.poll_first_with_webhooks_seconds": 8,
     "timing.poll_interval_seconds_max": 5,
     "timing.call_timeout_seconds": 10,
+    "timing.missing_grace_seconds": 10,
     # No operator can know of a create that a paused submitter has yet to send.
     "timing.proof_grace_seconds": 2 * PAUSE_SECONDS_MAX,
 }

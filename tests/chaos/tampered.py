@@ -9,6 +9,7 @@ import signal
 import sys
 from contextlib import asynccontextmanager
 
+from jobrelay.adapters import outputs
 from jobrelay.cli.main import main
 from jobrelay.finalizer import output_copy
 from jobrelay.kafka import transactions
@@ -148,6 +149,16 @@ def remove_lookup():
         return facts.CreateNotSent(report.job_id, report.lease_id, report.reason) if is_uncertain else report
 
     Submitter.create = resend_blind
+
+
+def remove_patience():
+    """The first 404 from a file host is taken for the last word."""
+    os.environ["JOBRELAY_TIMING__MISSING_GRACE_SECONDS"] = "0.001"
+
+
+def remove_reading_of_places():
+    """Every link is taken for a file, wherever it stands."""
+    outputs._Finder._kind_of = lambda *arguments: "maybe"
 
 
 if __name__ == "__main__":

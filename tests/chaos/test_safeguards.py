@@ -73,6 +73,18 @@ async def a_create_loses_its_reply(relay, orders):
     return [await relay.submit({"start_seconds": 2})]
 
 
+async def a_file_host_answers_404_at_first(relay, orders):
+    relay.configure({"timing.missing_grace_seconds": None})
+    await relay.spawn(command=tampered(*orders))
+    relay.sim.faults.update({"file_404": 1, "missing_seconds": 5})
+    return [await relay.submit()]
+
+
+async def an_answer_has_a_link(relay, orders):
+    await relay.spawn(command=tampered(*orders))
+    return [await relay.submit({"shape": "linked_tokens"})]
+
+
 @pytest.mark.parametrize("is_removed", [pytest.param(False, marks=pytest.mark.long), True], ids=["kept", "removed"])
 @pytest.mark.parametrize(
     ("safeguard", "scenario", "promise"),
@@ -82,6 +94,8 @@ async def a_create_loses_its_reply(relay, orders):
         pytest.param("commit_before_ack", killed_while_the_ledger_is_slow, "P2", marks=pytest.mark.long),
         pytest.param("ack_before_answer", a_receiver_is_killed_while_kafka_is_away, "P2", marks=pytest.mark.long),
         ("lookup", a_create_loses_its_reply, "P1"),
+        ("patience", a_file_host_answers_404_at_first, "P5"),
+        ("reading_of_places", an_answer_has_a_link, "P5"),
     ],
 )
 async def test_the_checker_fails_without(idle_relay, safeguard, scenario, promise, is_removed):
