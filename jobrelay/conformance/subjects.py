@@ -15,7 +15,7 @@ Subject = type[Simulator[Any]]
 
 class ReplicateTrainingSim(ReplicateSim):
     model = f"trainings/acme/trainer:{'5c' * 32}?destination=acme/tuned"
-    traits = replace(ReplicateSim.traits, one_file=True)
+    traits = replace(ReplicateSim.traits, one_file=True, fixed_output=True)
 
 
 # The file cloud has no adapter until its actions are described.

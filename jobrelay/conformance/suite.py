@@ -11,7 +11,7 @@ from typing import Literal, Self
 import msgspec
 
 from jobrelay.client import AsyncClient
-from jobrelay.conformance import job_checks, webhook_checks
+from jobrelay.conformance import job_checks, output_checks, webhook_checks
 from jobrelay.conformance.subjects import Subject
 from jobrelay.conformance.trial import CheckFailed, DoesNotApply, Trial, expect
 from jobrelay.kafka.reader import read_topics
@@ -40,11 +40,26 @@ CHECKS: dict[str, Callable[[Trial], Awaitable[None]]] = {
         job_checks.cancel,
         job_checks.cancel_races,
         job_checks.expired_files,
+        output_checks.presigned_links,
+        output_checks.file_names,
+        output_checks.one_file_gone,
+        output_checks.files_missing_at_first,
+        output_checks.job_missing_at_first,
+        output_checks.trickling_download,
+        output_checks.links_in_answers,
+        output_checks.text_like_a_file,
+        output_checks.odd_values,
         job_checks.unknown_statuses_and_fields,
     )
 }
 # Waits are cut from minutes to moments, except for the polls beside webhooks, which would cover for a broken one.
-TIMING = {"poll_first_seconds": 0.1, "poll_first_with_webhooks_seconds": 600, "proof_grace_seconds": 1}
+TIMING = {
+    "poll_first_seconds": 0.1,
+    "poll_first_with_webhooks_seconds": 600,
+    "proof_grace_seconds": 1,
+    "missing_grace_seconds": 3,
+    "call_timeout_seconds": 5,
+}
 RATES = {"creates_per_second": 1000, "reads_per_second": 1000}
 
 

@@ -100,7 +100,7 @@ class Trial:
         return job
 
     async def completes(self, job: Job, *, polling: bool = False) -> Job:
-        """With the provider's very files, each state recorded once, and no bill but one for each job so far."""
+        """With every file that can be fetched, each state recorded once, and no bill but one for each job so far."""
         job = await self.ended(job, polling=polling)
         expect("The job's end", (job.state, job.error), ("completed", None))
         expect("Bills", len(self.sim.bills), len(self.job_ids))
@@ -108,7 +108,11 @@ class Trial:
         with TemporaryDirectory() as folder:
             paths = [await self.client.download(it, Path(folder, it.asset_id)) for it in job.output_assets]
             hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
-        expect("The stored files' hashes", hashes, self.sim.file_sha256s(job.provider_job_id or ""))
+        made = self.sim.jobs[job.provider_job_id or ""]
+        fetchable = [sha256 for index, sha256 in enumerate(made.file_sha256s) if index not in made.script.gone]
+        expect("The stored files' hashes", hashes, fetchable)
+        expect("Files reported as lost", len(job.files_lost), len(made.script.gone))
+        expect("Fetches of a link that was only text", made.page_fetches, 0)
         ranks = [RANK[event.state] for event in (await self.timeline(job)).events if event.state]
         expect("The order of its states", ranks, sorted(set(ranks)))
         return job

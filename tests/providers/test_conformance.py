@@ -17,16 +17,18 @@ from tests.support.nodes import JOBRELAY, clean_environment
 
 EXAMPLE = Path(__file__).parents[2] / "examples/acme_plugin"
 WITH_WEBHOOKS = {"duplicates", "reordering", "lost_webhooks", "lost_create"}
+WITH_TEXT = {"links_in_answers", "text_like_a_file"}
+WITH_DOWNLOADS = {"presigned_links", "file_names", "one_file_gone", "files_missing_at_first", "trickling_download"}
 NOT_APPLICABLE = {
     "replicate": {"unsigned_webhooks"},
-    "replicate-training": {"unsigned_webhooks"},
+    "replicate-training": {"unsigned_webhooks", "one_file_gone", *WITH_TEXT},
     "fal": {"unsigned_webhooks"},
-    "openai": {"unsigned_webhooks"},
-    "openai-batch": {"unsigned_webhooks"},
+    "openai": {"unsigned_webhooks", "presigned_links"},
+    "openai-batch": {"unsigned_webhooks", "presigned_links", "file_names", "one_file_gone", *WITH_TEXT},
     "runpod": {"signatures"},
-    "cog": {"signatures", "failing_reads", "expired_files"},
-    "runway": {"signatures", "unsigned_webhooks", *WITH_WEBHOOKS},
-    "bfl": {"signatures", "unsigned_webhooks", "cancel", *WITH_WEBHOOKS},
+    "cog": {"signatures", "failing_reads", "expired_files", "job_missing_at_first", *WITH_DOWNLOADS},
+    "runway": {"signatures", "unsigned_webhooks", *WITH_TEXT, *WITH_WEBHOOKS},
+    "bfl": {"signatures", "unsigned_webhooks", "cancel", "one_file_gone", *WITH_TEXT, *WITH_WEBHOOKS},
 }
 
 
