@@ -21,7 +21,8 @@ def erase(
 
     if bool(job) == bool(tenant) or (job and source_id) or source_id == "":
         raise typer.BadParameter("Give --job, or --tenant with or without a --source-id.")
-    what = job or (f"every job of the source {source_id!r}" if source_id else f"all that {tenant} has")
+    what = f"every job of the source {source_id!r}" if source_id else f"all that {tenant} has"
+    what = f"{job}, with every other try of its request" if job else what
     if not yes:
         typer.confirm(f"Erase {what}? This cannot be undone.", abort=True, err=True)
     client, call = connect(), calls.erase_job(job) if job else calls.erase(tenant or "", source_id)

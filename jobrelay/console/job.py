@@ -51,7 +51,7 @@ def _actions(job: JobRecord, *, can_retry: bool) -> list[Action]:
         ("resend-callback", "Resend callback", not is_open and row.callback_url is not None, None),
     ]
     actions = [Action(verb, label, command("jobs", verb, row.job_id), ask) for verb, label, fits, ask in offers if fits]
-    erase = Action("erase", "Erase", command("erase", "--job", row.job_id), "Erase this job and its files for good?")
+    erase = Action("erase", "Erase", command("erase", "--job", row.job_id), "Erase every try of this job, for good?")
     return [] if row.erased_at else [*actions, erase]
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from jobrelay.adapters.outputs import OutputFile, Path
 from jobrelay.runtime.http import CallFailed
+from jobrelay.schemas.errors import Unavailable
 
 FRESH_SECONDS = 10
 
@@ -24,7 +25,7 @@ class FreshLinks:
         """The file's latest link. A read that fails, even with a 404, proves nothing, so the old link stands."""
         async with self._reading:
             if time.monotonic() >= self._stale_at:
-                with suppress(CallFailed, TimeoutError):
+                with suppress(CallFailed, Unavailable, TimeoutError):
                     async with asyncio.timeout(FRESH_SECONDS):
                         files = await self._read_files()
                     links = {it.path: it.text for it in files or () if it.kind in ("url", "api", "maybe")}

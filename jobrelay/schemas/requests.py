@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Raw, Struct, ValidationError, field, json
 
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import JOB_ID_PATTERN, NAME_PATTERN, PROVIDER_JOB_ID_PATTERN
@@ -49,6 +49,10 @@ def complete_request(request: JobRequest) -> tuple[JsonText | None, JsonText]:
     job_input, metadata = _object(request.input, "input"), _object(request.metadata, "metadata") or "{}"
     if len(metadata.encode()) > METADATA_BYTES_MAX:
         raise _invalid(f"`metadata` is over {METADATA_BYTES_MAX} bytes.")
+    try:
+        json.decode(metadata)  # It comes back in every answer and event, which clients must be able to read.
+    except ValidationError:
+        raise _invalid("`metadata` holds a number that is out of range. Send it as text.") from None
     if request.provider_job_id and job_input is not None:
         raise _invalid("Send `input` to create a provider job, or `provider_job_id` to adopt one, not both.")
     if request.route and (request.provider or request.model or request.provider_job_id):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.long
 
 
 @pytest.mark.timeout(1800)
-async def test_s36_the_processor_and_publisher_are_killed_at_random_moments(idle_relay, kills=100):
+async def test_the_processor_and_publisher_are_killed_at_random_moments(idle_relay, kills=100):
     relay, dice, jobs = idle_relay, random.Random(36), []
     relay.configure({"timing.lease_seconds": 1})
     await relay.start(without("processor", "publisher"))
@@ -31,7 +31,7 @@ async def test_s36_the_processor_and_publisher_are_killed_at_random_moments(idle
     assert {job.state for job in await relay.assert_promises(jobs)} == {"completed"}
 
 
-async def test_s37_a_commit_that_lands_after_its_timeout_doubles_and_tears_nothing(tmp_path):
+async def test_a_commit_that_lands_after_its_timeout_doubles_and_tears_nothing(tmp_path):
     async with ChaosCluster(tmp_path, 1) as cluster, Relay(cluster, tmp_path) as relay:
         [broker] = cluster.brokers
         await relay.start(without("publisher"))

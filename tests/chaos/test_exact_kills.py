@@ -16,7 +16,7 @@ POINTS = {
     # `lock_jobs` begins the commit of a reply, of a batch of events, or of copied files.
     "submitter": around("commit lock_due_by_lane", "send", "commit lock_jobs"),
     "processor": around("commit lock_jobs"),
-    "finalizer": around("commit lock_due_by_expiry", "commit lock_jobs") + around("upload", moments=THROUGH),
+    "finalizer": around("commit lock_due_copies", "commit lock_jobs") + around("upload", moments=THROUGH),
     "publisher": around("commit retire_and_seal") + around("publish", moments=THROUGH),
 }
 

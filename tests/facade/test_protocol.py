@@ -204,7 +204,7 @@ async def test_the_facade_keeps_replicates_contract_and_our_promises(idle_relay,
     relay.configure({"facade.link_seconds": 1})
     await relay.start(["api"])
     listed = (await relay.http.get(f"{ROOT}/predictions")).json()["results"]
-    link = next(it["output"][0] for it in listed if isinstance(it["output"], list))
+    link = next(it["output"][0] for it in listed if it["status"] == "succeeded" and isinstance(it["output"], list))
 
     async def has_expired():
         return (await relay.http.get(link)).status_code == 410

@@ -144,7 +144,7 @@ async def test_what_went_wrong_with_fal_elsewhere(idle_relay):
     )
 
 
-async def test_s3_a_kill_then_the_same_key_gives_the_same_job(idle_relay):
+async def test_a_kill_then_the_same_key_gives_the_same_job(idle_relay):
     relay = idle_relay
     sim = await relay.add_account("fal", FalSim())
     relay.configure({"public_url": None})
@@ -160,7 +160,7 @@ async def test_s3_a_kill_then_the_same_key_gives_the_same_job(idle_relay):
 
 
 @pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.long)])
-async def test_s19_last_webhook_and_last_poll_together_on_two_workers(idle_relay, count):
+async def test_last_webhook_and_last_poll_together_on_two_workers(idle_relay, count):
     relay = idle_relay
     fal = await add_trial(relay, "fal", FalSim())
     relay.configure(UNHURRIED)

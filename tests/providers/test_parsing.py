@@ -98,7 +98,12 @@ CASES = [
     (batch("completed", output_file_id="file-1", error_file_id=None), "completed", 1, None),
     (batch("expired", output_file_id="file-1", error_file_id="file-2"), "failed", 2, "expired"),
     (batch("failed", errors={"data": [{"line": 1, "message": "Bad row"}]}), "failed", 0, "Bad row"),
-    (response("completed", {"type": "image_generation_call", "result": "iVBORw0K"}), "completed", 1, None),
+    (
+        response("completed", {"type": "image_generation_call", "result": "iVBORw0KGgo" + "A" * 53}),
+        "completed",
+        1,
+        None,
+    ),
     (response("completed", CITING), "completed", 0, None),
     (response("incomplete", incomplete_details={"reason": "content_filter"}), "failed", 0, "content_filter"),
 ]
@@ -108,7 +113,8 @@ CASES = [
 def test_documented_bodies(case, state, files, error):
     adapter = ADAPTERS[case[0]]
     seen = adapter.parse(as_logged(case[0], json.dumps(case[1]).encode())).observation
-    assert (seen.state, len(adapter.files("model", json.loads(seen.output or "null")))) == (state, files)
+    found = [file for file in adapter.files("model", json.loads(seen.output or "null")) if file.kind != "left"]
+    assert (seen.state, len(found)) == (state, files)
     assert error in seen.error if error else seen.error is None
 
 

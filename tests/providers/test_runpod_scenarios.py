@@ -52,7 +52,7 @@ async def test_what_went_wrong_with_runpod_elsewhere(idle_relay):
     )
 
 
-async def test_s26_a_job_that_expired_while_we_were_down_ends_at_the_restart(idle_relay):
+async def test_a_job_that_expired_while_we_were_down_ends_at_the_restart(idle_relay):
     relay = idle_relay
     runpod, openai = await add_trial(relay, "runpod", RunpodSim()), await add_trial(relay, "openai", OpenAIBatchSim())
     relay.configure({"timing.poll_first_with_webhooks_seconds": 0.1})

@@ -162,14 +162,12 @@ async def signature_age(relay, limits):
 
 async def files_a_job(relay, limits):
     most = limits.job_files_max
-    refused = [await relay.run({"files": count, "file_bytes": 1000}) for count in (most + 1, FAR * most)]
-    for job in refused:
-        assert_rejected(job, "job_files_max")
-    downloads = len(relay.calls("download"))
-    job = await relay.ended(await relay.submit({"files": most, "file_bytes": 1000}), 300)
-    assert job.state == "completed" and len(relay.calls("download")) - downloads == most
-    assert len(await relay.objects(f"assets/default/{job.job_id}/")) >= most
-    return [*refused, job]
+    counts, downloads = (most, most + 1, FAR * most), len(relay.calls("download"))
+    jobs = [await relay.ended(await relay.submit({"files": count, "file_bytes": 1000}), 300) for count in counts]
+    assert {(job.state, len(job.output_assets)) for job in jobs} == {("completed", most)}
+    assert [len(job.files_lost) for job in jobs] == [0, 1, 1] and "job_files_max" in jobs[1].files_lost[0].message
+    assert len(relay.calls("download")) - downloads == 3 * most
+    return jobs
 
 
 async def file_size(relay, limits):

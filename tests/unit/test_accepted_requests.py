@@ -78,7 +78,7 @@ URLS = st.sampled_from(VALID_URLS) | st.builds(
 )
 TEXT = st.text(min_size=1, max_size=9) | st.sampled_from(["{0}", "%s", "a:b%", "\u2028", "\uffff", "😀" * 255, " "])
 OBJECTS = st.dictionaries(TEXT | st.just("\x00"), JSON_VALUES | st.just("RAW"), max_size=3)
-RAW = st.sampled_from(["-0", "9" * 4000, "[" * 120 + "]" * 120, '"\\u0000"'])
+RAW = st.sampled_from(["1e999", "-0", "9" * 4000, "[" * 120 + "]" * 120, '"\\u0000"'])
 REQUESTS = st.fixed_dictionaries(
     {"provider": st.just("replicate"), "model": st.just("a/b"), "input": OBJECTS, "callback_url": st.none() | URLS},
     optional={
