@@ -1,4 +1,8 @@
-"""Jobs under their locks: load, apply `decide`, and write what changed. The only writer of job rows."""
+"""Locks jobs, applies `decide` to them, and writes what changed. Nothing else writes a job.
+
+A job's rows, its next task and its events go into one transaction. So no crash can leave a change unannounced, or an
+open job with nothing due. Locks are taken in the order of job ids, so that two batches do not deadlock.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -31,7 +35,7 @@ _encode_events = msgspec.msgpack.Encoder().encode
 
 
 def as_json(rows: Iterable[Any]) -> str:
-    """Rows as one parameter, which costs far less than a parameter for each value."""
+    """Encode rows as one parameter, which costs far less than a parameter for each value."""
     return _encode_json(rows).decode()
 
 
@@ -53,7 +57,7 @@ class JobBatch:
             await self.load(job_ids)
 
     async def load(self, job_ids: Collection[str]) -> None:
-        """For jobs that are locked already, or in a dry run."""
+        """Load jobs without locking them: they are locked already, or this is a dry run."""
         ((records,),) = await self.transaction.rows("load_jobs", job_ids=list(job_ids))
         for job in decode_jobs(records):
             self._stored[job.row.job_id] = self.jobs[job.row.job_id] = job
@@ -142,7 +146,7 @@ class JobBatch:
         for (kind, provider), seconds in soonest.items():
             bus.emit(signals.task_topic(kind, provider), seconds)
         if self._events:
-            # Other transitions can wait for company, and so keep the publisher free for completions.
+            # Publish a completion at once. Delay other transitions, so that they share a Kafka transaction.
             delay = 0 if any(event.stream == "completions" for event in self._events) else TRANSITION_DELAY_SECONDS
             bus.emit(signals.OUTBOX, delay)
             bus.emit_if_wanted(signals.JOB_MOVED, delay)

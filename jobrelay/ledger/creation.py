@@ -1,4 +1,7 @@
-"""Recording new jobs: one per key, with lower versions of their source marked superseded."""
+"""Records new jobs, and marks the lower versions of their source as superseded.
+
+A key is unique in the table, so of two requests that race with one key, one inserts and the other finds its job.
+"""
 
 from msgspec import Struct
 from msgspec.structs import replace

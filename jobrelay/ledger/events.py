@@ -64,7 +64,8 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
     outcomes: list[Outcome | Exception] = []
     unmatched: list[Seen] = []
     dry_run = replay == "report"
-    async with ledger.batch(dry_run=dry_run) as batch:
+    # An event that latches an end may start its download with this commit.
+    async with ledger.batch(dry_run=dry_run, hand_over=True) as batch:
         job_ids = await job_ids_of(batch.transaction, events)
         await (batch.load if dry_run else batch.lock)({job_id for job_id in job_ids if job_id})
         for job_id, (event, seen) in zip(job_ids, events, strict=True):

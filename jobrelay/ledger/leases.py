@@ -1,4 +1,8 @@
-"""Claiming due tasks, and keeping their leases alive. Time is always the database's."""
+"""Claiming due tasks, and keeping their leases alive.
+
+A claim locks the job and skips those that others hold, so two workers never lease one task. A lease is a due time on
+the database's clock, so a dead worker's task falls due again by itself, whatever the workers' own clocks say.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -41,11 +45,11 @@ async def claim_tasks(
 ) -> Claims:
     """Lease up to `limit` due tasks."""
     limit = min(limit, int(rate.burst)) if rate else limit
-    # Twice the limit, so that a lane still fills a claim while another process has its oldest tasks locked.
+    # A lane offers twice the limit, so that it still fills a claim while another process has its oldest tasks locked.
     lanes = Lanes(min(lanes.claims_max, limit * 2), lanes.busy) if lanes else Lanes(limit * 2, [])
-    async with ledger.batch(hand_over=False) as batch:
+    async with ledger.batch() as batch:
         transaction = batch.transaction
-        # A restored ledger may not name every object that was announced.
+        # Nothing is swept during a halt, since a restored ledger may not name every object that was announced.
         if kind == "sweep" and await transaction.rows("halted") != [(None,)]:
             return Claims([], IDLE_SECONDS, False)
         ((job_ids, next_due),) = await transaction.rows(

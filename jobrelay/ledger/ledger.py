@@ -1,4 +1,8 @@
-"""The ledger's front door for changes to jobs."""
+"""Where every change to a job enters the ledger.
+
+Concurrent callers share a transaction, and each is answered only after its commit. One caller's bad data fails no
+other: the batch is halved until that caller stands alone.
+"""
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Mapping
@@ -48,7 +52,8 @@ class Ledger:
         return self._facts.submit(fact)
 
     @asynccontextmanager
-    async def batch(self, *, dry_run: bool = False, hand_over: bool = True) -> AsyncIterator[JobBatch]:
+    async def batch(self, *, dry_run: bool = False, hand_over: bool = False) -> AsyncIterator[JobBatch]:
+        """One transaction. With `hand_over`, its commit also starts the creates and copies that it made due."""
         handover, committed = Handover(self.takers), False
         try:
             with watched("A write to the ledger"):
@@ -69,12 +74,14 @@ class Ledger:
         return self._policies.get(provider, self._orphan_policy)
 
     async def _create(self, jobs: list[NewJob]) -> list[Created]:
-        async with self.batch() as batch:
+        # This commit may mark a job as sent, and a submitter in this process then calls the provider at once.
+        async with self.batch(hand_over=True) as batch:
             return await create_jobs(batch, jobs)
 
     async def _apply(self, facts: list[Fact]) -> list[JobRecord | Exception]:
         results: list[JobRecord | Exception] = []
-        async with self.batch() as batch:
+        # A fact that latches an end may start its download with this commit.
+        async with self.batch(hand_over=True) as batch:
             await batch.lock({fact.job_id for fact in facts})
             for fact in facts:
                 try:

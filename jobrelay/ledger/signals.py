@@ -101,7 +101,7 @@ class Signals:
     async def _post(self, topics: list[str]) -> None:
         for topic, count in await self._database.rows("post_signals", topics=topics):
             if count == self._counts_seen.get(topic, 0) + 1:
-                self._counts_seen[topic] = count  # Ours alone, so no news.
+                self._counts_seen[topic] = count  # It rose only by our own post, so no other process signaled.
 
     async def _listen(self) -> None:
         connection = await self._database.connect()
@@ -113,7 +113,7 @@ class Signals:
                     log.info("PostgreSQL is behind a pooler: reading wake-ups every %g seconds.", TABLE_POLL_SECONDS)
                     await self._read_table(connection)
                 await connection.execute("LISTEN jobrelay")
-                self._ring(list(self._alarms))  # For whatever was sent while nobody listened.
+                self._ring(list(self._alarms))  # Signals may have been sent while nobody listened.
                 async for notice in connection.notifies():
                     sender, _, topics = notice.payload.partition(" ")
                     if sender != self._sender:

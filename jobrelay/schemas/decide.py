@@ -1,11 +1,12 @@
-"""The one rule. Nothing else moves or ends a job.
+"""The one function that moves a job, and the two that begin one. docs/architecture.md draws the states.
 
-creating ──► queued ──► running ──► completed | failed | canceled     (any step may be skipped)
+It is pure: the same job, fact and time give the same changes. The ledger calls it under the job's row lock, so facts
+that race, such as a webhook, a poll and a cancel, are applied one after another, and the first confirmed end stands.
+A fact may come twice, late or from a worker that has lost its lease, and every rule must be safe then.
 """
 
-from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import assert_never
 
 from jobrelay.schemas import facts
 from jobrelay.schemas.observation import Observation
@@ -31,7 +32,7 @@ from jobrelay.schemas.states import Source
 def decide(job: JobRecord, fact: facts.Fact, now: datetime, policy: Policy) -> Changes:
     """The job after this fact, and what to add to its timeline. Raises `Refusal` for a request it cannot take."""
     draft = Draft(job, now, policy)
-    _RULES[type(fact)](draft, fact)
+    _apply(draft, fact)
     return draft.changes()
 
 
@@ -55,6 +56,68 @@ def adopt(row: JobRow, seen: Observation, source: Source, policy: Policy) -> Cha
     job.put(Operation(job_id=row.job_id, kind="create", attempt=1, provider=row.provider, borrowed=borrowed))
     binding.bind(job, 1, seen, source, "adoption")
     return job.changes()
+
+
+def _apply(job: Draft, fact: facts.Fact) -> None:
+    """The facts that every job meets come first."""
+    match fact:
+        case facts.Replayed():
+            replaying.observe_again(job, fact)
+        case facts.Observed():
+            binding.observe(job, fact)
+        case facts.Claimed():
+            _claim(job, fact)
+        case facts.CreateAccepted():
+            # It needs no lease, because the reply is proof however late it comes.
+            binding.bind(job, fact.attempt, fact.observation, "submit", "the provider's reply")
+        case facts.FilesCopied():
+            copying.copied(job, fact)
+        case facts.Polled():
+            tracking.polled(job, fact)
+        case facts.CreateRefused() | facts.CreateNotSent() | facts.CreateUncertain():
+            sending.create_failed(job, fact)
+        case facts.LookedUp():
+            binding.looked_up(job, fact)
+        case facts.FilesStored():
+            copying.stored(job, fact)
+        case facts.Postponed():
+            _postpone(job, fact)
+        case facts.AccountRefuses():
+            sending.account_refuses(job, fact)
+        case facts.Superseded():
+            sending.supersede(job, fact)
+        case facts.KeyReused():
+            sending.key_reused(job, fact)
+        case facts.EarlierJobSeen():
+            following.seen(job, fact)
+        case facts.EarlierJobSuperseded():
+            following.superseded(job, fact)
+        case facts.PollRequested():
+            tracking.poll_now(job)
+        case facts.CancelRequested():
+            canceling.request(job)
+        case facts.CancelAnswered():
+            tracking.cancel_answered(job, fact)
+        case facts.CallbackRequested():
+            callbacks.send_again(job)
+        case facts.CallbackAnswered():
+            callbacks.answered(job, fact)
+        case facts.ProgressSent():
+            callbacks.progress_sent(job, fact)
+        case facts.ReviewResolved():
+            reviewing.resolve(job, fact)
+        case facts.Swept():
+            copying.swept(job, fact)
+        case facts.Erased():
+            erasing.erase(job, fact)
+        case facts.Recovered():
+            replaying.recover(job, fact)
+        case facts.MayHaveBeenSent():
+            replaying.doubt_unsent(job)
+        case facts.RuleFailed():
+            failing.rule_failed(job, fact)
+        case _:
+            assert_never(fact)
 
 
 def _claim(job: Draft, fact: facts.Claimed) -> None:
@@ -96,36 +159,3 @@ def _postpone(job: Draft, fact: facts.Postponed) -> None:
         job.retry_later(task, fact.error)
         if task.kind == "copy":
             copying.review_if_stalled(job, fact.error)
-
-
-_RULES: dict[type[facts.Fact], Callable[[Draft, Any], None]] = {
-    facts.Claimed: _claim,
-    facts.Postponed: _postpone,
-    facts.CreateAccepted: binding.create_accepted,
-    facts.CreateRefused: sending.create_failed,
-    facts.CreateNotSent: sending.create_failed,
-    facts.CreateUncertain: sending.create_failed,
-    facts.AccountRefuses: sending.account_refuses,
-    facts.EarlierJobSeen: following.seen,
-    facts.EarlierJobSuperseded: following.superseded,
-    facts.ProgressSent: callbacks.progress_sent,
-    facts.Superseded: sending.supersede,
-    facts.KeyReused: sending.key_reused,
-    facts.Observed: binding.observe,
-    facts.LookedUp: binding.looked_up,
-    facts.Polled: tracking.polled,
-    facts.PollRequested: lambda job, _: tracking.poll_now(job),
-    facts.CancelRequested: lambda job, _: canceling.request(job),
-    facts.CancelAnswered: tracking.cancel_answered,
-    facts.FilesStored: copying.stored,
-    facts.FilesCopied: copying.copied,
-    facts.RuleFailed: failing.rule_failed,
-    facts.Swept: copying.swept,
-    facts.ReviewResolved: reviewing.resolve,
-    facts.CallbackAnswered: callbacks.answered,
-    facts.CallbackRequested: lambda job, _: callbacks.send_again(job),
-    facts.Erased: erasing.erase,
-    facts.Replayed: replaying.observe_again,
-    facts.Recovered: replaying.recover,
-    facts.MayHaveBeenSent: lambda job, _: replaying.doubt_unsent(job),
-}

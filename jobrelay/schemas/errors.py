@@ -10,7 +10,14 @@ class SettingsError(JobrelayError):
 
 
 class Unavailable(JobrelayError):
-    """A server that we depend on failed. The same call may work later."""
+    """A server that we depend on failed. The same call may work later.
+
+    The whole message may name our servers, and is for the log. A caller is told only `summary`.
+    """
+
+    def __init__(self, summary: str, detail: object = None) -> None:
+        super().__init__(summary if detail is None else f"{summary}: {detail}")
+        self.summary = summary
 
 
 class Refusal(JobrelayError):

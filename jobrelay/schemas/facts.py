@@ -1,4 +1,7 @@
-"""Everything that can happen to a job. Only `decide` turns these into changes."""
+"""Everything that can happen to a job. Only `decide` turns these into changes.
+
+A new fact joins `Report` or `Fact` at the end of this file. The type checker then asks for its rule in `decide`.
+"""
 
 from msgspec import Struct
 
@@ -7,70 +10,70 @@ from jobrelay.schemas.records import AssetRow, Candidate, Copied, FileCopy, Publ
 from jobrelay.schemas.states import ErrorCode, ReviewAction, Source, State, TaskKind
 
 
-class Fact(Struct, frozen=True, gc=False):
+class _OfJob(Struct, frozen=True, gc=False):
     job_id: str
 
 
-class Claimed(Fact, frozen=True):
+class Claimed(_OfJob, frozen=True):
     """A worker asks for a due task. `decide` may settle the task itself instead of leasing it."""
 
     kind: TaskKind
     lease_id: str
 
 
-class Report(Fact, frozen=True):
-    """A fact from the holder of a lease."""
+class _OfLease(_OfJob, frozen=True):
+    """A worker that has lost its lease may still report, so most rules check the lease first."""
 
     lease_id: str
 
 
-class Postponed(Report, frozen=True):
+class Postponed(_OfLease, frozen=True):
     """The task could not be done now."""
 
     error: str
 
 
-class RuleFailed(Fact, frozen=True):
+class RuleFailed(_OfJob, frozen=True):
     """Applying `cause` raised, or made rows that the ledger refuses."""
 
-    cause: Fact
+    cause: "Fact"
     error: str
 
 
-class CreateAccepted(Report, frozen=True):
+class CreateAccepted(_OfLease, frozen=True):
     attempt: int
     observation: Observation
 
 
-class CreateRefused(Report, frozen=True):
+class CreateRefused(_OfLease, frozen=True):
     reason: str
     code: ErrorCode = "provider_rejected"
 
 
-class CreateNotSent(Report, frozen=True):
+class CreateNotSent(_OfLease, frozen=True):
     reason: str
     account_held: bool = False  # The account's wait covers this job, so it needs no backoff of its own.
-    by_provider: bool = False  # Rather than a fault of ours, which another target would not mend.
+    by_provider: bool = False  # The fault is the provider's, so a fallback may help.
 
 
-class CreateUncertain(Report, frozen=True):
+class CreateUncertain(_OfLease, frozen=True):
     reason: str
 
 
-class AccountRefuses(Fact, frozen=True):
+class AccountRefuses(_OfJob, frozen=True):
     """An unsent job waits behind its account's refusal of another job."""
 
     provider: str
     reason: str
 
 
-class EarlierJobSeen(Report, frozen=True):
+class EarlierJobSeen(_OfLease, frozen=True):
     state: State | None  # None once it is erased.
     waited: bool
 
 
-class EarlierJobSuperseded(Report, frozen=True):
-    """Found just before the send, which was not made."""
+class EarlierJobSuperseded(_OfLease, frozen=True):
+    """The submitter found this out just before the send, and sent nothing."""
 
     earlier_job_id: str
 
@@ -86,11 +89,11 @@ class Finding(Struct, frozen=True):
     has_list: bool = True
 
 
-class LookedUp(Report, frozen=True):
+class LookedUp(_OfLease, frozen=True):
     findings: tuple[Finding, ...]
 
 
-class Observed(Fact, frozen=True):
+class Observed(_OfJob, frozen=True):
     observation: Observation
     source: Source
     attempt: int | None = None
@@ -103,7 +106,7 @@ class Replayed(Observed, frozen=True):
     output_changed: bool = False  # The adapter of the time read the same end with another output.
 
 
-class Polled(Report, frozen=True):
+class Polled(_OfLease, frozen=True):
     """A status read is over. What it read travels through Kafka; this only sets the next one."""
 
     observation: Observation | None
@@ -111,15 +114,15 @@ class Polled(Report, frozen=True):
     is_missing: bool = False  # The provider answered that it does not know the job.
 
 
-class PollRequested(Fact, frozen=True):
+class PollRequested(_OfJob, frozen=True):
     pass
 
 
-class CancelRequested(Fact, frozen=True):
+class CancelRequested(_OfJob, frozen=True):
     pass
 
 
-class CancelAnswered(Report, frozen=True):
+class CancelAnswered(_OfLease, frozen=True):
     """The provider took the cancel and described the job, or refused it."""
 
     attempt: int
@@ -127,13 +130,13 @@ class CancelAnswered(Report, frozen=True):
     refusal: str | None = None
 
 
-class FilesStored(Report, frozen=True):
+class FilesStored(_OfLease, frozen=True):
     """These files are in the store. The copy goes on, under the same lease."""
 
     files: tuple[FileCopy, ...]
 
 
-class FilesCopied(Report, frozen=True):
+class FilesCopied(_OfLease, frozen=True):
     """Every file has been tried."""
 
     copied: Copied
@@ -141,33 +144,33 @@ class FilesCopied(Report, frozen=True):
     is_unmapped: bool = False  # The route's mapping found nothing in the output.
 
 
-class Swept(Report, frozen=True):
+class Swept(_OfLease, frozen=True):
     pass
 
 
-class CallbackAnswered(Report, frozen=True):
+class CallbackAnswered(_OfLease, frozen=True):
     outcome: str
     delivered: bool
     retry_after_seconds: float | None = None
     is_final: bool = False
 
 
-class ProgressSent(Report, frozen=True):
-    """Tried once, as Replicate does with all but the last webhook."""
+class ProgressSent(_OfLease, frozen=True):
+    """A progress webhook was tried. Like Replicate, we repeat only the last webhook."""
 
     was_start: bool
 
 
-class CallbackRequested(Fact, frozen=True):
+class CallbackRequested(_OfJob, frozen=True):
     pass
 
 
-class Erased(Fact, frozen=True):
+class Erased(_OfJob, frozen=True):
     source: Source
     by: str
 
 
-class Recovered(Fact, frozen=True):
+class Recovered(_OfJob, frozen=True):
     """A state change that was published, and that a restored ledger may lack."""
 
     row: PublishedJob
@@ -177,23 +180,31 @@ class Recovered(Fact, frozen=True):
     borrowed: bool = False
 
 
-class MayHaveBeenSent(Fact, frozen=True):
+class MayHaveBeenSent(_OfJob, frozen=True):
     """The ledger was restored, so its word that this job is unsent no longer counts."""
 
 
-class Superseded(Fact, frozen=True):
+class Superseded(_OfJob, frozen=True):
     by_version: int
     may_have_been_sent: bool = False
 
 
-class KeyReused(Fact, frozen=True):
+class KeyReused(_OfJob, frozen=True):
     request_hash: str
 
 
-class ReviewResolved(Fact, frozen=True):
+class ReviewResolved(_OfJob, frozen=True):
     review_id: str
     action: ReviewAction
     by: str
     reason: str
     observation: Observation | None = None  # For `bind`: a status read of the chosen provider job.
     corrected_job_id: str | None = None
+
+
+Report = (
+    CreateAccepted | CreateRefused | CreateNotSent | CreateUncertain | EarlierJobSeen | EarlierJobSuperseded
+) | (LookedUp | Polled | CancelAnswered | FilesStored | FilesCopied | Swept | CallbackAnswered | ProgressSent | Postponed)
+Fact = (
+    Report | Claimed | Observed | Replayed | PollRequested | CancelRequested | CallbackRequested | ReviewResolved
+) | (AccountRefuses | Superseded | KeyReused | Erased | Recovered | MayHaveBeenSent | RuleFailed)

@@ -1,10 +1,10 @@
-"""A job as the ledger holds it. Each struct's fields are the columns of one table."""
+"""A job as the ledger holds it. This is the one definition of its fields: the SQL, retries and recovery follow it."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.states import (
@@ -20,6 +20,10 @@ from jobrelay.schemas.states import (
     WebhookEvent,
 )
 from jobrelay.schemas.text import JsonText
+
+_Value = TypeVar("_Value")
+# Marks a field that a retry or a correction takes over from the job before it.
+Inherited = Annotated[_Value, "inherited"]
 
 # Each kind of key has its own namespace, so a caller's key never collides with one that we derive.
 KeyKind = Literal["caller", "source", "retry", "correction", "adopted", "shadow"]
@@ -77,9 +81,9 @@ class WebhookFilter(Struct, frozen=True, omit_defaults=True):
 
 class AssetRow(Struct, frozen=True, kw_only=True, gc=False):
     asset_id: str
-    job_id: str | None  # None for an upload.
+    job_id: str | None  # An upload has none.
     tenant: str
-    position: int | None  # None marks the output itself, stored as a file because of its size.
+    position: int | None  # The output itself has none, where it is stored as a file because of its size.
     key: str
     content_type: str
     size: int
@@ -131,24 +135,24 @@ class PublishedJob(Struct, kw_only=True, gc=False):
     """The fields of a job that its transition events carry, and so those that a recovery can restore."""
 
     job_id: str
-    tenant: str
+    tenant: Inherited[str]
     key_kind: KeyKind
     request_key: str
-    request_hash: str
-    provider: str
-    model: str
+    request_hash: Inherited[str]
+    provider: Inherited[str]
+    model: Inherited[str]
     created_at: datetime
     state: State = "creating"
     attempt: int = 1
     provider_job_id: str | None = None
     provider_status: str | None = None
-    source_id: str | None = None
-    source_version: int | None = None
-    action: str = "default"
+    source_id: Inherited[str | None] = None
+    source_version: Inherited[int | None] = None
+    action: Inherited[str] = "default"
     superseded: bool = False
-    metadata: JsonText = "{}"
+    metadata: Inherited[JsonText] = "{}"
     retry_of: str | None = None
-    deadline_seconds: float | None = None
+    deadline_seconds: Inherited[float | None] = None
     deadline_at: datetime | None = None
     cancel_requested: bool = False
     duplicates: int = 0
@@ -156,13 +160,13 @@ class PublishedJob(Struct, kw_only=True, gc=False):
     output: JsonText | None = None
     error: JobError | None = None
     finished_at: datetime | None = None
-    callback_url: str | None = None
+    callback_url: Inherited[str | None] = None
     erased_at: datetime | None = None
-    route: str | None = None
-    shadow_of: str | None = None
-    traceparent: str | None = None
-    targets: tuple[Target, ...] | None = None  # The one in use, then the fallbacks that are left.
-    after: str | None = None
+    route: Inherited[str | None] = None
+    shadow_of: Inherited[str | None] = None
+    traceparent: Inherited[str | None] = None
+    targets: Inherited[tuple[Target, ...] | None] = None  # The one in use comes first, and then its fallbacks.
+    after: Inherited[str | None] = None
     webhook: WebhookFilter | None = None
     files_lost: tuple[LostFile, ...] | None = None
     links_left: tuple[str, ...] | None = None
@@ -177,6 +181,9 @@ class JobRow(PublishedJob, kw_only=True, gc=False):
     @property
     def is_retryable(self) -> bool:
         return self.state in ("failed", "canceled") or bool(self.files_lost)
+
+
+INHERITED = tuple(it.name for it in fields(JobRow) if "inherited" in getattr(it.type, "__metadata__", ()))
 
 
 class Lead(Struct, frozen=True):
@@ -209,7 +216,7 @@ class Task(Struct, frozen=True, kw_only=True, gc=False):
     kind: TaskKind
     provider: str
     due_at: datetime
-    lane: str | None = None  # Lanes take turns: tenants for a submit, hosts for a callback.
+    lane: str | None = None  # Lanes take turns. A lane is a tenant, or for a callback its host.
     expires_at: datetime | None = None  # For a copy: when the provider may remove the files.
     lease_id: str | None = None
     tries: int = 0
@@ -276,6 +283,6 @@ class JobRecord(Struct, frozen=True, gc=False):
 
     @property
     def sent_at(self) -> datetime:
-        """Of the current attempt. For an adopted job, when it was adopted."""
+        """When the current attempt was sent, or when the job was adopted."""
         create = self.create(self.row.attempt)
         return (create and create.sent_at) or self.row.created_at

@@ -18,7 +18,7 @@ from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.identity import DEFAULT_ACTION, UNKNOWN_MODEL, request_hash, request_key
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import JobRecord, JobRow, KeyKind, Target, WebhookFilter
+from jobrelay.schemas.records import INHERITED, JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, complete_request
 from jobrelay.schemas.routing import choose_targets, shadow_for
 from jobrelay.schemas.rules.sending import result_to_refetch
@@ -197,8 +197,6 @@ def erased(job_id: str) -> Refusal:
 
 
 def _successor(old: JobRow, kind: KeyKind) -> JobRow:
-    kept = ("tenant", "request_hash", "provider", "model", "source_id", "source_version", "action", "metadata")
-    kept_too = ("route", "targets", "after", "shadow_of", "traceparent", "deadline_seconds", "callback_url")
     return JobRow(
         job_id=new_id("job"),
         key_kind=kind,
@@ -206,5 +204,5 @@ def _successor(old: JobRow, kind: KeyKind) -> JobRow:
         created_at=datetime.now(UTC),
         retry_of=old.job_id,
         webhook=old.webhook and WebhookFilter(old.webhook.events),
-        **{name: getattr(old, name) for name in (*kept, *kept_too)},
+        **{name: getattr(old, name) for name in INHERITED},
     )

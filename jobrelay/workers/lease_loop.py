@@ -1,4 +1,8 @@
-"""The one loop behind every task: claim, handle, report, with the lease renewed meanwhile."""
+"""The one loop behind every task: it claims due tasks, runs a handler on each, and commits the handler's report.
+
+It renews the leases of slow tasks, and keeps a report until the ledger has taken it. If the process dies or freezes,
+its leases run out and another loop takes over. The old lease id then no longer matches, so a late report is ignored.
+"""
 
 import asyncio
 import logging
@@ -25,8 +29,8 @@ from jobrelay.schemas.text import clean_message
 log = logging.getLogger(__name__)
 
 SLOW_SECONDS = 2
-ACTIVE_MAX = 1024  # Slow ones included.
-# Every job passes through these two, so they are worth a shortcut.
+ACTIVE_MAX = 1024  # This counts slow tasks too.
+# Every job has these two tasks, so the commit that makes one due may lease it at once. See `Handover`.
 HANDED_OVER: tuple[TaskKind, ...] = ("submit", "copy")
 
 Handler = Callable[[Claim], Awaitable[Report]]

@@ -1,8 +1,12 @@
-"""Learning which provider job a create made: from its reply, a webhook's lead, or a lookup."""
+"""Learning which provider job a create made: from its reply, from a webhook, or from a lookup.
+
+These three race, and whichever proves it first binds the attempt for good. A webhook alone is only a lead, because
+its URL is not signed. A provider job that turns up after its attempt was given up is recorded and canceled.
+"""
 
 from msgspec.structs import replace
 
-from jobrelay.schemas.facts import CreateAccepted, Finding, LookedUp, Observed
+from jobrelay.schemas.facts import Finding, LookedUp, Observed
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, Lead, Operation, Task
 from jobrelay.schemas.rules import callbacks, canceling, erasing, sending, tracking
@@ -15,7 +19,7 @@ LEADS_MAX = 10
 def observe(job: Draft, fact: Observed) -> None:
     seen = fact.observation
     if job.row.erased_at:
-        # A big payload is in the inbox by now, so sweep again.
+        # This event may have put its payload into the store, so the job is swept again.
         seen = erasing.bare(seen)
         job.hasten("sweep")
     for create in job.operations.values():
@@ -56,11 +60,6 @@ def _report_duplicate(job: Draft, seen: Observation, source: Source) -> None:
     candidate = Candidate(seen.provider_job_id, seen.status, "names an attempt that has its provider job")
     detail = "A second provider job names the same attempt, so the provider may bill twice. It moves nothing."
     job.open_review("duplicate", source, detail, "dismiss", seen.provider_job_id, (candidate,))
-
-
-def create_accepted(job: Draft, fact: CreateAccepted) -> None:
-    # No lease is needed: the reply is proof, however late it comes.
-    bind(job, fact.attempt, fact.observation, "submit", "the provider's reply")
 
 
 def bind(job: Draft, attempt: int, seen: Observation, source: Source, proof: str) -> None:

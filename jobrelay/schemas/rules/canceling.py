@@ -1,4 +1,7 @@
-"""A cancel is a request: free before the send, remembered while uncertain, and beaten by an earlier end."""
+"""A cancel is a request. It is free before the send, and after that the provider is asked.
+
+It races with the provider's own end, and loses to it: a result that was paid for is kept.
+"""
 
 from jobrelay.schemas.facts import CancelAnswered
 from jobrelay.schemas.observation import Observation

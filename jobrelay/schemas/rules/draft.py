@@ -135,7 +135,7 @@ class Draft:
         return self.row.tenant if kind in ("submit", "copy") else None
 
     def hasten(self, kind: TaskKind) -> None:
-        """Make a task due now. A worker that is at it may have looked too early, so its lease ends."""
+        """Make a task due now. A worker that holds it may have looked too early, so its lease ends."""
         task = self.tasks.get(kind)
         if task is None:
             self.schedule(kind, self.now)

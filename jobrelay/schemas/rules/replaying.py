@@ -3,12 +3,15 @@
 from msgspec.structs import replace
 
 from jobrelay.schemas.facts import Recovered, Replayed
-from jobrelay.schemas.records import Operation
+from jobrelay.schemas.records import Operation, PublishedJob
 from jobrelay.schemas.rules import binding, canceling, sending
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import BLOCKING, RANK, OperationState, is_end
 
-_RECOVERED_FIELDS = ("attempt", "provider", "model", "targets", "provider_job_id", "provider_status", "deadline_at")
+# Recovery takes every published field as it is, but for these, which have rules of their own below.
+_DECIDED = {"state", "finished_at", "error", "output", "latch", "erased_at", "superseded", "cancel_requested"}
+# With `kafka.keep_inputs` off, the callback's URL is published as null, which must not replace the ledger's.
+_RECOVERED_FIELDS = [name for name in PublishedJob.__struct_fields__ if name not in {*_DECIDED, "callback_url"}]
 
 
 def observe_again(job: Draft, fact: Replayed) -> None:
@@ -57,7 +60,6 @@ def recover(job: Draft, fact: Recovered) -> None:
     job.settle_reviews(BLOCKING, "recover", "the topics know more")
     if is_end(fact.state):
         row.output, job.assets = published.output, fact.assets or ()
-        row.files_lost, row.links_left = published.files_lost, published.links_left
         job.end(fact.state, "recover", "as it was published", published.error)
         row.finished_at = published.finished_at
         if fact.assets is None:

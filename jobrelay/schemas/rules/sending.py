@@ -1,4 +1,8 @@
-"""From a recorded request to a create that was sent, refused or given up unpaid."""
+"""From a recorded request to a create that was sent, refused or given up unpaid.
+
+An attempt is sent once. The claim marks it `sent` before the call, and it goes back to `pending` only on the lease
+holder's own word that nothing was created. If the submitter dies, a lookup falls due, and never a second send.
+"""
 
 from msgspec.structs import replace
 
@@ -9,7 +13,7 @@ from jobrelay.schemas.records import JobError, JobRecord, Operation, Task
 from jobrelay.schemas.rules.draft import Draft
 from jobrelay.schemas.states import BLOCKING, EndState, Source
 
-# Long enough for the provider's first webhook, which settles most uncertain creates with one read.
+# The first lookup waits for the provider's first webhook, which settles most uncertain creates with one read.
 FIRST_LOOKUP_SECONDS = 2
 # A busy server may say no for hours, so later tries stay off the timeline.
 LOGGED_TRIES_MAX = 10
@@ -70,7 +74,7 @@ def may_send(job: Draft, source: Source) -> bool:
         end_unsent(job, "failed", "deadline", error.message, error)
         return False
     if row.deadline_at and "deadline" not in job.tasks:
-        # Its own task, because no one claims the submit task while the account is paused.
+        # The deadline has a task of its own, because no one claims the submit task while the account is paused.
         job.schedule("deadline", row.deadline_at)
     if row.superseded and not _sending_was_approved(job):
         job.drop("after", "submit")
@@ -139,7 +143,7 @@ def hand_back_lookup(job: Draft) -> None:
 def create_failed(job: Draft, fact: CreateRefused | CreateNotSent | CreateUncertain) -> None:
     task = job.held_by(fact.lease_id)
     if task is None:
-        return  # Too late: a lookup has taken over, and only proof or a review settles it now.
+        return  # The lease ran out and a lookup has taken over, so this report comes too late.
     if isinstance(fact, CreateUncertain) or job.create.leads:
         become_uncertain(job, "submit", fact.reason)
         return

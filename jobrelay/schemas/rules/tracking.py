@@ -1,4 +1,8 @@
-"""Following a provider job to its first confirmed end, or to the deadline."""
+"""Following a provider job to its first confirmed end, or to the deadline.
+
+Webhooks and polls come twice and out of order. A state only ever moves forward, and the first end is latched: it is
+recorded as final while the job stays open for its files, and no later report changes it.
+"""
 
 from msgspec.structs import replace
 
