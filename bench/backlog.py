@@ -12,7 +12,7 @@ from bench.cloning import Copies, fill, ordered_name, scattered_name
 from bench.rig import Rig
 from bench.standard_job import open_setting
 from bench.systems.relay import Relay
-from jobrelay.cli.roles import ROLES
+from jobrelay.server.roles import ROLES
 
 # Of each job's webhooks. Replicate repeats `processing` as logs grow, and any webhook may come twice.
 STATUSES = ("processing", "processing", "processing", "succeeded", "succeeded")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobrelay.cli.roles import ROLES
+from jobrelay.server.roles import ROLES
 
 ROWS = ("jobs", "latency", "webhooks", "replay", "live", "s3", "large-file", "takeover", "calls", "big-ledger")
 SYSTEMS = ("jobrelay", "restate", "dbos", "fastapi", "faust", "quix", "curl")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from jobrelay.local.fetch import fetch_conda
-from jobrelay.runtime.config import load_settings
+from jobrelay.settings.loading import load_settings
 
 SECRET = {"JOBRELAY_SECRET_KEY": "0123456789abcdef" * 4}
 

@@ -16,8 +16,8 @@ from bench.standard_job import Trial, attached, check, open_setting
 from bench.systems.relay import JOBRELAY, Relay
 from bench.tables import Cell, at_most, print_table
 from bench.timing import time_each
-from jobrelay.cli.roles import ROLES
 from jobrelay.local.ports import LOOPBACK
+from jobrelay.server.roles import ROLES
 
 API_RUNS = 50
 LARGE_RUNS = 5

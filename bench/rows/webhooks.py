@@ -18,7 +18,7 @@ from bench.systems.relay import Relay
 from bench.systems.uvicorn import uvicorn_command
 from bench.tables import Runs, print_costs, print_rates, print_ratios
 from jobrelay.local.ports import LOOPBACK, free_port, is_listening
-from jobrelay.runtime.tokens import WebhookTokens
+from jobrelay.net.tokens import WebhookTokens
 from jobrelay.schemas.names import new_id
 
 CONNECTIONS = 256

@@ -14,7 +14,7 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.http import CallFailed, NotSent
+from jobrelay.net.http import CallFailed, NotSent
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
 

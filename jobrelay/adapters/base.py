@@ -19,13 +19,13 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.hosts import HostRules, host_of
-from jobrelay.runtime.http import CallFailed, GuardedClient, Reply, Upload, retry_after_seconds
+from jobrelay.lifecycle.draft import Policy
+from jobrelay.net.hosts import HostRules, host_of
+from jobrelay.net.http import CallFailed, GuardedClient, Reply, Upload, retry_after_seconds
 from jobrelay.schemas.errors import Refusal, SettingsError
-from jobrelay.schemas.policy import Policy
-from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.providers import PluginSettings
 from jobrelay.schemas.text import JsonText
+from jobrelay.settings import Settings
+from jobrelay.settings.providers import PluginSettings
 
 # Polls come at least this many times within the time that a result lasts.
 POLLS_PER_RETENTION = 6

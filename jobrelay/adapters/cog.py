@@ -16,10 +16,10 @@ from jobrelay.adapters.types import (
     Record,
     Traits,
 )
-from jobrelay.runtime.http import CallFailed, Reply
+from jobrelay.net.http import CallFailed, Reply
 from jobrelay.schemas.errors import SettingsError
-from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.providers import CogSettings
+from jobrelay.settings import Settings
+from jobrelay.settings.providers import CogSettings
 
 BUSY = 409
 BUSY_SECONDS = 0.5

@@ -29,14 +29,14 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.hosts import HostRules, host_of
-from jobrelay.runtime.http import Reply, same_origin
+from jobrelay.net.hosts import HostRules, host_of
+from jobrelay.net.http import Reply, same_origin
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.providers import FalSettings
 from jobrelay.schemas.states import State
 from jobrelay.schemas.text import JsonText
+from jobrelay.settings import Settings
+from jobrelay.settings.providers import FalSettings
 
 STATES: dict[str, State] = {"IN_QUEUE": "queued", "IN_PROGRESS": "running"}
 HISTORY_URL = "https://api.fal.ai/v1/models/requests/by-endpoint"

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from urllib.parse import quote
 
 from jobrelay.adapters.types import InputFile
-from jobrelay.runtime.http import Upload
+from jobrelay.net.http import Upload
 
 _BRACKETS = "[]"  # As in file[].
 

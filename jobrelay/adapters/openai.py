@@ -28,13 +28,13 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.http import CallFailed, NotSent
+from jobrelay.net.http import CallFailed, NotSent
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.providers import OpenAISettings
 from jobrelay.schemas.states import State, is_end
 from jobrelay.schemas.text import JsonText, parse_exactly
+from jobrelay.settings import Settings
+from jobrelay.settings.providers import OpenAISettings
 
 BATCH = "batch"
 STATES: dict[str, State] = {

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from jobrelay.adapters.types import NotJson, Record, Unreadable
-from jobrelay.runtime.tokens import scrub_text
+from jobrelay.net.tokens import scrub_text
 from jobrelay.schemas.names import PROVIDER_JOB_ID_PATTERN
 from jobrelay.schemas.text import (
     JsonText,

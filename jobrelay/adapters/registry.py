@@ -3,9 +3,9 @@
 from importlib import import_module
 
 from jobrelay.adapters.base import Adapter
-from jobrelay.runtime.config import plugin_kinds
 from jobrelay.schemas.errors import Refusal, SettingsError
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
+from jobrelay.settings.loading import plugin_kinds
 
 # By name, so that a process loads only the adapters that it uses.
 KINDS = {
@@ -14,7 +14,7 @@ KINDS = {
     "runpod": "jobrelay.adapters.runpod:RunpodAdapter",
     "openai": "jobrelay.adapters.openai:OpenAIAdapter",
     "cog": "jobrelay.adapters.cog:CogAdapter",
-    "http": "jobrelay.adapters.described:DescribedAdapter",
+    "http": "jobrelay.adapters.http_provider:HttpProviderAdapter",
 }
 
 

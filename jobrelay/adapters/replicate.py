@@ -25,14 +25,14 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.runtime.hosts import HostRules, host_of
-from jobrelay.runtime.http import CallFailed
+from jobrelay.net.hosts import HostRules, host_of
+from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.states import State, is_end
 from jobrelay.schemas.text import JsonText
+from jobrelay.settings import Settings
 
 STATES: dict[str, State] = {
     "starting": "queued",

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from jobrelay.runtime.http import CallFailed, GuardedClient
+from jobrelay.net.http import CallFailed, GuardedClient
 from jobrelay.schemas.errors import Refusal, Unavailable
 
 # A bad signature may mean a rotated key, but strangers must not be able to spend our reads.
@@ -99,7 +99,7 @@ class Keys:
                         self._keys = ()
                 self._fetch_again_at = time.monotonic() + (REFETCH_SECONDS if self._keys else RETRY_SECONDS)
             if not self._keys:
-                raise Unavailable(f"The webhook cannot be checked, because {self._what} could not be fetched: {why}")
+                raise Unavailable(f"The webhook cannot be checked, because {self._what} could not be fetched", why)
 
 
 class _Key(msgspec.Struct):

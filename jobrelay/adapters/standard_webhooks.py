@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from jobrelay.adapters.signatures import Keys, fresh_timestamp, required
 from jobrelay.schemas.errors import SettingsError
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
 
 
 def signing_key(secret: str) -> bytes:

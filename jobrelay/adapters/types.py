@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct, field
 
-from jobrelay.runtime.http import CallFailed
+from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.text import JsonText

@@ -11,13 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jobrelay.api import assets, jobs, openapi, operations
-from jobrelay.api.replicate import catalog, creating, files, predictions, streams
-from jobrelay.api.replicate.protocol import in_replicates_terms
+from jobrelay.api.facade import catalog, creating, files, predictions, streams
+from jobrelay.api.facade.protocol import in_replicates_terms
+from jobrelay.api.facade.views import ROOT
 from jobrelay.ledger.database import BadData
-from jobrelay.runtime import asgi
+from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.service.services import Services
-from jobrelay.workers.predictions import ROOT
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from fastapi import Query, Request, Response
 
-from jobrelay.runtime import asgi
+from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import NAME_PATTERN
 from jobrelay.schemas.views import ApiKey

@@ -1,1 +1,1 @@
-"""Commands, and the wiring of roles into a process."""
+"""Commands and their output."""

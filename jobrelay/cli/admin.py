@@ -15,9 +15,10 @@ def migrate(config: Config = None) -> None:
     import asyncio
 
     from jobrelay.cli.output import tell
-    from jobrelay.cli.setup import prepare_servers, settings_for_command
+    from jobrelay.cli.setup import settings_for_command
     from jobrelay.kafka.topic_faults import in_words
     from jobrelay.kafka.topics import topic_faults
+    from jobrelay.operations.setup import prepare_servers
     from jobrelay.schemas.errors import JobrelayError
 
     settings = settings_for_command(config)

@@ -8,8 +8,8 @@ import typer
 from jobrelay.cli.options import Config, Json
 
 if TYPE_CHECKING:
-    from jobrelay.schemas.settings import Settings
-    from jobrelay.streams.audit import Breach, Summary
+    from jobrelay.operations.audit import Breach, Summary
+    from jobrelay.settings import Settings
 
 
 def audit(
@@ -44,9 +44,9 @@ async def _run(settings: "Settings", since: datetime | None, deep: bool, as_json
 
     from jobrelay.cli.output import plain, print_json, progress_bar
     from jobrelay.cli.replaying import add_stage
-    from jobrelay.cli.setup import open_database
+    from jobrelay.operations.audit import Audit
+    from jobrelay.operations.setup import open_database
     from jobrelay.storage.open import open_store
-    from jobrelay.streams.audit import Audit
 
     def report(breach: "Breach") -> None:
         if as_json:

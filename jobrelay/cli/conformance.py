@@ -15,11 +15,11 @@ def conformance(
     """Check an adapter against its provider's simulator, on local servers. Exits with 1 if a check fails."""
     from collections import Counter
 
-    from jobrelay.cli.conformance_run import run_suite
     from jobrelay.cli.output import print_json, print_table, tell
+    from jobrelay.conformance.run import run_suite
     from jobrelay.conformance.subjects import find_subject
 
-    results = run_suite(find_subject(subject), wait_seconds)
+    results = run_suite(find_subject(subject), wait_seconds, tell)
     if as_json:
         print_json(results)
     else:

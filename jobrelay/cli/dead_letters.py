@@ -82,7 +82,7 @@ async def _retry(letter_ids: list[int] | None, config: Config) -> int:
     from jobrelay.cli.replaying import open_replayer
     from jobrelay.cli.setup import settings_for_command
     from jobrelay.ledger import dead_letters
-    from jobrelay.streams.replay import Selection
+    from jobrelay.operations.replay import Selection
 
     applied = staying = 0
     async with open_replayer(settings_for_command(config), Selection()) as (ledger, replayer):

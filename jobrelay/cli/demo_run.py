@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from jobrelay.cli.demo_exhibits import MODEL, stage_trouble, trickle
-from jobrelay.cli.dev import Installation, local_installation
 from jobrelay.cli.explain import print_job
 from jobrelay.cli.output import print_table, progress_bar, tell
-from jobrelay.cli.process import Process, run_to_end, stop_on_signals
 from jobrelay.client import AsyncClient, Job, calls
 from jobrelay.console.login import login_url
 from jobrelay.local.ports import free_port
 from jobrelay.runtime.loops import until_stopped
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.server.dev import Installation, local_installation
+from jobrelay.server.process import Process, run_to_end, stop_on_signals
 from jobrelay.service.access import Authenticator
 from jobrelay.service.logins import LINK_SECONDS, Logins
 from jobrelay.sim import audit
@@ -77,7 +77,7 @@ def run_demo(count: int, seed: int, keep: bool) -> bool:
     with tempfile.TemporaryDirectory(prefix="jobrelay-demo-") as folder:
         config = Path(folder, "jobrelay.toml")
         config.write_text(SETTINGS.format(port=port, sim_port=sim_port, sim=sim))
-        with local_installation(config, Path(folder), port, environ={}) as installation:
+        with local_installation(config, Path(folder), port, {}, tell) as installation:
             return run_to_end(_run(installation, sim, count, seed, keep))
 
 

@@ -10,10 +10,11 @@ def doctor(config: Config = None, as_json: Json = False) -> None:
 
     It pays for nothing, and changes no job, topic or table.
     """
-    from jobrelay.cli.checks.examination import examine_from
     from jobrelay.cli.output import print_json, print_table
+    from jobrelay.cli.setup import settings_for_command
+    from jobrelay.operations.doctor.examination import examine_from
 
-    findings = examine_from(config)
+    findings = examine_from(lambda: settings_for_command(config))
     if as_json:
         print_json(findings)
     else:

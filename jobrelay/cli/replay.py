@@ -35,7 +35,7 @@ def replay(
     from jobrelay.cli.setup import settings_for_command
     from jobrelay.cli.times import parse_time
     from jobrelay.kafka.reader import Bounds
-    from jobrelay.streams.replay import Selection
+    from jobrelay.operations.replay import Selection
 
     bounds = Bounds(
         since=parse_time("--since", since),

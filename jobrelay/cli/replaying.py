@@ -18,15 +18,15 @@ from jobrelay.ledger.events import Replay
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
 from jobrelay.ledger.recovery import standings
+from jobrelay.operations.backfill import Backfill
+from jobrelay.operations.recover import recover
+from jobrelay.operations.replay import Replayer, Selection, in_thread
 from jobrelay.runtime.loops import supervise
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.observation import ProviderEvent
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
 from jobrelay.storage.open import open_store
-from jobrelay.streams.backfill import Backfill
 from jobrelay.streams.publisher import check_marker
-from jobrelay.streams.recover import recover
-from jobrelay.streams.replay import Replayer, Selection, in_thread
 
 FILE_BATCH_BYTES = 4 * 1024 * 1024
 

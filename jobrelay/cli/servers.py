@@ -1,12 +1,16 @@
 """`jobrelay serve` and `jobrelay dev`."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jobrelay.cli.options import Config, Port
-from jobrelay.cli.roles import ROLES, parse_roles
+from jobrelay.server.roles import ROLES, parse_roles
+
+if TYPE_CHECKING:
+    from jobrelay.server.dev import Installation
 
 
 def serve(
@@ -18,9 +22,9 @@ def serve(
     """Run roles against your own Kafka, PostgreSQL and store. Start as many processes as you need."""
 
     from jobrelay.cli.output import tell
-    from jobrelay.cli.process import bind, run_roles, run_to_end
     from jobrelay.cli.setup import settings_for_command
-    from jobrelay.cli.workers import run_workers
+    from jobrelay.server.process import bind, run_roles, run_to_end
+    from jobrelay.server.supervisor import run_workers
 
     chosen = parse_roles(roles)
     settings, listener = bind(settings_for_command(config), port)
@@ -37,6 +41,25 @@ def dev(
     port: Port = None,
 ) -> None:
     """Run everything on this machine: Kafka, PostgreSQL, a directory store and every role."""
-    from jobrelay.cli.dev import run_dev
+    from jobrelay.cli.output import tell
+    from jobrelay.server.dev import run_dev
 
-    run_dev(config, directory, port)
+    run_dev(config, directory, port, tell, _announce)
+
+
+def _announce(installation: "Installation") -> None:
+    from jobrelay.cli.output import tell
+
+    installation.write_env_file()
+    settings = installation.settings
+    how = (
+        f"webhooks to {settings.public_url}, and polling"
+        if settings.public_url
+        else "polling, as public_url is not set"
+    )
+    if settings.providers:
+        tell(f"Providers: {', '.join(settings.providers)} ({how}).")
+    else:
+        tell("No provider is set up. Set REPLICATE_API_TOKEN, or add one to jobrelay.toml, and start again.")
+    tell(f"The console is at {settings.local_url}/console. Its key is in {installation.env_file.parent}/api_key.")
+    tell(f"jobrelay is ready on {settings.local_url}. In another shell: . {shlex.quote(str(installation.env_file))}")

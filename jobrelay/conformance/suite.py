@@ -17,7 +17,7 @@ from jobrelay.conformance.trial import CheckFailed, DoesNotApply, Trial, expect
 from jobrelay.kafka.reader import read_topics
 from jobrelay.kafka.topics import COMPLETIONS, topic
 from jobrelay.schemas.events import Completion
-from jobrelay.schemas.settings import KafkaSettings, Settings
+from jobrelay.settings import KafkaSettings, Settings
 from jobrelay.sim.faults import Faults
 
 WAIT_SECONDS = 30

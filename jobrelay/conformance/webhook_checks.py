@@ -3,7 +3,7 @@
 from typing import get_args
 
 from jobrelay.conformance.trial import Trial, expect, require
-from jobrelay.sim.courier import Forgery
+from jobrelay.sim.sender import Forgery
 
 NO_WEBHOOKS = "the provider sends no webhooks"
 DEADLINE_SECONDS = 2

@@ -11,18 +11,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jobrelay.console import comparisons, job, job_list, login, overview, reviews, strays
+from jobrelay.console import comparisons, job, job_list, login, overview, reviews, unapplied
+from jobrelay.console.context import Console, Context, SendAsset, genuine_form, go_to, render
 from jobrelay.console.templating import ROOT, STATIC
-from jobrelay.console.visit import Console, SendAsset, Visit, genuine_form, go_to, render
 from jobrelay.ledger.database import BadData
-from jobrelay.schemas.errors import JobrelayError, Refusal
+from jobrelay.schemas.errors import JobrelayError, Refusal, Unavailable
 from jobrelay.service.access import require_writer
 from jobrelay.service.services import Services
 
 log = logging.getLogger(__name__)
 
 OpenPage = Callable[[Console, Request], Awaitable[Response]]
-Page = Callable[..., Awaitable[Response]]  # Takes the visit, and the path's parameters by name.
+Page = Callable[..., Awaitable[Response]]  # Takes the context, and the path's parameters by name.
 
 _HEADERS = {
     "content-security-policy": (
@@ -70,9 +70,9 @@ PAGES: list[tuple[str, str, Page]] = [
     ("GET", "/reviews/{review_id}", reviews.show),
     ("POST", "/reviews/{review_id}", reviews.resolve),
     ("GET", "/routes", comparisons.show),
-    ("GET", "/dead-letters", strays.show_dead_letters),
-    ("GET", "/unmatched", strays.show_unmatched),
-    ("POST", "/unmatched", strays.adopt),
+    ("GET", "/dead-letters", unapplied.show_dead_letters),
+    ("GET", "/unmatched", unapplied.show_unmatched),
+    ("POST", "/unmatched", unapplied.adopt),
 ]
 
 
@@ -99,16 +99,16 @@ def _private(page: Page) -> OpenPage:
         caller = await console.logins.caller(session)
         if caller is None:
             return login.ask_to_log_in(request)
-        visit = Visit(console, request, caller, session)
+        context = Context(console, request, caller, session)
         try:
             if request.method == "POST":
-                visit.form = await genuine_form(console, request, session)
+                context.form = await genuine_form(console, request, session)
                 if page is not login.log_out:
                     require_writer(caller)
-            return await page(visit, **request.path_params)
+            return await page(context, **request.path_params)
         except (Refusal, BadData) as error:
             status = error.status if isinstance(error, Refusal) else 400
-            return await visit.page("refusal", status, title=HTTPStatus(status).phrase, detail=str(error))
+            return await context.page("refusal", status, title=HTTPStatus(status).phrase, detail=str(error))
 
     return admit
 
@@ -126,6 +126,6 @@ async def _failure(request: Request, error: Exception) -> Response:
         status, detail = error.status_code, "The console has no such page."
     elif isinstance(error, JobrelayError):
         log.warning("The console cannot answer: %s", error)
-        # The rest names our servers' addresses.
-        status, detail = 503, f"{str(error).partition(':')[0]}. Try again in a moment."
+        summary = error.summary if isinstance(error, Unavailable) else "The console cannot answer"
+        status, detail = 503, f"{summary}. Try again in a moment."
     return _guarded(render("failure", status, title=HTTPStatus(status).phrase, detail=detail))

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 from msgspec import Struct
 from starlette.responses import Response
 
+from jobrelay.console.context import Context
 from jobrelay.console.job_list import Span
 from jobrelay.console.templating import SPANS
-from jobrelay.console.visit import Visit
 from jobrelay.ledger.browsing import Selection
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.schemas.comparisons import Arm
@@ -25,28 +25,30 @@ class Choice(Struct, frozen=True):
     last: Span = "24h"
 
 
-async def _newest_of(visit: Visit, route: str, arm: Arm) -> Job | None:
+async def _newest_of(context: Context, route: str, arm: Arm) -> Job | None:
     wanted = JobFilter(route=route, provider=arm.provider, state="completed")
-    jobs = await visit.services.jobs.list_jobs(visit.caller, wanted, None, SAMPLES_FROM)
+    jobs = await context.services.jobs.list_jobs(context.caller, wanted, None, SAMPLES_FROM)
     return next((job for job in jobs.items if job.model == arm.model and not job.erased_at), None)
 
 
-async def show(visit: Visit) -> Response:
-    choice, comparisons, caller = visit.query(Choice), visit.services.comparisons, visit.caller
+async def show(context: Context) -> Response:
+    choice, comparisons, caller = context.query(Choice), context.services.comparisons, context.caller
     route = choice.route or next(iter(comparisons.route_names(caller)), None)
     if route is None:
-        return await visit.page("routes", route=None, last=choice.last)
+        return await context.page("routes", route=None, last=choice.last)
     since = datetime.now(UTC) - timedelta(seconds=SPANS[choice.last])
-    edge = await visit.browsing.nth_newest(caller, Selection(route=route, first_id=first_id_at("job", since)), JOBS_MAX)
+    edge = await context.browsing.nth_newest(
+        caller, Selection(route=route, first_id=first_id_at("job", since)), JOBS_MAX
+    )
     (comparison,) = await comparisons.compare(caller, route, edge or since)
     pairs = await comparisons.recent_pairs(caller, route, PAIRS)
-    return await visit.page(
+    return await context.page(
         "routes",
         route=route,
         last=choice.last,
         comparison=comparison,
         cut_to=edge and JOBS_MAX,
         roles=[(arm, "canary" if number else "main") for number, arm in enumerate(comparison.arms)],
-        samples=[await _newest_of(visit, route, arm) for arm in comparison.arms] if len(comparison.arms) > 1 else [],
-        pairs=[(await visit.services.jobs.explain(pair), await visit.browsing.input_of(pair[0])) for pair in pairs],
+        samples=[await _newest_of(context, route, arm) for arm in comparison.arms] if len(comparison.arms) > 1 else [],
+        pairs=[(await context.services.jobs.explain(pair), await context.browsing.input_of(pair[0])) for pair in pairs],
     )

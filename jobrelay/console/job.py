@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
+from jobrelay.console.context import Context, go_to
 from jobrelay.console.templating import command
-from jobrelay.console.visit import Visit, go_to
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord
@@ -72,20 +72,20 @@ def _last_reasons(events: list[JobEvent]) -> dict[str, str]:
     return {decision[1]: decision[2] for decision in decisions if decision}
 
 
-async def _input_files(visit: Visit, job_input: str) -> list[AssetRow]:
+async def _input_files(context: Context, job_input: str) -> list[AssetRow]:
     found = []
     for asset_id in list(dict.fromkeys(_INPUT_FILE.findall(job_input)))[:PREVIEWS_MAX]:
         with suppress(Refusal):  # It has been erased since.
-            found.append(await visit.services.assets.get(visit.caller, asset_id))
+            found.append(await context.services.assets.get(context.caller, asset_id))
     return found
 
 
-async def show(visit: Visit, job_id: str) -> Response:
-    jobs = visit.services.jobs
-    record = await jobs.get(visit.caller, job_id)
+async def show(context: Context, job_id: str) -> Response:
+    jobs = context.services.jobs
+    record = await jobs.get(context.caller, job_id)
     timeline = await jobs.timeline(record)
-    job_input, successors = await visit.browsing.input_of(record), await visit.browsing.successors(record)
-    return await visit.page(
+    job_input, successors = await context.browsing.input_of(record), await context.browsing.successors(record)
+    return await context.page(
         "job",
         job=(await jobs.explain([record]))[0],
         record=record,
@@ -93,24 +93,24 @@ async def show(visit: Visit, job_id: str) -> Response:
         steps=_steps(timeline.events),
         reasons=_last_reasons(timeline.events),
         input=job_input,
-        input_files=await _input_files(visit, job_input or ""),
+        input_files=await _input_files(context, job_input or ""),
         successors=successors,
         actions=_actions(record, can_retry=job_input is not None and "retry" not in successors),
         previews_max=PREVIEWS_MAX,
     )
 
 
-async def show_events(visit: Visit, job_id: str) -> Response:
+async def show_events(context: Context, job_id: str) -> Response:
     """Apart from the job's page, which so stays quick, and works while Kafka is away."""
-    jobs = visit.services.jobs
-    record = await jobs.get(visit.caller, job_id)
-    evidence = await visit.console.witness.evidence(record, (await jobs.timeline(record)).events)
-    return await visit.page("job_events", row=record.row, evidence=evidence)
+    jobs = context.services.jobs
+    record = await jobs.get(context.caller, job_id)
+    evidence = await context.console.event_reader.evidence(record, (await jobs.timeline(record)).events)
+    return await context.page("job_events", row=record.row, evidence=evidence)
 
 
-async def act(visit: Visit, job_id: str, verb: str) -> Response:
-    services = visit.services
-    job = await services.jobs.get(visit.caller, job_id)
+async def act(context: Context, job_id: str, verb: str) -> Response:
+    services = context.services
+    job = await services.jobs.get(context.caller, job_id)
     match verb:
         case "poll":
             await services.jobs.poll(job)
@@ -121,12 +121,12 @@ async def act(visit: Visit, job_id: str, verb: str) -> Response:
         case "retry":
             job = (await services.submission.retry(job)).job
         case "erase":
-            await services.erasure.erase_job(visit.caller, job)
+            await services.erasure.erase_job(context.caller, job)
         case _:
             raise Refusal(404, "not_found", "A job has no such action.")
     return go_to("jobs", job.row.job_id, done=verb)
 
 
-async def send_file(visit: Visit, asset_id: str) -> Response:
-    asset = await visit.services.assets.get(visit.caller, asset_id)
-    return await visit.console.send_asset(visit.services, visit.request, asset)
+async def send_file(context: Context, asset_id: str) -> Response:
+    asset = await context.services.assets.get(context.caller, asset_id)
+    return await context.console.send_asset(context.services, context.request, asset)

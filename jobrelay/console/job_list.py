@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 from starlette.responses import Response
 
+from jobrelay.console.context import Context, go_to
 from jobrelay.console.templating import SPANS
-from jobrelay.console.visit import Visit, go_to
 from jobrelay.ledger import reads
 from jobrelay.ledger.browsing import Selection
 from jobrelay.schemas.errors import Refusal
@@ -63,42 +63,42 @@ def _moment(text: str) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-async def show(visit: Visit) -> Response:
-    filters, cursor = visit.query(Filters), visit.query(Paging).cursor
-    selection, settings, caller = filters.selection(), visit.services.settings, visit.caller
-    return await visit.page(
+async def show(context: Context) -> Response:
+    filters, cursor = context.query(Filters), context.query(Paging).cursor
+    selection, settings, caller = filters.selection(), context.services.settings, context.caller
+    return await context.page(
         "jobs",
-        jobs=await visit.browsing.page(caller, selection, cursor),
-        counts=await visit.browsing.counts(caller, selection),
+        jobs=await context.browsing.page(caller, selection, cursor),
+        counts=await context.browsing.counts(caller, selection),
         filters=asdict(filters),
         cursor=cursor,
         providers=[name for name, it in settings.providers.items() if caller.operator or it.serves(caller.tenant)],
     )
 
 
-async def search(visit: Visit) -> Response:
-    text = visit.query(Search).q.strip()
+async def search(context: Context) -> Response:
+    text = context.query(Search).q.strip()
     if not text:
         return go_to("jobs")
-    found = await visit.browsing.search(visit.caller, text)
+    found = await context.browsing.search(context.caller, text)
     if isinstance(found, AssetRow):
-        return await visit.page("search", text=text, jobs=[], upload=found)
+        return await context.page("search", text=text, jobs=[], upload=found)
     if len(found) == 1:
         return (
             go_to("reviews", text) if text.startswith(f"rev_{found[0].job_id[4:]}") else go_to("jobs", found[0].job_id)
         )
-    return await visit.page("search", text=text, jobs=found, upload=None)
+    return await context.page("search", text=text, jobs=found, upload=None)
 
 
-async def preview_retry(visit: Visit) -> Response:
+async def preview_retry(context: Context) -> Response:
     """The form names each job, so what is paid for is what was counted, whatever fails meanwhile."""
-    require_writer(visit.caller)
-    filters, chosen = visit.query(Filters), visit.request.query_params.getlist("job")
-    job_ids = await visit.browsing.retryable(visit.caller, filters.selection(), chosen or None)
-    jobs = await reads.load_jobs(visit.services.ledger.database, job_ids[:RETRIES_MAX])
+    require_writer(context.caller)
+    filters, chosen = context.query(Filters), context.request.query_params.getlist("job")
+    job_ids = await context.browsing.retryable(context.caller, filters.selection(), chosen or None)
+    jobs = await reads.load_jobs(context.services.ledger.database, job_ids[:RETRIES_MAX])
     rows = [job.row for job in jobs.values()]
     groups = Counter((row.provider, row.model, row.error.code if row.error else row.state) for row in rows)
-    return await visit.page(
+    return await context.page(
         "retry",
         job_ids=list(jobs),
         groups=groups.most_common(),
@@ -108,8 +108,8 @@ async def preview_retry(visit: Visit) -> Response:
     )
 
 
-async def retry(visit: Visit) -> Response:
-    job_ids = list(dict.fromkeys(visit.form.getlist("job")))
+async def retry(context: Context) -> Response:
+    job_ids = list(dict.fromkeys(context.form.getlist("job")))
     if len(job_ids) > RETRIES_MAX:
         raise Refusal(400, "invalid_request", f"At most {RETRIES_MAX} jobs are retried at once.")
     refused: dict[str, str] = {}
@@ -119,11 +119,11 @@ async def retry(visit: Visit) -> Response:
     async def retry_one(job_id: str) -> bool:
         try:
             async with turns:
-                job = await visit.services.jobs.get(visit.caller, job_id)
-                return (await visit.services.submission.retry(job)).is_new
+                job = await context.services.jobs.get(context.caller, job_id)
+                return (await context.services.submission.retry(job)).is_new
         except Refusal as refusal:
             refused[job_id] = str(refusal)
             return False
 
     made = sum(await asyncio.gather(*map(retry_one, job_ids)))
-    return await visit.page("retried", made=made, repeats=len(job_ids) - made - len(refused), refused=refused)
+    return await context.page("retried", made=made, repeats=len(job_ids) - made - len(refused), refused=refused)

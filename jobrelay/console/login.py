@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from jobrelay.console.context import Console, Context, genuine_form, go_to, render
 from jobrelay.console.templating import ROOT, url
-from jobrelay.console.visit import Console, Visit, genuine_form, go_to, render
 from jobrelay.schemas.errors import Refusal
 from jobrelay.service.logins import SESSION_SECONDS
 
@@ -52,8 +52,8 @@ async def enter_by_link(console: Console, request: Request) -> Response:
         return _form(console, request, "", refusal)
 
 
-async def log_out(visit: Visit) -> Response:
-    await visit.console.logins.end(visit.session)
+async def log_out(context: Context) -> Response:
+    await context.console.logins.end(context.session)
     response = go_to("login")
     response.delete_cookie(SESSION_COOKIE, ROOT)
     return response

@@ -10,7 +10,7 @@ from aiohttp.multipart import content_disposition_filename, parse_content_dispos
 
 from jobrelay.finalizer.media import label
 from jobrelay.finalizer.problems import FileRefused, FileTooLarge, LinkDead
-from jobrelay.runtime.http import CallFailed, GuardedClient
+from jobrelay.net.http import CallFailed, GuardedClient
 
 RESUMES_MAX = 20
 # A host must send this much within each `timing.call_timeout_seconds`.

@@ -15,7 +15,7 @@ from jobrelay.finalizer.download import Download
 from jobrelay.finalizer.problems import FileRefused, LinkDead, NoFile
 from jobrelay.finalizer.writer import FileWriter, Stored
 from jobrelay.ledger.claims import Claim
-from jobrelay.runtime.http import CallFailed, HostRefused
+from jobrelay.net.http import CallFailed, HostRefused
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.file_names import type_by_name
 from jobrelay.schemas.names import job_prefix, new_id
@@ -48,7 +48,7 @@ class FileCopier:
     """One lease's writes. Its keys hold the lease id, so a worker that has lost its lease overwrites nothing."""
 
     def __init__(self, adapter: Adapter, writer: FileWriter, claim: Claim) -> None:
-        self.has_strays = False  # A put that failed may still have left its object.
+        self.has_orphans = False  # A put that failed may still have left its object.
         self._adapter = adapter
         self._writer = writer
         self._row = claim.job.row
@@ -111,7 +111,7 @@ class FileCopier:
         try:
             return await self._writer.write(self._next_key(), chunks, type_of)
         except Unavailable:
-            self.has_strays = True
+            self.has_orphans = True
             raise
 
     async def put_document(self, document: bytes) -> AssetRow:

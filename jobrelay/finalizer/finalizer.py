@@ -10,13 +10,12 @@ from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.outputs import OutputFile
 from jobrelay.adapters.types import NoSuchJob, Record
 from jobrelay.finalizer.file_copy import FileCopier
-from jobrelay.finalizer.output_copy import OutputCopy
-from jobrelay.finalizer.renewal import FreshLinks
+from jobrelay.finalizer.output_copy import FreshLinks, OutputCopy
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.lifecycle.facts import FilesCopied, FilesStored, Report
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.facts import FilesCopied, FilesStored, Report
 from jobrelay.schemas.names import job_prefix
 from jobrelay.schemas.records import Copied, JobRecord, Latch
 from jobrelay.schemas.text import JsonText, parse_leniently
@@ -49,7 +48,7 @@ class Finalizer:
         if latch is None or task is None:
             raise RuntimeError(f"{claim.job_id} has a copy task and no latched end")
         if task.tries:
-            await self._delete_strays(claim)
+            await self._delete_orphans(claim)
         copier, links = FileCopier(self._adapter, self._writer, claim), FreshLinks(partial(self._read_files, job))
         copy = OutputCopy(self._ledger.settings, claim, copier, links, self._ledger.apply)
         try:
@@ -102,14 +101,14 @@ class Finalizer:
             return None
         return self._adapter.files(job.row.model, self._parsed(seen.output)) if seen.output else []
 
-    async def _delete_strays(self, claim: Claim) -> None:
+    async def _delete_orphans(self, claim: Claim) -> None:
         """What earlier tries stored and never recorded. It lists first, and then proves that it holds the lease,
         so no object of a later lease can be among them.
         """
         row, store = claim.job.row, self._writer.store
         named = {asset.key for asset in row.copied.assets} if row.copied else set()
         with suppress(Unavailable):  # The sweep after the job's end deletes what this leaves.
-            if strays := [key async for key in store.keys(job_prefix(row.tenant, row.job_id)) if key not in named]:
+            if orphans := [key async for key in store.keys(job_prefix(row.tenant, row.job_id)) if key not in named]:
                 task = (await self._ledger.apply(FilesStored(row.job_id, claim.lease_id, ()))).task("copy")
                 if task and task.lease_id == claim.lease_id:
-                    await store.delete(strays)
+                    await store.delete(orphans)

@@ -6,6 +6,7 @@ under way, and after that it is left to the next lease.
 
 import asyncio
 import itertools
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -16,19 +17,47 @@ from msgspec.structs import replace
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.outputs import OutputFile, Path, replace_at
 from jobrelay.finalizer.file_copy import LINK_CHARS_MAX, FileCopier, json_path, not_kept
-from jobrelay.finalizer.renewal import FreshLinks
 from jobrelay.ledger.claims import Claim
+from jobrelay.lifecycle.facts import FilesCopied, FilesStored
+from jobrelay.lifecycle.routing import mapped_output
+from jobrelay.lifecycle.rules.copying import LISTED_MAX
+from jobrelay.net.http import CallFailed
 from jobrelay.runtime.loops import pause
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import INLINE_BYTES_MAX
-from jobrelay.schemas.facts import FilesCopied, FilesStored
 from jobrelay.schemas.records import Copied, FileCopy
 from jobrelay.schemas.render import absolute_links, asset_path
-from jobrelay.schemas.routing import mapped_output
-from jobrelay.schemas.rules.copying import LISTED_MAX
-from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import clean_message
+from jobrelay.settings import Settings
+
+FRESH_SECONDS = 10
+
+
+class FreshLinks:
+    """Asks the provider about dead links, with one status read for all of a job's files.
+
+    `read_files` gives None once the provider has removed them.
+    """
+
+    def __init__(self, read_files: Callable[[], Awaitable[list[OutputFile] | None]]) -> None:
+        self._read_files = read_files
+        self._links: dict[Path, str] | None = {}
+        self._stale_at = 0.0
+        self._reading = asyncio.Lock()
+
+    async def of(self, file: OutputFile) -> str | None:
+        """The file's latest link. A read that fails, even with a 404, proves nothing, so the old link stands."""
+        async with self._reading:
+            if time.monotonic() >= self._stale_at:
+                with suppress(CallFailed, Unavailable, TimeoutError):
+                    async with asyncio.timeout(FRESH_SECONDS):
+                        files = await self._read_files()
+                    links = {it.path: it.text for it in files or () if it.kind in ("url", "api", "maybe")}
+                    self._links = None if files is None else links
+                self._stale_at = time.monotonic() + FRESH_SECONDS
+        return None if self._links is None else self._links.get(file.path, file.text)
+
 
 FILES_AT_ONCE = 16
 # Files that finish within this time are recorded together, so a quick job needs no commit but its last.
@@ -142,5 +171,5 @@ class OutputCopy:
             whole = absolute_links(encoded.decode(), asset_ids, self._settings.api_url)
             copied = Copied(tuple(files), self._links_left, document=await self._copier.put_document(whole.encode()))
         return FilesCopied(
-            self._claim.job_id, self._claim.lease_id, copied, self._copier.has_strays, mapped is msgspec.UNSET
+            self._claim.job_id, self._claim.lease_id, copied, self._copier.has_orphans, mapped is msgspec.UNSET
         )

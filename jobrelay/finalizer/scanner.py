@@ -8,8 +8,8 @@ from subprocess import DEVNULL, PIPE
 
 from jobrelay.finalizer.problems import FileRefused
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.settings import FileSettings
 from jobrelay.schemas.text import clean_message
+from jobrelay.settings import FileSettings
 
 VERDICT_CHARS_MAX = 300
 # The scanner parses hostile files, so it gets none of our secrets.
@@ -24,7 +24,7 @@ async def scanned(chunks: AsyncIterator[bytes], files: FileSettings) -> AsyncGen
             *files.scan_command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment
         )
     except OSError as error:
-        raise Unavailable(f"The scanner cannot start: {files.scan_command[0]}: {error.strerror}") from None
+        raise Unavailable("The scanner cannot start", f"{files.scan_command[0]}: {error.strerror}") from None
     if scanner.stdin is None or scanner.stdout is None:
         raise RuntimeError("the scanner has no pipes")
     verdict = asyncio.create_task(_last_words(scanner.stdout))
@@ -48,7 +48,7 @@ async def scanned(chunks: AsyncIterator[bytes], files: FileSettings) -> AsyncGen
     if code == 1:
         raise FileRefused(f"The scanner refused a file: {said or 'it gave no reason'}")
     if code != 0:
-        raise Unavailable(f"The scanner failed: exit code {code}. {said}")
+        raise Unavailable("The scanner failed", f"exit code {code}. {said}")
 
 
 async def _last_words(output: asyncio.StreamReader) -> str:

@@ -14,7 +14,7 @@ from jobrelay.finalizer.problems import FileRefused, FileTooLarge
 from jobrelay.finalizer.scanner import scanned
 from jobrelay.schemas.file_names import safe_name
 from jobrelay.schemas.records import AssetRow
-from jobrelay.schemas.settings import MIB, Settings
+from jobrelay.settings import MIB, Settings
 from jobrelay.storage.base import Store
 
 # A store buffers several MiB of each large file, so only so many flow at once.

@@ -9,7 +9,7 @@ from confluent_kafka.admin import AdminClient, ClusterMetadata
 from jobrelay.kafka.clients import client_options
 from jobrelay.schemas.errors import SettingsError, Unavailable
 from jobrelay.schemas.kafka_security import refusal_in
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings
 
 ADMIN_SECONDS = 10
 FIRST_LOOK_SECONDS = 1
@@ -42,6 +42,7 @@ def connect(kafka: KafkaSettings, seconds: float = ADMIN_SECONDS) -> tuple[Admin
         if refusal := next(filter(None, map(refusal_in, complaints)), None):
             raise SettingsError(refusal)
     raise Unavailable(
-        f"Kafka is unavailable: {complaints[-1] if complaints else failure} "
-        f"(kafka.bootstrap_servers is {kafka.bootstrap_servers}, reached by {kafka.protocol})"
+        "Kafka is unavailable",
+        f"{complaints[-1] if complaints else failure} "
+        f"(kafka.bootstrap_servers is {kafka.bootstrap_servers}, reached by {kafka.protocol})",
     )

@@ -6,7 +6,7 @@ from typing import Any
 from confluent_kafka import Consumer
 
 from jobrelay.kafka.tls import tls_context
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings
 
 log = logging.getLogger("jobrelay.kafka")
 

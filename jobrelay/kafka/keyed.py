@@ -9,7 +9,7 @@ from aiokafka.partitioner import murmur2  # type: ignore[import-untyped]
 from confluent_kafka import Message
 
 from jobrelay.kafka.reader import Bounds, Span, plan, read_spans
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings
 
 RECORDS_READ_MAX = 20_000
 FOUND_MAX = 200

@@ -8,8 +8,8 @@ from confluent_kafka import Consumer, KafkaException, TopicPartition
 from jobrelay.kafka.clients import open_reader
 from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.settings import KafkaSettings
-from jobrelay.schemas.vitals import ConsumerLag
+from jobrelay.schemas.stats import ConsumerLag
+from jobrelay.settings import KafkaSettings
 
 
 class _Deadline:
@@ -19,7 +19,7 @@ class _Deadline:
 
     def left(self) -> float:
         if (seconds := self._at - time.monotonic()) < 0.001:
-            raise Unavailable(f"Kafka is unavailable: no answer in {self._seconds:g} seconds")
+            raise Unavailable("Kafka is unavailable", f"no answer in {self._seconds:g} seconds")
         return seconds
 
 
@@ -44,7 +44,7 @@ def _unread(reader: Consumer, name: str, deadline: _Deadline) -> list[tuple[Topi
     for place in reader.committed([TopicPartition(name, it) for it in found.partitions], timeout=deadline.left()):
         offsets = reader.get_watermark_offsets(place, timeout=deadline.left())
         if offsets is None:
-            raise Unavailable(f"Kafka is unavailable: it did not say where {name} ends")
+            raise Unavailable("Kafka is unavailable", f"it did not say where {name} ends")
         start, end = max(place.offset, offsets[0]), offsets[1]
         if start < end:
             behind.append((TopicPartition(name, place.partition, start), end - start))

@@ -10,7 +10,7 @@ from jobrelay.kafka.clients import producer_options
 from jobrelay.kafka.topics import unavailable
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Pacer
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings
 
 # Providers wait only a few seconds for a webhook's answer.
 DELIVERY_SECONDS = 3
@@ -62,7 +62,7 @@ class AsyncProducer:
             try:
                 self._producer.produce(topic, value, key, on_delivery=partial(self._on_report, acked))
             except BufferError:
-                acked.set_exception(Unavailable("Kafka is unavailable: too many events are waiting for it"))
+                acked.set_exception(Unavailable("Kafka is unavailable", "too many events are waiting for it"))
             except KafkaException as error:
                 if error.args[0].code() == KafkaError._FATAL:
                     self._producer = Producer(self._options)

@@ -11,7 +11,7 @@ from jobrelay.kafka.admin import ADMIN_SECONDS, connect
 from jobrelay.kafka.clients import open_reader
 from jobrelay.kafka.topics import unavailable
 from jobrelay.schemas.errors import JobrelayError, Unavailable
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings
 
 BATCH_RECORDS = 4000
 POLL_SECONDS = 0.1
@@ -82,7 +82,7 @@ def _span(reader: Consumer, name: str, partition: int, bounds: Bounds) -> Span:
 def _watermarks(reader: Consumer, name: str, partition: int) -> tuple[int, int]:
     offsets = reader.get_watermark_offsets(TopicPartition(name, partition), timeout=ADMIN_SECONDS)
     if offsets is None:
-        raise Unavailable(f"Kafka is unavailable: it did not say where {name} begins and ends")
+        raise Unavailable("Kafka is unavailable", f"it did not say where {name} begins and ends")
     return offsets
 
 
@@ -96,7 +96,7 @@ def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Mes
             messages = reader.consume(BATCH_RECORDS, POLL_SECONDS)
             quiet_polls = 0 if messages or following else quiet_polls + 1
             if quiet_polls > QUIET_POLLS_MAX:
-                raise Unavailable("Kafka is unavailable: it stopped sending records")
+                raise Unavailable("Kafka is unavailable", "it stopped sending records")
             batch = []
             for message in messages:
                 place, error = (message.topic() or "", message.partition() or 0), message.error()

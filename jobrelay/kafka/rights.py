@@ -7,7 +7,7 @@ from jobrelay.kafka.admin import ADMIN_SECONDS, silent_log
 from jobrelay.kafka.clients import producer_options
 from jobrelay.kafka.topics import PROCESSOR_GROUP, own_topics, topic, unavailable
 from jobrelay.kafka.transactions import transactional_id
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
 
 
 def missing_rights(admin: AdminClient, settings: Settings) -> list[str]:

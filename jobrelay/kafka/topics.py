@@ -13,7 +13,7 @@ from jobrelay.kafka.admin import ADMIN_SECONDS, connect
 from jobrelay.kafka.clients import log
 from jobrelay.kafka.topic_faults import DAY_MS, REPLICAS_WANTED, Fault, find_faults, in_words, read_configs
 from jobrelay.schemas.errors import JobrelayError, Unavailable
-from jobrelay.schemas.settings import KafkaSettings, Settings
+from jobrelay.settings import KafkaSettings, Settings
 
 SEGMENT_MS = DAY_MS
 
@@ -37,7 +37,7 @@ def topic(kafka: KafkaSettings, stream: str) -> str:
 
 def unavailable(error: KafkaException | KafkaError) -> Unavailable:
     cause = error.args[0] if isinstance(error, KafkaException) else error
-    return Unavailable(f"Kafka is unavailable: {cause.str()}")
+    return Unavailable("Kafka is unavailable", cause.str())
 
 
 def completion_topic(settings: Settings, tenant: str, route: str | None = None) -> str:

@@ -11,7 +11,7 @@ from jobrelay.kafka.topics import COMPLETIONS, MARKERS, completion_topic, topic,
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing
 from jobrelay.schemas.marker import Marker
-from jobrelay.schemas.settings import KafkaSettings, Settings
+from jobrelay.settings import KafkaSettings, Settings
 
 CALL_SECONDS = 10
 # A dead publisher's open transaction holds readers back this long, unless a successor fences it first.
@@ -76,7 +76,7 @@ def read_marker(kafka: KafkaSettings) -> Marker | None:
     try:
         offsets = everything.get_watermark_offsets(TopicPartition(name, 0), timeout=CALL_SECONDS)
         if offsets is None:
-            raise Unavailable("Kafka is unavailable: it did not say where the marker topic ends")
+            raise Unavailable("Kafka is unavailable", "it did not say where the marker topic ends")
         first, end = offsets
         start, window = end, FIRST_WINDOW
         # The tail may hold only aborted markers, so look ever further back.
@@ -107,4 +107,4 @@ def _last_value(reader: Consumer, start: TopicPartition, end: int) -> bytes | No
             raise KafkaException(error)
         if offset >= end:
             return last
-    raise Unavailable("Kafka is unavailable: a transaction on the marker topic is still open")
+    raise Unavailable("Kafka is unavailable", "a transaction on the marker topic is still open")

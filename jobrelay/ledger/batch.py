@@ -12,17 +12,16 @@ import msgspec
 
 from jobrelay.ledger import signals
 from jobrelay.ledger.database import Transaction
+from jobrelay.lifecycle.decide import decide
+from jobrelay.lifecycle.draft import Changes, Policy
+from jobrelay.lifecycle.facts import Fact, RuleFailed
 from jobrelay.runtime.loops import IDLE_SECONDS
-from jobrelay.schemas.decide import decide
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import Outgoing, completion_event, transition_event
-from jobrelay.schemas.facts import Fact, RuleFailed
-from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.records import JobRecord, JobRow, TimelineEntry
-from jobrelay.schemas.rules.draft import Changes
-from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
+from jobrelay.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,14 @@
-"""A leased task, as its worker gets it."""
+"""A leased task as its worker gets it, and the handover, which leases one in the commit that makes it due."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
 from jobrelay.ledger.batch import JobBatch
-from jobrelay.schemas.facts import Claimed
+from jobrelay.ledger.limits import Rate, take_tokens
+from jobrelay.lifecycle.facts import Claimed
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import TaskKind
@@ -36,3 +39,50 @@ def lease_tasks(
         if any(task.lease_id == lease_id for task in job.tasks):
             claims.append(Claim(job, lease_id, inputs.get(job_id), is_probe))
     return claims
+
+
+Queue = tuple[TaskKind, str]  # A kind of task, and a provider.
+
+
+class LocalLoop(Protocol):
+    rate: Rate | None
+
+    def reserve(self, wanted: int) -> int:
+        """Keep places for up to this many tasks, and say how many."""
+
+    def take(self, claims: Sequence[Claim], reserved: int, *, left_some: bool) -> None:
+        """Called once for each `reserve`, with what was committed."""
+
+
+class Handover:
+    """Spares a task a transaction of its own, when a loop in this process is free to start it.
+
+    A loop with a backlog takes nothing this way, so no task jumps a queue.
+    """
+
+    def __init__(self, local_loops: Mapping[Queue, LocalLoop]) -> None:
+        self._local_loops = local_loops
+        self._offers: list[tuple[LocalLoop, int, int, list[Claim]]] = []
+
+    async def lease(self, batch: JobBatch) -> None:
+        due: defaultdict[Queue, list[str]] = defaultdict(list)
+        for job_id, job in batch.jobs.items():
+            for task in job.tasks:
+                is_due = task.lease_id is None and task.due_at <= batch.transaction.now
+                if is_due and (task.kind != "submit" or job_id in batch.new_inputs):
+                    due[task.kind, task.provider].append(job_id)
+        for queue, job_ids in sorted(due.items()):  # In one order, since each may lock its account's bucket.
+            if loop := self._local_loops.get(queue):
+                count = loop.reserve(len(job_ids))
+                claims: list[Claim] = []
+                self._offers.append((loop, len(job_ids), count, claims))
+                is_probe = False
+                if count and loop.rate:
+                    grant = await take_tokens(batch.transaction, loop.rate, count)
+                    count, is_probe = grant.count, grant.is_probe
+                claims += lease_tasks(batch, job_ids[:count], queue[0], batch.new_inputs, is_probe)
+
+    def finish(self, *, committed: bool) -> None:
+        """Where the commit's outcome is unknown, the leases run out as a dead worker's do."""
+        for loop, offered, reserved, claims in self._offers:
+            loop.take(claims if committed else (), reserved, left_some=len(claims) < offered)

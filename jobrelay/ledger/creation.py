@@ -7,12 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from jobrelay.ledger.batch import JobBatch, as_json
-from jobrelay.schemas.decide import adopt, begin
+from jobrelay.lifecycle.decide import adopt, begin
+from jobrelay.lifecycle.draft import Changes
+from jobrelay.lifecycle.facts import Erased, KeyReused, Superseded
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.facts import Erased, KeyReused, Superseded
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow
-from jobrelay.schemas.rules.draft import Changes
 from jobrelay.schemas.states import Source
 from jobrelay.schemas.text import JsonText
 

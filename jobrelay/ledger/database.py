@@ -13,7 +13,7 @@ from psycopg_pool import AsyncConnectionPool, PoolTimeout
 from jobrelay.ledger.pipeline import Call, PipelineConnection
 from jobrelay.ledger.statements import SQL
 from jobrelay.schemas.errors import JobrelayError, SettingsError, Unavailable
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ def translated_errors() -> Iterator[None]:
     try:
         yield
     except PoolTimeout:
-        raise Unavailable(f"PostgreSQL is unavailable: no connection in {WAIT_SECONDS} seconds") from None
+        raise Unavailable("PostgreSQL is unavailable", f"no connection in {WAIT_SECONDS} seconds") from None
     except UnicodeEncodeError as error:
         raise BadData(f"The ledger refuses this text: {error.reason}") from None
     except psycopg.Error as error:
@@ -55,13 +55,13 @@ def translated_errors() -> Iterator[None]:
         if isinstance(error, psycopg.DataError) or (error.sqlstate or "").startswith(_DETERMINISTIC_CLASSES):
             raise BadData(f"The ledger refuses this: {message}") from None
         if isinstance(error, psycopg.errors.DeadlockDetected):
-            raise Deadlock(f"PostgreSQL is busy: {message}") from None
+            raise Deadlock("PostgreSQL is busy", message) from None
         if isinstance(error, psycopg.OperationalError | psycopg.InternalError):
-            raise Unavailable(f"PostgreSQL is unavailable: {message}") from None
+            raise Unavailable("PostgreSQL is unavailable", message) from None
         if isinstance(error, psycopg.errors.UndefinedTable):
-            raise Unavailable(f"The ledger lacks a table: {message}. Run `jobrelay migrate`") from None
+            raise Unavailable("The ledger lacks a table", f"{message}. Run `jobrelay migrate`") from None
         if isinstance(error, psycopg.errors.InsufficientPrivilege):
-            raise Unavailable(f"PostgreSQL refuses this user: {message}") from None
+            raise Unavailable("PostgreSQL refuses this user", message) from None
         raise
 
 

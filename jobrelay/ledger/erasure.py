@@ -2,7 +2,7 @@
 
 from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.schemas.facts import Erased
+from jobrelay.lifecycle.facts import Erased
 from jobrelay.schemas.states import Source
 
 JOBS_AT_ONCE = 500

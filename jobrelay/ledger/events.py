@@ -14,7 +14,7 @@ from jobrelay.ledger.creation import NewJob, create_jobs
 from jobrelay.ledger.database import Database, Transaction, isolating_bad_data
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
-from jobrelay.schemas.facts import Observed, Replayed
+from jobrelay.lifecycle.facts import Observed, Replayed
 from jobrelay.schemas.identity import adopted_row
 from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.records import JobRow, TimelineEntry

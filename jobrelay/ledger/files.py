@@ -3,9 +3,9 @@
 import msgspec
 
 from jobrelay.ledger.database import Database
+from jobrelay.lifecycle.rules.copying import SWEEP_AGAIN_SECONDS
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow
-from jobrelay.schemas.rules.copying import SWEEP_AGAIN_SECONDS
 
 _decode = msgspec.json.Decoder(AssetRow).decode
 

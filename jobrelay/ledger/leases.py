@@ -13,9 +13,9 @@ from jobrelay.ledger.claims import Claim, lease_tasks
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate, take_tokens
 from jobrelay.runtime.loops import IDLE_SECONDS
-from jobrelay.schemas.settings import MIB
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import JsonText
+from jobrelay.settings import MIB
 
 # One claim loads, and one loop holds, about this much, however big the inputs are.
 INPUT_BYTES_MAX = 64 * MIB

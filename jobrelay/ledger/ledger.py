@@ -10,17 +10,17 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from jobrelay.ledger.batch import JobBatch
+from jobrelay.ledger.claims import Handover, LocalLoop, Queue
 from jobrelay.ledger.creation import Created, NewJob, create_jobs
 from jobrelay.ledger.database import Database, isolating_bad_data
-from jobrelay.ledger.handover import Handover, Queue, Taker
 from jobrelay.ledger.signals import Signals
+from jobrelay.lifecycle.draft import Policy
+from jobrelay.lifecycle.facts import Fact
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.runtime.watchdog import watched
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.facts import Fact
-from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.records import JobRecord
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Ledger:
         self.database = Database(settings)
         self.signals = Signals(self.database)
         self.settings = settings
-        self.takers: dict[Queue, Taker] = {}
+        self.local_loops: dict[Queue, LocalLoop] = {}
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
         self._orphan_policy = Policy(settings.timing, deadline_seconds=86_400, has_webhooks=False)
@@ -54,7 +54,7 @@ class Ledger:
     @asynccontextmanager
     async def batch(self, *, dry_run: bool = False, hand_over: bool = False) -> AsyncIterator[JobBatch]:
         """One transaction. With `hand_over`, its commit also starts the creates and copies that it made due."""
-        handover, committed = Handover(self.takers), False
+        handover, committed = Handover(self.local_loops), False
         try:
             with watched("A write to the ledger"):
                 async with self.database.transaction() as transaction:
@@ -62,7 +62,7 @@ class Ledger:
                     yield batch
                     if dry_run:
                         return
-                    if hand_over and self.takers:
+                    if hand_over and self.local_loops:
                         await handover.lease(batch)
                     batch.write()
             committed = True

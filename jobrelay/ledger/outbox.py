@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from jobrelay.ledger.database import Database, Row
 from jobrelay.schemas.events import Outgoing
-from jobrelay.schemas.marker import Marker, Position, misfit
+from jobrelay.schemas.marker import Marker, Position, mismatch
 
 BATCH_ROWS_MAX = 500
 BATCH_BYTES = 4 * 1024 * 1024
@@ -52,7 +52,7 @@ async def next_batch(database: Database, holder: str, committed: Marker) -> Seal
     async with database.transaction() as transaction:
         (row,) = await transaction.rows("lock_publisher_position")
         before = _position(row)
-        if row[-1] != holder or misfit(committed, before, before):
+        if row[-1] != holder or mismatch(committed, before, before):
             raise OutOfStep
         sealed = before.sealed
         if sealed.batch > committed.batch:

@@ -11,8 +11,8 @@ from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
+from jobrelay.lifecycle.facts import Erased, MayHaveBeenSent, Recovered, Superseded
 from jobrelay.schemas.events import Outgoing, Transition
-from jobrelay.schemas.facts import Erased, MayHaveBeenSent, Recovered, Superseded
 from jobrelay.schemas.marker import Marker
 from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.states import EndState

@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from jobrelay.ledger.database import Database, translated_errors
 from jobrelay.ledger.statements import SQL
-from jobrelay.schemas.settings import is_loopback
+from jobrelay.settings import is_loopback
+
+POSTGRES_OLDEST = 15
 
 
 class ServerFacts(Struct, frozen=True):

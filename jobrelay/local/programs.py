@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jobrelay.ledger.server_facts import POSTGRES_OLDEST
 from jobrelay.local.child import Command
 from jobrelay.local.fetch import fetch_conda
 from jobrelay.local.server import Report
 
 JAVA_OLDEST = 17
 JAVA_FETCHED = 21
-POSTGRES_OLDEST = 15
 POSTGRES_FETCHED = 17
 
 # Debian, Red Hat and Homebrew keep the server's programs off PATH.

@@ -1,1 +1,1 @@
-"""Loops, batching, backoff, guarded HTTP and logging."""
+"""Background loops, and the batching of their work."""

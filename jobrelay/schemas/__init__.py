@@ -1,1 +1,1 @@
-"""Jobs, events, settings and the rule that moves jobs. Pure: no I/O."""
+"""Records, events and views: the data that the other packages exchange."""

@@ -16,7 +16,7 @@ class Position(Struct, frozen=True):
     retired: Marker
 
 
-def misfit(marker: Marker | None, before: Position, after: Position) -> str | None:
+def mismatch(marker: Marker | None, before: Position, after: Position) -> str | None:
     """Why the topics and the ledger do not belong together, if so. The marker was read between the two positions."""
     if marker is None:
         return None if before.sealed.batch == 0 else "the ledger has published batches, and Kafka has no marker"

@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 
 from jobrelay.ledger import files
 from jobrelay.ledger.database import Database
-from jobrelay.runtime.links import LinkSigner, read_token
+from jobrelay.net.links import LinkSigner, read_token
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord
-from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey, Link
 from jobrelay.service.access import may_see
+from jobrelay.settings import Settings
 from jobrelay.storage.base import Store
 from jobrelay.workers.live import whole_output
 

@@ -12,9 +12,9 @@ from jobrelay.kafka.keyed import Found, find_by_key
 from jobrelay.kafka.topics import EVENTS, completion_topic, topic
 from jobrelay.schemas.observation import FORGOTTEN, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRecord, JobRow
-from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.states import RANK, Source, State, is_end
 from jobrelay.schemas.views import JobEvent
+from jobrelay.settings import Settings
 from jobrelay.streams.processor import NotAnEvent, decode_event
 
 # A record is stamped by its sender's clock, and before the ledger hears of it.
@@ -46,7 +46,7 @@ class Evidence(Struct, frozen=True):
     announcement: Announcement | None
 
 
-class Witness:
+class EventReader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         # Each read takes a thread and a connection to the broker.

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from jobrelay.ledger import limits, reads, routes
 from jobrelay.ledger.ledger import Ledger, no_such_job
 from jobrelay.ledger.reads import JobFilter
+from jobrelay.lifecycle.facts import CallbackRequested, CancelRequested, PollRequested
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.facts import CallbackRequested, CancelRequested, PollRequested
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.render import render_job, render_operation

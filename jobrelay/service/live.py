@@ -10,7 +10,7 @@ import msgspec
 
 from jobrelay.adapters.outputs import holds_files
 from jobrelay.adapters.types import Live
-from jobrelay.runtime.http import CallFailed
+from jobrelay.net.http import CallFailed
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import LiveOutput

@@ -7,11 +7,11 @@ import time
 
 from jobrelay.ledger import logins
 from jobrelay.ledger.database import Database
-from jobrelay.runtime.tokens import derived_key
+from jobrelay.net.tokens import derived_key
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ULID_PATTERN
-from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.views import ApiKey
+from jobrelay.settings import Settings
 
 SESSION_SECONDS = 12 * 3600
 LINK_SECONDS = 15 * 60

@@ -8,7 +8,7 @@ from jobrelay.ledger import limits
 from jobrelay.ledger.events import list_unmatched
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
-from jobrelay.runtime.http import CallFailed
+from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord

@@ -6,8 +6,8 @@ from jobrelay.ledger import reads
 from jobrelay.ledger.database import BadData
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.lifecycle.facts import ReviewResolved
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.facts import ReviewResolved
 from jobrelay.schemas.names import ULID_PATTERN
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, ReviewRow

@@ -4,13 +4,10 @@ from collections.abc import Mapping
 
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.schemas.settings import Settings
 from jobrelay.service.access import Authenticator
 from jobrelay.service.assets import Assets
-from jobrelay.service.catalog import Catalog
 from jobrelay.service.comparisons import Comparisons
 from jobrelay.service.erasure import Erasure
-from jobrelay.service.facade import Facade
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.live import LiveJobs
 from jobrelay.service.providers import Providers
@@ -18,10 +15,10 @@ from jobrelay.service.reviews import Reviews
 from jobrelay.service.submission import Submission
 from jobrelay.service.uploads import Uploads
 from jobrelay.service.waiter import Waiter
+from jobrelay.settings import Settings
 from jobrelay.workers.account import Account
 from jobrelay.workers.live import LiveOutputs
 from jobrelay.workers.notifier import CallbackSecrets
-from jobrelay.workers.predictions import Predictions
 
 
 class Services:
@@ -36,9 +33,6 @@ class Services:
         self.reviews = Reviews(ledger, self.providers, self.submission)
         self.assets = Assets(settings, ledger.database, writer.store)
         self.live = LiveJobs(LiveOutputs(ledger.database, accounts), self.jobs, self.assets, self.waiter)
-        self.predictions = Predictions(settings, ledger.database, writer.store)
-        self.facade = Facade(ledger, self.submission, self.jobs, self.live.outputs, self.predictions)
-        self.catalog = Catalog(self.facade)
         self.comparisons = Comparisons(ledger)
         self.uploads = Uploads(ledger, writer)
         self.erasure = Erasure(ledger)

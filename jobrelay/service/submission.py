@@ -8,27 +8,28 @@ from typing import get_args
 from msgspec.structs import replace
 
 from jobrelay.adapters.types import ProviderJob
-from jobrelay.ledger import reads, routes
+from jobrelay.ledger import files, reads, routes
 from jobrelay.ledger.creation import Created, NewJob
 from jobrelay.ledger.database import BadData
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
+from jobrelay.lifecycle.routing import choose_targets, shadow_for
+from jobrelay.lifecycle.rules.sending import result_to_refetch
 from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.identity import DEFAULT_ACTION, UNKNOWN_MODEL, request_hash, request_key
+from jobrelay.schemas.inputs import check_after_marks, referenced_assets
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import INHERITED, JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, complete_request
-from jobrelay.schemas.routing import choose_targets, shadow_for
-from jobrelay.schemas.rules.sending import result_to_refetch
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.access import may_see
-from jobrelay.service.preflight import check_sendable
 from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
+from jobrelay.workers.orders import check_files_reach
 
 log = logging.getLogger(__name__)
 
@@ -206,3 +207,18 @@ def _successor(old: JobRow, kind: KeyKind) -> JobRow:
         webhook=old.webhook and WebhookFilter(old.webhook.events),
         **{name: getattr(old, name) for name in INHERITED},
     )
+
+
+async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_input: JsonText) -> None:
+    adapter = providers.account(row.provider, row.tenant).adapter
+    adapter.check_model(row.model)
+    check_after_marks(job_input, has_after=row.after is not None)
+    if row.after:
+        earlier = (await reads.load_jobs(ledger.database, [row.after])).get(row.after)
+        if earlier is None or earlier.row.tenant != row.tenant or earlier.row.shadow_of:
+            raise Refusal(400, "earlier_job_not_found", f"`after` names {row.after}, and the tenant has no such job.")
+    if asset_ids := referenced_assets(job_input):
+        check_files_reach(ledger.settings, adapter, row.model)
+        await files.require_assets(ledger.database, row.tenant, asset_ids)
+    elif row.after is None and row.targets is None:
+        adapter.check_input(row.model, job_input)

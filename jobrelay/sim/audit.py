@@ -14,10 +14,10 @@ from jobrelay.kafka.reader import read_topics
 from jobrelay.kafka.topics import COMPLETIONS, EVENTS, TRANSITIONS, topic
 from jobrelay.schemas.events import Completion, Transition
 from jobrelay.schemas.observation import Observation, ProviderEvent
-from jobrelay.schemas.settings import KafkaSettings
 from jobrelay.schemas.states import RANK, State, is_end
 from jobrelay.schemas.text import clean_message
 from jobrelay.schemas.views import Job
+from jobrelay.settings import KafkaSettings
 from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.storage.base import ObjectMissing, Store
 

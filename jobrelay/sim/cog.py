@@ -7,12 +7,12 @@ from uuid import uuid4
 import msgspec
 from aiohttp import web
 
-from jobrelay.sim.courier import Message
 from jobrelay.sim.files import as_data_uri
 from jobrelay.sim.job import OUTCOMES, Event, Job
 from jobrelay.sim.outputs import build_output
 from jobrelay.sim.refusal import Refusal, decode, invalid
 from jobrelay.sim.script import script_of
+from jobrelay.sim.sender import Message
 from jobrelay.sim.server import json_response
 from jobrelay.sim.simulator import Simulator
 from jobrelay.sim.traits import Traits

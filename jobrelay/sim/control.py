@@ -7,17 +7,17 @@ import msgspec
 from aiohttp import web
 
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.sim.courier import Courier
 from jobrelay.sim.dice import Dice
 from jobrelay.sim.files import File
 from jobrelay.sim.job import Job
+from jobrelay.sim.sender import Sender
 from jobrelay.sim.server import json_response
 
 # A bill's fields, and the files of its job.
 Bill = tuple[dict[str, object], list[File]]
 
 
-def control_routes(dice: Dice, courier: Courier, jobs: Mapping[str, Job]) -> list[web.RouteDef]:
+def control_routes(dice: Dice, sender: Sender, jobs: Mapping[str, Job]) -> list[web.RouteDef]:
     def bill(job: Job) -> Bill:
         fields: dict[str, object] = {"id": job.id, "input": job.input, "status": job.status, "webhook": job.webhook}
         indexes = range(len(job.files(job.status)))
@@ -26,7 +26,7 @@ def control_routes(dice: Dice, courier: Courier, jobs: Mapping[str, Job]) -> lis
             "whole_downloads": [job.whole_downloads[index] for index in indexes],
             "page_fetches": job.page_fetches,
         }
-        return {**fields, "terminal_webhook_at": courier.first_terminal_at.get(job.id)}, job.files(job.status)
+        return {**fields, "terminal_webhook_at": sender.first_terminal_at.get(job.id)}, job.files(job.status)
 
     async def report(request: web.Request) -> web.Response:
         injected = dict(dice.injected)

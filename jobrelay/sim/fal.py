@@ -9,11 +9,11 @@ import msgspec
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from jobrelay.sim.courier import Message
 from jobrelay.sim.files import as_data_uri
 from jobrelay.sim.job import OUTCOMES, Job
 from jobrelay.sim.refusal import Refusal, invalid, moment_of, read_object, whole_number
 from jobrelay.sim.script import script_of
+from jobrelay.sim.sender import Message
 from jobrelay.sim.server import json_response
 from jobrelay.sim.simulator import Simulator
 from jobrelay.sim.traits import Traits

@@ -14,7 +14,6 @@ from aiohttp.typedefs import Handler
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.sim import links
 from jobrelay.sim.control import control_routes
-from jobrelay.sim.courier import Courier, Forgery, Message
 from jobrelay.sim.desk import Desk
 from jobrelay.sim.dice import Dice
 from jobrelay.sim.faults import CallKind, Faults
@@ -24,6 +23,7 @@ from jobrelay.sim.odd_values import with_odd_values
 from jobrelay.sim.outputs import build_output
 from jobrelay.sim.refusal import Refusal
 from jobrelay.sim.schedule import Schedule
+from jobrelay.sim.sender import Forgery, Message, Sender
 from jobrelay.sim.server import HOST, Call, json_response, listening, logged
 from jobrelay.sim.signing import WEBHOOK_SECRET, Signer
 from jobrelay.sim.traits import Traits
@@ -60,20 +60,20 @@ class Simulator(ABC, Generic[J]):
         self._port = port
         self._schedule = Schedule()
         self.dice = Dice(faults or Faults(), seed)
-        self.courier = Courier(self.dice, self._schedule, self.sign, self.retries, webhook_secret)
+        self.sender = Sender(self.dice, self._schedule, self.sign, self.retries, webhook_secret)
         self._webhooks = Webhooks(self)
         self.lifecycle = Lifecycle(self.faults, self._schedule, self._webhooks, self.ends, run_seconds)
         self.desk = Desk(self.dice, self.lifecycle)
         self.jobs = self.desk.jobs
         self.bills = self.desk.bills
         self.injected = self.dice.injected
-        self.deliveries = self.courier.deliveries
+        self.deliveries = self.sender.deliveries
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self.courier.close)
+            stack.push_async_callback(self.sender.close)
             stack.push_async_callback(self._schedule.close)
-            routes = [*control_routes(self.dice, self.courier, self.jobs), *self._link_routes(), *self.routes()]
+            routes = [*control_routes(self.dice, self.sender, self.jobs), *self._link_routes(), *self.routes()]
             self.url = await stack.enter_async_context(listening(routes, self._port))
             self.base_url = self.url + self.base_path
             self._stack = stack.pop_all()
@@ -146,14 +146,14 @@ class Simulator(ABC, Generic[J]):
             raise JobrelayError(f"Job {id} has no webhook, so send_webhook needs a url.")
         if forgery and not self.traits.signs_webhooks:
             raise JobrelayError(f"{type(self).__name__} does not sign its webhooks, so there is nothing to forge.")
-        return await self.courier.attempt(self._webhooks.message(job, url, status or job.status, fields), forgery)
+        return await self.sender.attempt(self._webhooks.message(job, url, status or job.status, fields), forgery)
 
     def expire(self, id: str) -> None:
         """Remove now what the provider keeps only for a while."""
         self.lifecycle.expire(self.jobs[id])
 
     def webhook_headers(self, body: bytes, timestamp: float | None = None, id: str = "") -> dict[str, str]:
-        return self.courier.headers(Message(id, "", "", body), timestamp)
+        return self.sender.headers(Message(id, "", "", body), timestamp)
 
     # What a subclass gives.
 

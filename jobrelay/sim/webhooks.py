@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Generic
 
 import msgspec
 
-from jobrelay.sim.courier import Message
 from jobrelay.sim.job import J
 from jobrelay.sim.odd_values import with_odd_values
+from jobrelay.sim.sender import Message
 from jobrelay.sim.signing import new_message_id
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Webhooks(Generic[J]):
             attempts += self._progress(job, ("output",), "output", {"output": self._sim.output(job, job.status)})
         if "completed" in job.events and job.status not in self._sim.faults.silent_ends:
             end = self.message(job, url, job.status, {})
-            attempts += self._sim.courier.dispatch(end, f"{job.occasion}/completed", lambda: self._followers(job, end))
+            attempts += self._sim.sender.dispatch(end, f"{job.occasion}/completed", lambda: self._followers(job, end))
         return attempts
 
     def address(self, job: J) -> str | None:
@@ -57,7 +57,7 @@ class Webhooks(Generic[J]):
         url = self.address(job)
         if not url or not any(event in job.events for event in events):
             return []
-        return self._sim.courier.dispatch(self.message(job, url, "processing", fields), f"{job.occasion}/{occasion}")
+        return self._sim.sender.dispatch(self.message(job, url, "processing", fields), f"{job.occasion}/{occasion}")
 
     def _followers(self, job: J, end: Message) -> list[Message]:
         dice = self._sim.dice

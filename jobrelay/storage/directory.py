@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.settings import MIB
+from jobrelay.settings import MIB
 from jobrelay.storage.base import ObjectMissing
 from jobrelay.storage.threaded import ThreadedStore
 
@@ -35,7 +35,7 @@ class DirectoryStore(ThreadedStore):
         # Without this folder the store is not merely empty: its volume may not be mounted.
         os.stat(self._unfinished)
         if not os.access(self._unfinished, os.W_OK):
-            raise Unavailable(f"The storage directory {self._root} is not writable.")
+            raise Unavailable("The store is unavailable", f"The storage directory {self._root} is not writable.")
 
     def _upload(self, key: str, content_type: str) -> "_FileUpload":
         draft = f"{self._unfinished}/{_draft_prefix(os.path.dirname(key))}{next(self._draft_numbers):x}"
@@ -103,8 +103,8 @@ class DirectoryStore(ThreadedStore):
 
     def _unavailable(self, error: Exception) -> Unavailable:
         if isinstance(error, FileNotFoundError) and not os.path.exists(self._unfinished):
-            return Unavailable(f"The storage directory {self._root} is not set up. Run `jobrelay migrate`.")
-        return Unavailable(f"The storage directory {self._root} failed: {error}")
+            return Unavailable("The store is unavailable", f"{self._root} is not set up. Run `jobrelay migrate`.")
+        return Unavailable("The store is unavailable", f"The storage directory {self._root} failed: {error}")
 
 
 class _FileUpload:

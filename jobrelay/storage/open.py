@@ -3,7 +3,7 @@
 from pathlib import Path
 from urllib.parse import unquote
 
-from jobrelay.schemas.settings import StorageSettings
+from jobrelay.settings import StorageSettings
 from jobrelay.storage.base import Store
 from jobrelay.storage.directory import DirectoryStore
 from jobrelay.storage.s3 import S3Store

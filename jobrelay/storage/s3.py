@@ -17,7 +17,7 @@ from minio.helpers import check_bucket_name
 from urllib3.exceptions import HTTPError, MaxRetryError, NewConnectionError
 
 from jobrelay.schemas.errors import SettingsError, Unavailable
-from jobrelay.schemas.settings import MIB, StorageSettings
+from jobrelay.settings import MIB, StorageSettings
 from jobrelay.storage.base import ObjectMissing
 from jobrelay.storage.s3_client import AWS_ENDPOINT, connection_pool, make_client
 from jobrelay.storage.s3_removal import Removal
@@ -141,14 +141,14 @@ class S3Store(ThreadedStore):
         if isinstance(error, S3Error):
             if error.code == "NoSuchBucket":
                 return self._not_prepared()
-            return Unavailable(f"{self._name} answered {error.code}.")
+            return Unavailable("The store is unavailable", f"{self._name} answered {error.code}.")
         cause = error.reason if isinstance(error, MaxRetryError) else error
         if isinstance(cause, NewConnectionError):
-            return Unavailable(f"{self._name} cannot be reached.")
-        return Unavailable(f"{self._name} failed: {type(cause).__name__}.")
+            return Unavailable("The store is unavailable", f"{self._name} cannot be reached.")
+        return Unavailable("The store is unavailable", f"{self._name} failed: {type(cause).__name__}.")
 
     def _not_prepared(self) -> Unavailable:
-        return Unavailable(f"{self._name} does not exist. Run `jobrelay migrate`.")
+        return Unavailable("The store is unavailable", f"{self._name} does not exist. Run `jobrelay migrate`.")
 
 
 class _ObjectUpload:

@@ -16,7 +16,7 @@ from minio.credentials.providers import (
 )
 
 from jobrelay.schemas.errors import SettingsError, Unavailable
-from jobrelay.schemas.settings import StorageSettings
+from jobrelay.settings import StorageSettings
 from jobrelay.storage.threaded import THREADS
 
 AWS_ENDPOINT = "https://s3.amazonaws.com"
@@ -82,6 +82,7 @@ class _AwsChain(ChainedProvider):
             return super().retrieve()
         except Exception:  # each provider fails in its own way, and some quote their secrets
             raise Unavailable(
+                "The store is unavailable",
                 "Found no S3 credentials. Set storage.access_key and storage.secret_key, "
-                "or provide AWS variables, an AWS credentials file or an IAM role."
+                "or provide AWS variables, an AWS credentials file or an IAM role.",
             ) from None

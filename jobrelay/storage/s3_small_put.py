@@ -7,9 +7,9 @@ from minio import Minio
 from minio.credentials.credentials import Credentials
 from minio.signer import sign_v4_s3
 
-from jobrelay.runtime.hosts import HostRules
-from jobrelay.runtime.http import CallFailed, GuardedClient
-from jobrelay.schemas.settings import MIB
+from jobrelay.net.hosts import HostRules
+from jobrelay.net.http import CallFailed, GuardedClient
+from jobrelay.settings import MIB
 from jobrelay.storage.s3_client import TIMEOUT_SECONDS
 
 BYTES_MAX = MIB // 4

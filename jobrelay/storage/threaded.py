@@ -117,7 +117,7 @@ class ThreadedStore(ABC):
     def _call(self, start_by: float, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         # Behind a hung store, a long queue would otherwise wait out one timeout after another.
         if time.monotonic() > start_by:
-            raise Unavailable(f"The store is too slow: a call waited {QUEUE_SECONDS_MAX} seconds for its turn.")
+            raise Unavailable("The store is too slow", f"a call waited {QUEUE_SECONDS_MAX} seconds for its turn.")
         try:
             return function(*arguments)
         except self.failures as error:

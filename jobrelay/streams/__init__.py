@@ -1,1 +1,1 @@
-"""Roles that write to Kafka or read from it."""
+"""The live path of events: receiver, processor and publisher."""

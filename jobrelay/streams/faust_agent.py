@@ -26,7 +26,7 @@ from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import despite_outages
 from jobrelay.schemas.errors import JobrelayError, Unavailable
-from jobrelay.schemas.settings import MIB, KafkaSettings
+from jobrelay.settings import MIB, KafkaSettings
 from jobrelay.streams.processor import LogRecord, RecordsSkipped
 
 BATCH_RECORDS = 1000
@@ -206,14 +206,14 @@ async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> No
                 if task.done():
                     task.result()
         except RecordsSkipped as error:
-            raise Unavailable(f"The Kafka consumer starts again: {error}") from None
+            raise Unavailable("The Kafka consumer starts again", error) from None
         finally:
             for end in ends:
                 end.cancel()
             await _shut_down(app, starting)
     cause = app.crash_reason or (starting.exception() if starting.done() and not starting.cancelled() else None)
     if not stop.is_set():
-        raise Unavailable(f"The Kafka consumer stopped: {cause!r}")
+        raise Unavailable("The Kafka consumer stopped", f"{cause!r}")
 
 
 async def _notice_silence(kafka: KafkaSettings, backlog: _Backlog) -> None:
@@ -221,7 +221,7 @@ async def _notice_silence(kafka: KafkaSettings, backlog: _Backlog) -> None:
     limit = max(SILENT_SESSIONS_MAX * kafka.session_timeout_seconds, 20)
     while time.monotonic() - backlog.polled_at < limit:
         await asyncio.sleep(limit / 4)
-    raise Unavailable(f"The Kafka consumer starts again: it has not polled for {limit:g} seconds")
+    raise Unavailable("The Kafka consumer starts again", f"it has not polled for {limit:g} seconds")
 
 
 async def _until_failed(app: Any, starting: asyncio.Task[None]) -> None:

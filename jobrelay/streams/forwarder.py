@@ -3,8 +3,8 @@
 from starlette.types import Scope
 
 from jobrelay.adapters.base import Adapter
-from jobrelay.runtime.hosts import HostRules
-from jobrelay.runtime.http import CallFailed
+from jobrelay.net.hosts import HostRules
+from jobrelay.net.http import CallFailed
 
 TIMEOUT_SECONDS = 15
 

@@ -13,12 +13,12 @@ from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import AboutNoJob, Record, Unreadable
 from jobrelay.kafka.producer import AsyncProducer
 from jobrelay.kafka.topics import EVENTS, topic
-from jobrelay.runtime.tokens import scrub
+from jobrelay.net.tokens import scrub
 from jobrelay.schemas.names import inbox_prefix
 from jobrelay.schemas.observation import FORGOTTEN, SCHEMA_VERSION, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRow
-from jobrelay.schemas.settings import KafkaSettings
 from jobrelay.schemas.states import is_end
+from jobrelay.settings import KafkaSettings
 from jobrelay.storage.base import Store, one_chunk
 
 # An event holds the payload and, escaped, its output: at worst three times this, and so under Kafka's 1 MiB.

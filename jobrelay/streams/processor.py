@@ -12,8 +12,8 @@ from jobrelay.ledger import dead_letters, live, recovery
 from jobrelay.ledger.dead_letters import NewLetter
 from jobrelay.ledger.events import Seen, apply_events
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.lifecycle.facts import PollRequested
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.facts import PollRequested
 from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
 
 log = logging.getLogger(__name__)

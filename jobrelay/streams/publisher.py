@@ -3,20 +3,22 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 
 from jobrelay.kafka.transactions import TransactionalWriter, read_marker
 from jobrelay.ledger import outbox
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import OUTBOX
+from jobrelay.ledger.stats import jobs_with_states
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import Alarm, repeat
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.marker import Marker, Position, misfit
+from jobrelay.schemas.marker import Marker, Position, mismatch
 from jobrelay.schemas.names import new_id
-from jobrelay.schemas.settings import KafkaSettings, Settings
-from jobrelay.streams.endings import note_endings
-from jobrelay.streams.tracer import Tracer
+from jobrelay.settings import KafkaSettings, Settings
+from jobrelay.telemetry.endings import note_endings
+from jobrelay.telemetry.tracer import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +28,11 @@ ADVICE = "Nothing is sent or published. Was the database restored, or a topic re
 
 
 async def check_marker(database: Database, kafka: KafkaSettings) -> tuple[Marker | None, Position, str | None]:
-    """Kafka's marker, the ledger's position, and why they do not fit, if they do not. A misfit halts all creates."""
+    """Kafka's marker, the ledger's position, and why they do not fit, if they do not. A mismatch halts all creates."""
     before = await outbox.position(database)
     marker = await asyncio.to_thread(read_marker, kafka)
     after = await outbox.position(database)
-    reason = misfit(marker, before, after)
+    reason = mismatch(marker, before, after)
     if reason:
         reason = f"{reason}. {ADVICE}"
         log.error("Halted: %s", reason)
@@ -49,7 +51,8 @@ class Publisher:
         self._alarm = Alarm()
         self._pacer = Pacer(items_per_job=5)
         self._session: tuple[TransactionalWriter, Marker] | None = None
-        self._tracer = Tracer(ledger) if settings.telemetry.otlp_endpoint else None
+        load = partial(jobs_with_states, ledger.database)
+        self._tracer = Tracer(settings.telemetry, load) if settings.telemetry.otlp_endpoint else None
 
     async def run(self, stop: asyncio.Event) -> None:
         """The lease only keeps two publishers from fencing each other in turn. Safety rests on the fencing."""

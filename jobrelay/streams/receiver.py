@@ -9,11 +9,11 @@ from starlette.types import Receive, Scope, Send
 
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import NotJson, Record, Unreadable
-from jobrelay.runtime import asgi
-from jobrelay.runtime.tokens import PROBE_JOB_ID, WebhookTokens, token_in
+from jobrelay.net import asgi
+from jobrelay.net.tokens import PROBE_JOB_ID, WebhookTokens, token_in
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.observation import ProviderEvent
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
 from jobrelay.streams.forwarder import Forwarder
 from jobrelay.streams.intake import Intake, new_event
 

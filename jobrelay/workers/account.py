@@ -14,7 +14,7 @@ from jobrelay.ledger import limits
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate
 from jobrelay.ledger.signals import task_topic
-from jobrelay.runtime.http import CallFailed, NotSent
+from jobrelay.net.http import CallFailed, NotSent
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.names import reference
 from jobrelay.schemas.records import JobRecord
@@ -35,7 +35,7 @@ class Account:
         self._signals = ledger.signals
         self._queues_for_tokens: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def heed(self, rate: Rate, call: Awaitable[Result], *, is_probe: bool) -> Result:
+    async def call(self, rate: Rate, call: Awaitable[Result], *, is_probe: bool) -> Result:
         """Make a call whose token is paid. A "not now" holds the account; any other answer to a probe frees it."""
         answered = False
         try:
@@ -64,12 +64,12 @@ class Account:
         async with self._queues_for_tokens[rate.calls]:
             while not (grant := await self._take_token(rate)).count:
                 await asyncio.sleep(min(grant.wait_seconds, 1))
-        return await self.heed(rate, call(), is_probe=grant.is_probe)
+        return await self.call(rate, call(), is_probe=grant.is_probe)
 
     async def if_spare(self, call: Callable[[], Awaitable[Result]]) -> Result | None:
         """A read that no job depends on."""
         grant = await self._take_token(self.reads, if_spare=True)
-        return await self.heed(self.reads, call(), is_probe=grant.is_probe) if grant.count else None
+        return await self.call(self.reads, call(), is_probe=grant.is_probe) if grant.count else None
 
     async def _take_token(self, rate: Rate, *, if_spare: bool = False) -> limits.Grant:
         async with self._database.transaction() as transaction:

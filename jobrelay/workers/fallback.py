@@ -4,8 +4,8 @@ import asyncio
 
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.routes import held_with_fallback
+from jobrelay.lifecycle.facts import AccountRefuses
 from jobrelay.runtime.loops import Alarm, repeat
-from jobrelay.schemas.facts import AccountRefuses
 
 JOBS_AT_ONCE = 500
 RECHECK_SECONDS = 1

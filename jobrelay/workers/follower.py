@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 
 from jobrelay.ledger.claims import Claim
+from jobrelay.lifecycle.facts import EarlierJobSeen, Report
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.facts import EarlierJobSeen, Report
 from jobrelay.schemas.records import JobRecord
 
 WAIT_SECONDS = 30

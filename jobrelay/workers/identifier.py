@@ -6,10 +6,10 @@ from contextlib import suppress
 from jobrelay.adapters.types import ProviderJob, Rejected
 from jobrelay.ledger.events import set_identified, unidentified
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.runtime.http import CallFailed
+from jobrelay.lifecycle.facts import Observed
+from jobrelay.net.http import CallFailed
 from jobrelay.runtime.loops import Alarm, repeat
 from jobrelay.schemas.errors import Refusal, Unavailable
-from jobrelay.schemas.facts import Observed
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.names import read_reference
 from jobrelay.workers.account import Account

@@ -18,13 +18,13 @@ from jobrelay.ledger.leases import INPUT_BYTES_MAX, Lanes, claim_tasks, renew_le
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Rate
 from jobrelay.ledger.signals import task_topic
-from jobrelay.runtime import metrics
+from jobrelay.lifecycle.facts import CallbackAnswered, Fact, Polled, Postponed, Report, RuleFailed
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import Alarm, despite_outages, repeat
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.facts import CallbackAnswered, Fact, Polled, Postponed, Report, RuleFailed
 from jobrelay.schemas.states import TaskKind
 from jobrelay.schemas.text import clean_message
+from jobrelay.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class LeaseLoop:
         topic = task_topic(self._kind, self._provider)
         self._ledger.signals.subscribe(topic, self._alarm)
         if self._kind in HANDED_OVER:
-            self._ledger.takers[self._kind, self._provider] = self
+            self._ledger.local_loops[self._kind, self._provider] = self
         renewing = asyncio.create_task(self._keep_leases())
 
         async def step() -> float:
@@ -102,7 +102,7 @@ class LeaseLoop:
             if self._active:
                 await asyncio.wait(self._active)
         finally:
-            self._ledger.takers.pop((self._kind, self._provider), None)
+            self._ledger.local_loops.pop((self._kind, self._provider), None)
             unfinished = [renewing, *self._active]
             for task in unfinished:
                 task.cancel()

@@ -13,10 +13,10 @@ from jobrelay.adapters.outputs import holds_files
 from jobrelay.adapters.types import Live
 from jobrelay.ledger import live
 from jobrelay.ledger.database import Database
-from jobrelay.runtime.tokens import scrub_text
+from jobrelay.lifecycle.routing import mapped_output
+from jobrelay.net.tokens import scrub_text
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.records import JobRecord
-from jobrelay.schemas.routing import mapped_output
 from jobrelay.schemas.text import JsonText, parse_exactly
 from jobrelay.storage.base import Store, read_whole
 from jobrelay.workers.account import Account

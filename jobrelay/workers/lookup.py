@@ -15,20 +15,20 @@ from jobrelay.ledger import reads
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.events import jobs_by_provider_id
+from jobrelay.lifecycle.facts import Finding, LookedUp, Report
+from jobrelay.net.http import CallFailed
+from jobrelay.net.links import without_links
+from jobrelay.net.tokens import WebhookTokens, token_in
 from jobrelay.runtime.batching import Batcher
-from jobrelay.runtime.http import CallFailed
-from jobrelay.runtime.links import without_links
-from jobrelay.runtime.tokens import WebhookTokens, token_in
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.facts import Finding, LookedUp, Report
 from jobrelay.schemas.identity import same_json
 from jobrelay.schemas.names import reference
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, JobRecord, Lead, Operation
-from jobrelay.schemas.settings import Settings
 from jobrelay.schemas.text import JsonText
+from jobrelay.settings import Settings
 from jobrelay.workers.account import Account
-from jobrelay.workers.orders import Orders, resolved_input
+from jobrelay.workers.orders import OrderBuilder, resolved_input
 
 CLOCK_SKEW = timedelta(seconds=30)
 PAGES_MAX = 500
@@ -47,7 +47,7 @@ class _Search(Struct):
 
 
 class Lookup:
-    def __init__(self, settings: Settings, account: Account, orders: Orders, database: Database) -> None:
+    def __init__(self, settings: Settings, account: Account, orders: OrderBuilder, database: Database) -> None:
         self._account = account
         self._orders = orders
         self._database = database

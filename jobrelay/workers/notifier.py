@@ -6,6 +6,7 @@ import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from typing import Protocol
 from urllib.parse import urlsplit
 
 import httpx
@@ -16,19 +17,18 @@ from jobrelay.adapters.types import Live
 from jobrelay.ledger import keys
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
+from jobrelay.lifecycle.facts import CallbackAnswered, ProgressSent, Report
+from jobrelay.net.hosts import HostRules, is_public
+from jobrelay.net.http import CallFailed, GuardedClient, HostRefused, Reply, retry_after_seconds
+from jobrelay.net.tokens import derived_key
 from jobrelay.runtime.batching import Batcher
-from jobrelay.runtime.hosts import HostRules, is_public
-from jobrelay.runtime.http import CallFailed, GuardedClient, HostRefused, Reply, retry_after_seconds
-from jobrelay.runtime.tokens import derived_key
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import completion_event, completion_id
-from jobrelay.schemas.facts import CallbackAnswered, ProgressSent, Report
 from jobrelay.schemas.names import new_id
-from jobrelay.schemas.records import JobRow, WebhookFilter
-from jobrelay.schemas.settings import CallbackSettings, Settings
+from jobrelay.schemas.records import JobRecord, JobRow, WebhookFilter
 from jobrelay.schemas.views import CallbackSecret
+from jobrelay.settings import CallbackSettings, Settings
 from jobrelay.workers.live import LiveOutputs
-from jobrelay.workers.predictions import Predictions
 
 CALLS_PER_HOST = 16
 OVERLAP = timedelta(days=1)
@@ -108,6 +108,14 @@ class CallbackSecrets:
             oldest = secret.generation - bool(secret.previous_expires_at)
             found[tenant] = [self._key(tenant, generation) for generation in range(secret.generation, oldest - 1, -1)]
         return [found[tenant] for tenant in tenants]
+
+
+class Predictions(Protocol):
+    """Shows a job in Replicate's format, for the callbacks of jobs that were made through the facade."""
+
+    async def so_far(self, job: JobRecord, shown: Live) -> object: ...
+
+    async def ended(self, job: JobRecord) -> object: ...
 
 
 class Notifier:

@@ -8,16 +8,16 @@ from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import InputFile, Order
 from jobrelay.ledger import files, reads
 from jobrelay.ledger.database import Database
-from jobrelay.runtime.links import LinkSigner
-from jobrelay.runtime.tokens import WebhookTokens
+from jobrelay.lifecycle.routing import mapped_input
+from jobrelay.net.links import LinkSigner
+from jobrelay.net.tokens import WebhookTokens
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.inputs import referenced_assets, with_earlier_result, with_links
 from jobrelay.schemas.names import reference
 from jobrelay.schemas.records import JobRecord, JobRow
 from jobrelay.schemas.render import file_name
-from jobrelay.schemas.routing import mapped_input
-from jobrelay.schemas.settings import Settings, is_loopback
 from jobrelay.schemas.text import JsonText
+from jobrelay.settings import Settings, is_loopback
 from jobrelay.storage.base import Store
 
 
@@ -52,7 +52,7 @@ def _is_local(url: str) -> bool:
     return is_loopback(urlsplit(url).hostname or "")
 
 
-class Orders:
+class OrderBuilder:
     def __init__(self, settings: Settings, adapter: Adapter, database: Database, store: Store) -> None:
         self._settings = settings
         self._adapter = adapter

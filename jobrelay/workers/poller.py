@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from jobrelay.adapters.types import NoSuchJob, Record
 from jobrelay.ledger.claims import Claim
+from jobrelay.lifecycle.facts import Polled, Report
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.facts import Polled, Report
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobRecord, JobRow
 from jobrelay.schemas.states import EndState
@@ -25,7 +25,7 @@ class Poller:
             raise RuntimeError(f"{row.job_id} has a poll task and no provider job")
         try:
             reading = account.adapter.read(account.about(claim.job, row.provider_job_id))
-            record = await account.heed(account.reads, reading, is_probe=claim.is_probe)
+            record = await account.call(account.reads, reading, is_probe=claim.is_probe)
         except NoSuchJob as answer:
             if (state := self._end_of_forgotten(claim.job)) is None:
                 return Polled(row.job_id, claim.lease_id, None, clean_message(str(answer)), is_missing=True)

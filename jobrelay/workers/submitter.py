@@ -4,18 +4,18 @@ from jobrelay.adapters.types import NotNow, Rejected
 from jobrelay.ledger import reads
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
-from jobrelay.runtime.http import CallFailed, NotSent
-from jobrelay.schemas import facts
+from jobrelay.lifecycle import facts
+from jobrelay.lifecycle.rules.canceling import next_cancel
+from jobrelay.net.http import CallFailed, NotSent
 from jobrelay.schemas.errors import Refusal, Unavailable
-from jobrelay.schemas.rules.canceling import next_cancel
 from jobrelay.schemas.states import ErrorCode
 from jobrelay.schemas.text import clean_message
 from jobrelay.workers.account import Account
-from jobrelay.workers.orders import Orders
+from jobrelay.workers.orders import OrderBuilder
 
 
 class Submitter:
-    def __init__(self, account: Account, orders: Orders, database: Database) -> None:
+    def __init__(self, account: Account, orders: OrderBuilder, database: Database) -> None:
         self._account = account
         self._orders = orders
         self._database = database
@@ -38,7 +38,7 @@ class Submitter:
         except Unavailable as error:
             return facts.CreateNotSent(*lease, str(error))
         try:
-            record = await account.heed(account.creates, account.adapter.create(order), is_probe=claim.is_probe)
+            record = await account.call(account.creates, account.adapter.create(order), is_probe=claim.is_probe)
         except Refusal as refusal:
             return _refused(claim, refusal)
         except NotNow as refusal:
@@ -57,7 +57,7 @@ class Submitter:
             raise RuntimeError(f"{claim.job_id} has a cancel task and nothing to cancel")
         try:
             call = account.adapter.cancel(account.about(claim.job, cancel.resource_id, cancel.attempt))
-            record = await account.heed(account.reads, call, is_probe=claim.is_probe)
+            record = await account.call(account.reads, call, is_probe=claim.is_probe)
         except Rejected as refusal:
             return facts.CancelAnswered(claim.job_id, claim.lease_id, cancel.attempt, None, str(refusal))
         return facts.CancelAnswered(

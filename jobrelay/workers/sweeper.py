@@ -7,8 +7,8 @@ from jobrelay.ledger import erasure, files, live
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import GARBAGE
+from jobrelay.lifecycle.facts import Report, Swept
 from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat
-from jobrelay.schemas.facts import Report, Swept
 from jobrelay.schemas.names import inbox_prefix, job_prefix
 from jobrelay.storage.base import Store
 

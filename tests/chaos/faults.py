@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from jobrelay.cli.roles import ROLES
 from jobrelay.kafka.transactions import CALL_SECONDS
+from jobrelay.server.roles import ROLES
 from tests.chaos.proxy import is_kafka_commit, is_postgres_commit
 from tests.support.waiting import eventually
 

@@ -9,7 +9,7 @@ from jobrelay.kafka.clients import client_options
 from jobrelay.local.kafka import LocalKafka
 from jobrelay.local.ports import LOOPBACK, remembered_ports
 from jobrelay.local.postgres import LocalPostgres
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings
 from tests.chaos.proxy import Proxy
 from tests.support.relay import Cluster
 from tests.support.s3 import LocalS3

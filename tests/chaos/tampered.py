@@ -16,8 +16,8 @@ from jobrelay.kafka import transactions
 from jobrelay.kafka.producer import AsyncProducer
 from jobrelay.ledger import claims, outbox
 from jobrelay.ledger.database import Database, Transaction
-from jobrelay.runtime.http import GuardedClient
-from jobrelay.schemas import facts
+from jobrelay.lifecycle import facts
+from jobrelay.net.http import GuardedClient
 from jobrelay.storage.directory import _FileUpload
 from jobrelay.streams import publisher
 from jobrelay.streams.processor import Processor

@@ -3,9 +3,9 @@
 import re
 import time
 
-from jobrelay.cli.setup import open_database
 from jobrelay.console.app import PAGES
 from jobrelay.ledger.keys import create_key, revoke_key
+from jobrelay.operations.setup import open_database
 from jobrelay.service.logins import Logins
 from tests.support.console import ROUTE, Person, csrf_in, jobs_in, post_login, twins_in_review, words_of
 from tests.support.relay import MODEL

@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
-from jobrelay.cli.setup import open_database
 from jobrelay.console.login import login_url
 from jobrelay.ledger.keys import find_key
+from jobrelay.operations.setup import open_database
 from jobrelay.service.logins import Logins
 from tests.support.browser import find_chromium, open_browser
 from tests.support.console import twins_in_review

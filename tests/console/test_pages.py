@@ -130,7 +130,7 @@ async def test_one_jobs_story_and_stray_events(idle_relay, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(keyed, "RECORDS_READ_MAX", 2)
         assert "may be missing" in await me.reads(f"{page}/events")
-        patch.setattr(keyed, "plan", Mock(side_effect=Unavailable("Kafka is unavailable: broker-7 is down")))
+        patch.setattr(keyed, "plan", Mock(side_effect=Unavailable("Kafka is unavailable", "broker-7 is down")))
         assert "Kafka is unavailable. Try again" in await me.reads(f"{page}/events", 503) and await me.get(page)
 
     await me.post(f"{page}/erase")

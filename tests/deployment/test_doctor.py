@@ -10,13 +10,13 @@ from aiohttp.test_utils import TestServer
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 
 from jobrelay.adapters.registry import open_adapters
-from jobrelay.cli.checks import kafka
-from jobrelay.cli.checks.database import check_database
-from jobrelay.cli.checks.provider import check_provider
-from jobrelay.cli.checks.public_url import check_public_url
-from jobrelay.cli.checks.store import CONTENT, check_store
 from jobrelay.local.ports import free_port
-from jobrelay.runtime.config import load_settings
+from jobrelay.operations.doctor import kafka
+from jobrelay.operations.doctor.database import check_database
+from jobrelay.operations.doctor.provider import check_provider
+from jobrelay.operations.doctor.public_url import check_public_url
+from jobrelay.operations.doctor.store import CONTENT, check_store
+from jobrelay.settings.loading import load_settings
 from tests.support.waiting import eventually
 
 

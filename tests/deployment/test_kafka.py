@@ -6,15 +6,15 @@ import orjson
 import pytest
 from confluent_kafka.admin import NewTopic
 
-from jobrelay.cli.checks.kafka import check_kafka
 from jobrelay.client import Subscriber
 from jobrelay.kafka.admin import connect
 from jobrelay.kafka.tls import tls_context
 from jobrelay.kafka.topic_faults import find_faults
 from jobrelay.kafka.topics import check_topics
-from jobrelay.runtime.config import check
+from jobrelay.operations.doctor.kafka import check_kafka
 from jobrelay.schemas.errors import JobrelayError, SettingsError, Unavailable
-from jobrelay.schemas.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings
+from jobrelay.settings.loading import check
 from jobrelay.streams.faust_agent import consume
 from tests.support.certificates import Authority
 from tests.support.relay import Cluster, Relay

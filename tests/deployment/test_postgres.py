@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from jobrelay.cli.setup import open_database
 from jobrelay.ledger import auditing
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.migrate import MIGRATIONS, check_migrated, migrate
 from jobrelay.ledger.signals import Signals
 from jobrelay.local.postgres import LocalPostgres
+from jobrelay.operations.setup import open_database
 from jobrelay.runtime.loops import IDLE_SECONDS, Alarm
 from jobrelay.schemas.errors import Unavailable
 from tests.support.certificates import Authority

@@ -17,7 +17,7 @@ from tests.support.certificates import Authority
 from tests.support.nodes import INSTALLED
 from tests.support.public_host import ADDRESS, HOST, PRIVATE_HOST
 from tests.support.relay import MODEL
-from tests.support.tls_proxy import FrontDoor
+from tests.support.tls_proxy import TlsProxy
 
 IMAGE = Png("paid for", 300_000).read()
 SIGNED = f"X-Amz-Credential=key%2F20261001%2Fauto&X-Amz-Expires=86400&X-Amz-Signature={'5c' * 32}"
@@ -73,7 +73,7 @@ async def test_run_on_default_settings(idle_relay, tmp_path, monkeypatch):
         return file.url, file.read()
 
     async with (
-        FrontDoor(relay.port, authority) as door,  # The SDK takes only an HTTPS link for a file.
+        TlsProxy(relay.port, authority) as door,  # The SDK takes only an HTTPS link for a file.
         https_server(certificate, ADDRESS, serve_image) as public_requests,
         https_server(certificate, LOOPBACK, serve_image) as private_requests,
     ):

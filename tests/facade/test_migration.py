@@ -18,7 +18,7 @@ from replicate.webhook import InvalidSignatureError, WebhookSigningSecret
 from jobrelay.sim.fal import FalSim
 from tests.support.certificates import Authority
 from tests.support.facade import ENDS, Inbox
-from tests.support.tls_proxy import FrontDoor
+from tests.support.tls_proxy import TlsProxy
 from tests.support.waiting import eventually
 
 GUIDE = (Path(__file__).parents[2] / "docs/migrate-from-replicate.md").read_text()
@@ -124,7 +124,7 @@ async def test_the_guide_loses_and_doubles_no_job_from_replicate_to_fal_and_back
     assert list(steps) == ["Adopt", "Switch the URL", "Shadow", "Canary", "Cut over", "Roll back"]
     sims = {"replicate": relay.sim, "fal": await relay.add_account("fal", FalSim())}
     app, stop = Application(authority), asyncio.Event()
-    async with FrontDoor(relay.port) as inner, FrontDoor(relay.port, authority) as outer, Inbox() as handler:
+    async with TlsProxy(relay.port) as inner, TlsProxy(relay.port, authority) as outer, Inbox() as handler:
         # Variables give this machine's addresses and keys. All else is the guide's.
         relay.url, handler_url = inner.url, f"{handler.url}/hooks"
         relay.configure({"public_url": inner.url, "server.url": outer.url, "callbacks.private_hosts": "127.0.0.1"})

@@ -6,7 +6,7 @@ import re
 
 from fastapi.routing import iter_route_contexts
 
-from jobrelay.api.replicate import catalog, creating, files, predictions, streams
+from jobrelay.api.facade import catalog, creating, files, predictions, streams
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.service.jobs import Jobs
@@ -243,7 +243,7 @@ async def test_pages_cost_the_same_queries_and_an_outage_makes_no_sdk_pay_twice(
     assert made[-1]["id"] not in str(older)
 
     async def outage(*_, **__):
-        raise Unavailable("PostgreSQL failed: at its address")
+        raise Unavailable("PostgreSQL failed", "at its address")
 
     monkeypatch.setattr(Jobs, "settled", outage)
     assert (await predict(relay.http, headers=WAIT))["status"] == "starting"

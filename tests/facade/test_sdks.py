@@ -21,7 +21,7 @@ from tests.support.certificates import Authority
 from tests.support.environments import environment
 from tests.support.facade import ROOT, VERSION, Inbox
 from tests.support.javascript import node_environment
-from tests.support.tls_proxy import FrontDoor
+from tests.support.tls_proxy import TlsProxy
 
 TOKENS = ["Two", " lines,\n", "\n", " é", " and", " and", ""]
 UPLOAD = "The bytes of an input file."
@@ -171,7 +171,7 @@ async def test_the_official_sdks_pass_every_flow_with_replicate_and_with_fal(idl
     # Replicate has none of these names, so each must be found among the routes.
     relay.sim.faults.missing_models = ("on-fal/painter", "acme/missing")
     relay.use_file(ROUTES)
-    async with FrontDoor(relay.port, authority) as door, Inbox() as inbox:
+    async with TlsProxy(relay.port, authority) as door, Inbox() as inbox:
         relay.configure({"server.url": door.url, "callbacks.private_hosts": "127.0.0.1"})
         await relay.start()
         monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))

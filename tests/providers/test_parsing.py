@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobrelay.adapters import Refusal, Unreadable
-from jobrelay.adapters.described.replies import Asked, enveloped
+from jobrelay.adapters.http_provider.replies import Asked, enveloped
 from jobrelay.adapters.payloads import parse_error
 from jobrelay.adapters.registry import open_adapters
-from jobrelay.runtime.config import read_tables
+from jobrelay.settings.loading import read_tables
 from jobrelay.sim.server import listening
 from tests.support.values import JSON_VALUES, settings_with
 

@@ -7,9 +7,9 @@ import psycopg
 import pytest
 from confluent_kafka import Producer
 
-from jobrelay.cli.setup import prepare_servers
 from jobrelay.client import calls
 from jobrelay.kafka.topics import topic
+from jobrelay.operations.setup import prepare_servers
 from jobrelay.schemas.events import Completion, Transition
 from tests.releases.record import FIXTURES, STREAMS, answers, set_up
 

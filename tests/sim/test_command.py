@@ -12,7 +12,7 @@ import pytest
 
 from jobrelay.cli.sim import sim as sim_command
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.settings import ProviderSettings
+from jobrelay.settings import ProviderSettings
 from jobrelay.sim.replicate import ReplicateSim
 
 PROGRAM = "import typer; from jobrelay.cli.sim import sim; typer.run(sim)"

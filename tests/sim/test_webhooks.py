@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jobrelay.sim import courier
+from jobrelay.sim import sender
 from jobrelay.sim.signing import Signer
 
 
@@ -70,7 +70,7 @@ async def test_only_terminal_deliveries_are_retried(sim, caller, receiver, until
 
 
 async def test_retries_are_bounded(sim, receiver, running, until, monkeypatch):
-    monkeypatch.setattr(courier, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(sender, "RETRY_SECONDS", (0, 0))
     receiver.statuses = [503] * 10
     await sim.finish(running)
     await until(lambda: len(sim.deliveries) >= 3)

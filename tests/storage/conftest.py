@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from jobrelay.schemas.settings import StorageSettings
+from jobrelay.settings import StorageSettings
 from jobrelay.storage.open import open_store
 
 

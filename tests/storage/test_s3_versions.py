@@ -8,7 +8,7 @@ from minio import MinioAdmin
 from minio.credentials import StaticProvider
 from minio.versioningconfig import VersioningConfig
 
-from jobrelay.cli.checks.store import check_store
+from jobrelay.operations.doctor.store import check_store
 from jobrelay.schemas.errors import Unavailable
 from tests.storage.helpers import KEY, keys, put, read
 from tests.support.endpoint import Endpoint

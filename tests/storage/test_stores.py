@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.settings import MIB
+from jobrelay.settings import MIB
 from jobrelay.storage import threaded
 from jobrelay.storage.base import InvalidKey, ObjectMissing
 from tests.storage.helpers import KEY, keys, put, read, source, until

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from jobrelay.cli.process import Process, bind
 from jobrelay.local.ports import free_port
+from jobrelay.server.process import Process, bind
 from tests.support.forks import Fork
 from tests.support.waiting import eventually
 

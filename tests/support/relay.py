@@ -12,8 +12,6 @@ import orjson
 import psycopg
 from confluent_kafka.admin import AdminClient
 
-from jobrelay.cli.roles import ROLES
-from jobrelay.cli.setup import open_database, prepare_servers
 from jobrelay.client import AsyncClient, calls
 from jobrelay.kafka.reader import read_topics
 from jobrelay.kafka.topics import topic
@@ -21,7 +19,9 @@ from jobrelay.ledger.database import Database
 from jobrelay.ledger.keys import create_key
 from jobrelay.ledger.migrate import migrate
 from jobrelay.local.ports import free_port
-from jobrelay.runtime.config import load_settings
+from jobrelay.operations.setup import open_database, prepare_servers
+from jobrelay.server.roles import ROLES
+from jobrelay.settings.loading import load_settings
 from jobrelay.sim import audit
 from jobrelay.sim.faults import Faults
 from jobrelay.sim.operator import resolve_from_records

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from anyio.from_thread import start_blocking_portal
 
-from jobrelay.cli.roles import ROLES
+from jobrelay.server.roles import ROLES
 from tests.support.relay import Relay
 
 

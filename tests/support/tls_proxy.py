@@ -8,7 +8,7 @@ from contextlib import suppress
 from jobrelay.local.ports import LOOPBACK
 
 
-class FrontDoor:
+class TlsProxy:
     def __init__(self, target_port, authority=None):
         self.target_port = target_port
         self.open_connections = Counter()

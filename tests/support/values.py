@@ -4,7 +4,7 @@ import random
 from hypothesis import strategies as st
 from PIL import Image
 
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
 
 JSON_VALUES = st.recursive(
     st.none()

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.client import calls
-from jobrelay.runtime.http import HostRefused
-from jobrelay.schemas.rules import copying, tracking
+from jobrelay.lifecycle.rules import copying, tracking
+from jobrelay.net.http import HostRefused
 from tests.support.endpoint import Endpoint
 from tests.support.relay import MODEL, without
 from tests.support.values import image

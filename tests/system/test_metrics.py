@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from jobrelay.api.metrics import MetricsPage
 from jobrelay.local.ports import free_port
-from jobrelay.service.vitals import Vitals
+from jobrelay.server.metrics import MetricsPage
+from jobrelay.service.stats import Stats
 from tests.deployment.test_workers import two_workers
 from tests.support.metrics import ALERTS, DASHBOARD, Page, scrape
 from tests.support.relay import MODEL, without
@@ -84,13 +84,13 @@ async def test_who_may_scrape_and_what_an_outage_hides(idle_relay, monkeypatch):
     status, text = await ask(MetricsPage(relay.settings, None), "10.0.0.1")
     assert status == 200 and Page(text).total("server_up") is None
 
-    reads, snapshot = [], Vitals.snapshot
-    monkeypatch.setattr(Vitals, "snapshot", lambda self: reads.append(self) or snapshot(self))
-    monkeypatch.setattr("jobrelay.api.metrics.FRESH_SECONDS", 3600)
+    reads, snapshot = [], Stats.snapshot
+    monkeypatch.setattr(Stats, "snapshot", lambda self: reads.append(self) or snapshot(self))
+    monkeypatch.setattr("jobrelay.server.metrics.FRESH_SECONDS", 3600)
     await asyncio.gather(*(scrape(http) for _ in range(20)))
     await scrape(http)
     assert len(reads) == 1
-    monkeypatch.setattr("jobrelay.api.metrics.FRESH_SECONDS", 0)
+    monkeypatch.setattr("jobrelay.server.metrics.FRESH_SECONDS", 0)
 
     relay.configure({"telemetry.metrics_token": TOKEN})
     healthy = dict(relay.variables)

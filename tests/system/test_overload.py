@@ -10,9 +10,10 @@ from confluent_kafka import Producer
 
 from jobrelay.kafka.reader import committed_and_first, plan
 from jobrelay.ledger.leases import INPUT_BYTES_MAX
-from jobrelay.runtime import asgi, watchdog
+from jobrelay.net import asgi
+from jobrelay.runtime import watchdog
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.settings import MIB
+from jobrelay.settings import MIB
 from jobrelay.streams.processor import Processor, RecordsSkipped
 from jobrelay.workers import lease_loop
 from tests.support.relay import MODEL, without

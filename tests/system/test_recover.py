@@ -5,9 +5,9 @@ import subprocess
 import pytest
 from confluent_kafka.admin import AdminClient
 
-from jobrelay.cli.setup import open_database
 from jobrelay.client import ApiError, AsyncClient, calls
 from jobrelay.ledger.routes import held_with_fallback
+from jobrelay.operations.setup import open_database
 from jobrelay.schemas import events
 from jobrelay.sim.fal import FalSim
 from tests.support.relay import MODEL, without
@@ -81,7 +81,7 @@ async def test_jobs_in_every_phase_at_the_backup_are_paid_and_announced_once(idl
     await eventually(lambda: tombstone_published(relay))
 
     await restore(relay, backup)
-    # Before any process has seen the misfit, a lost job's request comes again.
+    # Before any process has seen the mismatch, a lost job's request comes again.
     await relay.start(["api"])
     repeat = ("replicate", MODEL, relay.sim.predictions[new_and_open.provider_job_id].input)
     assert (await relay.client.submit(*repeat, key=new_and_open.request_key)).job_id != new_and_open.job_id

@@ -4,8 +4,8 @@ from collections import Counter
 import orjson
 import pytest
 
-from jobrelay.cli.setup import prepare_servers
 from jobrelay.client import ApiError, calls
+from jobrelay.operations.setup import prepare_servers
 from jobrelay.sim.fal import FalSim
 from tests.support.waiting import each_at_once, eventually
 

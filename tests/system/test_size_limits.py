@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from jobrelay.schemas.settings import MIB
+from jobrelay.settings import MIB
 from tests.support.endpoint import Endpoint
 from tests.support.relay import MODEL
 from tests.support.waiting import eventually

@@ -83,7 +83,7 @@ async def test_a_trace_runs_from_create_to_completion_and_a_collector_holds_up_n
         await relay.stop_all()
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SettingsError, match=r"jobrelay\[traces\]"):
-        patch.delitem(sys.modules, "jobrelay.streams.spans")
+        patch.delitem(sys.modules, "jobrelay.telemetry.spans")
         patch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
         try:
             await relay.start(["publisher"])
@@ -92,5 +92,5 @@ async def test_a_trace_runs_from_create_to_completion_and_a_collector_holds_up_n
 
 
 def test_a_process_imports_no_tracing_sdk_unasked():
-    program = "import sys, jobrelay.cli.process; print([it for it in sys.modules if 'opentelemetry.sdk' in it])"
+    program = "import sys, jobrelay.server.process; print([it for it in sys.modules if 'opentelemetry.sdk' in it])"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

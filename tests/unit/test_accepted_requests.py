@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.ledger.creation import Created
-from jobrelay.schemas import facts
-from jobrelay.schemas.decide import begin, decide
+from jobrelay.lifecycle import facts
+from jobrelay.lifecycle.decide import begin, decide
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import Completion, Transition, completion_event, transition_event
 from jobrelay.schemas.observation import Observation

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from msgspec.structs import replace
 
-from jobrelay.schemas import facts
-from jobrelay.schemas.decide import decide
+from jobrelay.lifecycle import facts
+from jobrelay.lifecycle.decide import decide
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Copied, FileCopy
 from tests.unit.test_decide import ASSET, JOB, POLICY, START, new_job

@@ -10,16 +10,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jobrelay.schemas import facts
-from jobrelay.schemas.decide import begin, decide
+from jobrelay.lifecycle import facts
+from jobrelay.lifecycle.decide import begin, decide
+from jobrelay.lifecycle.draft import Policy
+from jobrelay.lifecycle.rules.canceling import next_cancel
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.policy import Policy
 from jobrelay.schemas.records import AssetRow, Candidate, Copied, FileCopy, JobRow, Target, Trouble, WebhookFilter
 from jobrelay.schemas.render import render_job
-from jobrelay.schemas.rules.canceling import next_cancel
-from jobrelay.schemas.settings import TimingSettings
 from jobrelay.schemas.states import BLOCKING, RANK, is_end
+from jobrelay.settings import TimingSettings
 
 JOB = "job_01ARZ3NDEKTSV4RRFFQ69G5FAV"
 START = datetime(2030, 1, 1, tzinfo=UTC)

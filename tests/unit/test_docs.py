@@ -7,9 +7,9 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import BaseModel
 
-from jobrelay.runtime.config import load_settings
-from jobrelay.schemas.settings import Settings
-from jobrelay.schemas.settings.root import ACCOUNT_SHAPES
+from jobrelay.settings import Settings
+from jobrelay.settings.loading import load_settings
+from jobrelay.settings.root import ACCOUNT_SHAPES
 from tests.support.pages import PAGES, ROOT, anchors, blocks, links
 
 SERVERS = {
@@ -68,7 +68,7 @@ def test_every_documented_setting_exists():
 
 
 def test_every_toml_block_loads_as_settings(tmp_path, monkeypatch):
-    monkeypatch.setattr("jobrelay.runtime.config.plugin_kinds", lambda: {"acme": "as if it were installed"})
+    monkeypatch.setattr("jobrelay.settings.loading.plugin_kinds", lambda: {"acme": "as if it were installed"})
     texts = {block.name: block.text for block in blocks("toml")}
     for name, text in texts.items():
         if "project" not in tomllib.loads(text):  # A plugin's pyproject.toml.

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.cli.job_list import check_file, read_file
-from jobrelay.runtime.config import load_settings
 from jobrelay.schemas.errors import JobrelayError, SettingsError
-from jobrelay.schemas.settings import ProviderSettings, Settings
+from jobrelay.settings import ProviderSettings, Settings
+from jobrelay.settings.loading import load_settings
 from tests.support.nodes import clean_environment
 from tests.support.values import JSON_VALUES
 

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
-from jobrelay.runtime.hosts import HostRules
-from jobrelay.runtime.http import REDIRECTS_MAX, CallFailed, GuardedClient, HostRefused, NotSent
+from jobrelay.net.hosts import HostRules
+from jobrelay.net.http import REDIRECTS_MAX, CallFailed, GuardedClient, HostRefused, NotSent
 from tests.support.endpoint import Endpoint
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"

@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from standardwebhooks import Webhook
 
 from jobrelay.adapters import standard_webhooks
+from jobrelay.api.assets import requested_span
 from jobrelay.api.http import WAIT_SECONDS_MAX, wait_seconds_of
-from jobrelay.api.sending import requested_span
 from jobrelay.client.protocol import Retries
-from jobrelay.runtime.hosts import HostRules, is_public
-from jobrelay.runtime.http import retry_after_seconds
-from jobrelay.runtime.links import LinkSigner, read_token, without_links
-from jobrelay.runtime.tokens import WebhookTokens, scrub, scrub_text, token_in
+from jobrelay.net.hosts import HostRules, is_public
+from jobrelay.net.http import retry_after_seconds
+from jobrelay.net.links import LinkSigner, read_token, without_links
+from jobrelay.net.tokens import WebhookTokens, scrub, scrub_text, token_in
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow
 

@@ -4,10 +4,10 @@ from urllib.parse import quote
 
 import pytest
 
-from jobrelay.runtime.logs import start_logging
-from jobrelay.runtime.tokens import WebhookTokens
+from jobrelay.net.tokens import WebhookTokens
 from jobrelay.schemas.names import new_id
-from jobrelay.schemas.settings import Settings
+from jobrelay.settings import Settings
+from jobrelay.telemetry.logs import start_logging
 
 ODD = 'quote" back\\slash é HIDDEN'
 SETTINGS = {

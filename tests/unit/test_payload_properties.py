@@ -20,7 +20,7 @@ from jobrelay.finalizer import media
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import request_hash
 from jobrelay.schemas.inputs import referenced_assets, with_links
-from jobrelay.schemas.marker import Marker, Position, misfit
+from jobrelay.schemas.marker import Marker, Position, mismatch
 from jobrelay.schemas.requests import JobRequest, complete_request
 from jobrelay.schemas.text import clean_message, json_text, nests_deeper_than, parse_exactly
 from tests.support.values import JSON_VALUES
@@ -188,4 +188,4 @@ def test_a_marker_reads_back_and_fits_only_as_a_batch_that_the_ledger_knows(reti
     ours = [Marker("L", number, f"hash {number}") for number in (retired + unretired, retired)]
     marker = Marker(ledger, batch, f"hash {batch}{flaw}")
     assert msgspec.json.decode(msgspec.json.encode(marker), type=Marker) == marker
-    assert (misfit(marker, Position(*ours), Position(*ours)) is None) == (marker in ours)
+    assert (mismatch(marker, Position(*ours), Position(*ours)) is None) == (marker in ours)

@@ -1,7 +1,7 @@
 import pytest
 
-from jobrelay.runtime.config import load_settings
 from jobrelay.schemas.errors import SettingsError
+from jobrelay.settings.loading import load_settings
 
 FILE = """\
 secret_key = "a key for tests, and for nothing else"

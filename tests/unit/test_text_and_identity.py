@@ -5,13 +5,13 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobrelay.runtime.logs import start_logging
-from jobrelay.runtime.tokens import WebhookTokens, scrub
+from jobrelay.net.tokens import WebhookTokens, scrub
 from jobrelay.schemas.identity import request_hash, request_key
-from jobrelay.schemas.marker import Marker, Position, misfit
+from jobrelay.schemas.marker import Marker, Position, mismatch
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.requests import JobRequest, SourceVersion
 from jobrelay.schemas.text import clean_message, nests_deeper_than
+from jobrelay.telemetry.logs import start_logging
 from tests.support.values import JSON_VALUES, settings_with
 
 
@@ -82,7 +82,7 @@ def test_logs_hold_no_secret(capsys):
 def test_which_markers_fit_a_ledger():
     four, five = Marker("L", 4, "d"), Marker("L", 5, "e")
     sealed, fresh = Position(five, four), Position(Marker("L", 0, ""), Marker("L", 0, ""))
-    assert [misfit(marker, sealed, sealed) for marker in (four, five)] == [None, None]
-    assert misfit(None, fresh, fresh) is None
+    assert [mismatch(marker, sealed, sealed) for marker in (four, five)] == [None, None]
+    assert mismatch(None, fresh, fresh) is None
     for wrong in (None, Marker("L", 3, "c"), Marker("L", 6, "f"), Marker("L", 5, "x"), Marker("M", 5, "e")):
-        assert misfit(wrong, sealed, sealed)
+        assert mismatch(wrong, sealed, sealed)

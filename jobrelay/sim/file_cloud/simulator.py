@@ -10,13 +10,13 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from aiohttp import web
 
-from jobrelay.sim.courier import Message
 from jobrelay.sim.downloads import serve_file
 from jobrelay.sim.file_cloud import bodies
 from jobrelay.sim.file_cloud.drive import SAMPLE, Change, Drive, Record, new_id
 from jobrelay.sim.file_cloud.transformation import Transformation
 from jobrelay.sim.refusal import Refusal, convert, decode, read_form, read_object
 from jobrelay.sim.script import script_of
+from jobrelay.sim.sender import Message
 from jobrelay.sim.server import json_response
 from jobrelay.sim.simulator import Simulator
 from jobrelay.sim.traits import Traits
@@ -98,7 +98,7 @@ class FileCloudSim(Simulator[Transformation]):
             type = f"item.{change.action}"
             body = msgspec.json.encode(_event(type, change))
             message = Message(change.item_id, type, self.webhook_url, body, terminal=True)
-            self.courier.dispatch(message, self.dice.occasion(f"{type}/{change.item['name']}".encode()))
+            self.sender.dispatch(message, self.dice.occasion(f"{type}/{change.item['name']}".encode()))
 
     async def _create_folder(self, request: web.Request) -> web.Response:
         body = decode(await request.read(), bodies.NewFolder)

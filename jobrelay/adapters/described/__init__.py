@@ -1,5 +1,0 @@
-"""`kind = "http"`: an adapter that its settings describe."""
-
-from jobrelay.adapters.described.adapter import DescribedAdapter
-
-__all__ = ["DescribedAdapter"]

@@ -1,0 +1,56 @@
+"""Mistakes in a described account that its settings' types cannot see. Each is named at start."""
+
+from collections.abc import Callable
+
+from jobrelay.adapters.http_provider.templates import placeholders
+from jobrelay.schemas.errors import SettingsError
+from jobrelay.settings.http_provider import Action, Call, HttpProviderSettings
+
+_ALWAYS = ("model", "reference", "input")
+_ALLOWED = {
+    "create": (*_ALWAYS, "webhook_url"),
+    "status": (*_ALWAYS, "id"),
+    "confirm": (*_ALWAYS, "id"),
+    "cancel": (*_ALWAYS, "id"),
+    "find": ("model", "input", "after", "before", "cursor"),
+}
+
+
+def check_account(name: str, described: HttpProviderSettings, has_call: Callable[[str], bool] | None) -> None:
+    """`has_call` asks the OpenAPI document."""
+    place = f"providers.{name}"
+    actions: dict[str, Action] = {f"{place}.actions.{key}": it for key, it in described.actions.items()}
+    actions |= {place: described} if described.create else {}
+    if described.api_key is None and (described.preset or "auth" in described.model_fields_set):
+        raise SettingsError(f"{place}.api_key is missing.")
+    if described.adopt_into and described.webhook and (described.webhook.scheme == "ed25519" or not described.create):
+        raise SettingsError(
+            f"{place}.adopt_into needs webhooks signed with the account's own secret, "
+            "and a status call for the account itself."
+        )
+    for place, action in actions.items():
+        _check_placeholders(place, action)
+        if "webhook_url" in placeholders(action.create) and described.webhook is None:
+            raise SettingsError(f"{place}.create sends {{webhook_url}}, so the account needs a webhook section.")
+        for purpose, call in _calls_of(action).items():
+            if has_call and not has_call(call.call):
+                raise SettingsError(f"{place}.{purpose}: the OpenAPI document has no {call.call.partition('?')[0]}.")
+
+
+def _calls_of(action: Action) -> dict[str, Call]:
+    return {name: call for name in _ALLOWED if (call := getattr(action, name))}
+
+
+def _check_placeholders(place: str, action: Action) -> None:
+    for name, call in _calls_of(action).items():
+        used = placeholders(call)
+        for placeholder in sorted(used):
+            if placeholder not in _ALLOWED[name] and not placeholder.startswith("input."):
+                known = ", ".join(f"{{{it}}}" for it in _ALLOWED[name])
+                raise SettingsError(f"{place}.{name} holds {{{placeholder}}}. It may hold {known} and {{input.NAME}}.")
+        if name in ("status", "cancel") and not used & {"id", "reference"}:
+            raise SettingsError(f"{place}.{name} must hold {{id}}, to say which job it is about.")
+    if action.find and action.find.next and "cursor" not in placeholders(action.find):
+        raise SettingsError(f"{place}.find has next, so its call must hold {{cursor}}.")
+    if action.find and action.find.reference and "reference" not in placeholders(action.create):
+        raise SettingsError(f"{place}.find has reference, so create must send {{reference}}.")

@@ -1,0 +1,89 @@
+"""Placeholders such as `{input.name}` in a described call. A value stays one value: it can add no path or parameter."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlencode
+
+import msgspec
+from msgspec import UNSET
+
+from jobrelay.adapters.types import ProviderJob, Rejected
+from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.text import JsonText, parse_exactly
+from jobrelay.settings.http_provider import Call, ConfirmCall
+
+Values = Mapping[str, Any]  # By placeholder. One without a value is left out.
+
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
+
+
+def placeholders(template: Any) -> set[str]:
+    if isinstance(template, Call):
+        template = template.model_dump(include={"call", "body", "extra", "match"})
+    if isinstance(template, dict | list):
+        return set().union(*map(placeholders, template.values() if isinstance(template, dict) else template))
+    return set(_PLACEHOLDER.findall(template)) if isinstance(template, str) else set()
+
+
+def input_values(call: Call, job_input: JsonText | None) -> dict[str, Any]:
+    """The parts of the input that this call names."""
+    names = [name for name in placeholders(call) if name.partition(".")[0] == "input"]
+    fields, values = parse_exactly(job_input) if names and job_input else None, {}
+    for name in sorted(names):
+        value = fields
+        for step in name.split(".")[1:]:
+            value = value.get(step, UNSET) if isinstance(value, dict) else UNSET
+        if value is not UNSET and fields is not None:
+            values[name] = value
+    return values
+
+
+async def job_values(call: Call, job: ProviderJob) -> Values:
+    """For a call about a job that exists."""
+    uses_input = any(name.startswith("input") for name in placeholders(call))
+    job_input = await job.load_input() if uses_input and job.load_input else None
+    if uses_input and job_input is None and isinstance(call, ConfirmCall):
+        # Its rules would be passed over, and any item would then confirm the write.
+        raise Rejected("The job's input is no longer known, so its write cannot be confirmed.")
+    own_id = job.id.removesuffix(job.reference).removesuffix("@") if job.reference else job.id
+    named = {"model": job.model, "reference": job.reference} | ({"id": own_id} if own_id else {})
+    return input_values(call, job_input) | named
+
+
+def filled(template: Any, values: Values) -> Any:
+    """A placeholder that stands alone keeps its value's type, and without a value its field is left out."""
+    if isinstance(template, dict):
+        return {name: value for name, part in template.items() if (value := filled(part, values)) is not UNSET}
+    if isinstance(template, list):
+        return [value for part in template if (value := filled(part, values)) is not UNSET]
+    if not isinstance(template, str):
+        return template
+    if alone := _PLACEHOLDER.fullmatch(template):
+        return values.get(alone[1], UNSET)
+    return _PLACEHOLDER.sub(lambda it: as_text(required(it[1], values)), template)
+
+
+def required(name: str, values: Values) -> Any:
+    if values.get(name) is None:
+        raise Refusal(400, "invalid_request", f"`{name}` is missing, and this action needs it.")
+    return values[name]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def method_and_path(call: Call, values: Values) -> tuple[str, str]:
+    method, _, target = call.call.partition(" ")
+    path, _, query = target.partition("?")
+
+    def segment(placeholder: re.Match[str]) -> str:
+        text = as_text(required(placeholder[1], values))
+        if not text.strip("."):
+            raise Refusal(400, "invalid_request", f"`{placeholder[1]}` is empty or only dots, so it names nothing.")
+        return quote(text, safe="/" if placeholder[1] == "model" else "")
+
+    given = filled(dict(parse_qsl(query, keep_blank_values=True)), values)
+    query = urlencode({name: as_text(value) for name, value in given.items() if value is not None})
+    return method, _PLACEHOLDER.sub(segment, path) + (f"?{query}" if query else "")

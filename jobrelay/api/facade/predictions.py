@@ -1,0 +1,59 @@
+"""Reading, listing and canceling predictions and trainings."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from jobrelay.api.facade.protocol import page, tenant_of
+from jobrelay.api.facade.views import ROOT
+from jobrelay.api.http import Text, answer
+from jobrelay.schemas.errors import Refusal
+
+router = APIRouter(prefix=ROOT, include_in_schema=False)
+
+CANCEL_SECONDS = 5
+
+
+def _is_training(request: Request) -> bool:
+    return bool(request.scope["path"].startswith(f"{ROOT}/trainings"))
+
+
+def _zoned(moment: datetime | None) -> datetime | None:
+    if moment and not 1970 <= moment.year < 9999:
+        raise Refusal(422, "invalid_request", "created_after and created_before take the years from 1970 to 9998.")
+    return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+@router.get("/predictions")
+@router.get("/trainings")
+async def list_predictions(
+    request: Request,
+    created_after: datetime | None = None,
+    created_before: datetime | None = None,
+    source: Annotated[str | None, Query(pattern="^web$")] = None,
+    cursor: Text = None,
+) -> Response:
+    services, caller = await tenant_of(request)
+    if source:  # Runs from Replicate's website, which no job is.
+        return page(request, [], None)
+    span = _zoned(created_after), _zoned(created_before)
+    return page(request, *await services.facade.page(caller.tenant, span, cursor, trainings=_is_training(request)))
+
+
+@router.get("/predictions/{prediction_id}")
+@router.get("/trainings/{prediction_id}")
+async def get_prediction(request: Request, prediction_id: str) -> Response:
+    services, caller = await tenant_of(request)
+    job = await services.facade.find(caller, prediction_id, is_training=_is_training(request))
+    return answer(await services.facade.current(job, prediction_id))
+
+
+@router.post("/predictions/{prediction_id}/cancel")
+@router.post("/trainings/{prediction_id}/cancel")
+async def cancel_prediction(request: Request, prediction_id: str) -> Response:
+    """Replicate answers `canceled` at once, so this waits a little for the provider. An ended job is unchanged."""
+    services, caller = await tenant_of(request)
+    job = await services.facade.find(caller, prediction_id, is_training=_is_training(request))
+    job = await services.jobs.settled(await services.jobs.cancel(job), CANCEL_SECONDS)
+    return answer(await services.facade.current(job, prediction_id))

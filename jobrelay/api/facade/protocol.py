@@ -1,0 +1,40 @@
+"""What the facade's routes share: the caller, pages, and errors as the SDKs read them."""
+
+from collections.abc import Sequence
+from urllib.parse import urlencode
+
+from fastapi import Request, Response
+
+from jobrelay.api.facade.services import FacadeServices
+from jobrelay.api.http import answer, caller_of
+from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.schemas.views import ApiKey
+
+
+def services_of(request: Request) -> FacadeServices:
+    services: FacadeServices = request.app.state.services
+    return services
+
+
+async def tenant_of(request: Request) -> tuple[FacadeServices, ApiKey]:
+    """Older clients write `Token` for `Bearer`."""
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    _, caller = await caller_of(request, f"Bearer {key}" if scheme.lower() == "token" else None)
+    return services_of(request), caller
+
+
+def page(request: Request, results: Sequence[object], cursor: str | None) -> Response:
+    """Clients send their key to `next`, so its origin comes from the settings and never from a header."""
+    query = urlencode({**request.query_params, "cursor": cursor})
+    following = f"{services_of(request).settings.api_url}{request.scope['path']}?{query}"
+    return answer({"next": following if cursor else None, "previous": None, "results": results})
+
+
+def in_replicates_terms(request: Request, error: Refusal | Unavailable) -> tuple[Refusal | Unavailable, dict[str, str]]:
+    """The error, and its extra headers. One SDK resends a POST after a 408, 409 or 5xx unless it is told not to."""
+    is_create = request.method == "POST" and request.scope["path"].endswith(("/predictions", "/trainings"))
+    if isinstance(error, Refusal):
+        error.status = 422 if error.status == 400 else error.status
+    elif is_create and "idempotency-key" not in request.headers:
+        error = Refusal(503, "unavailable", f"{error.summary}. The job may be recorded: list before you send it again.")
+    return error, {"x-should-retry": "false"} if is_create and isinstance(error, Refusal) else {}

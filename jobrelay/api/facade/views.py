@@ -1,0 +1,148 @@
+"""Jobs in the shape of Replicate's predictions, for the facade's answers and webhooks alike."""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw
+
+from jobrelay.adapters.replicate import TRAININGS
+from jobrelay.adapters.types import Live
+from jobrelay.ledger.database import Database
+from jobrelay.ledger.facade import Beginning, beginnings
+from jobrelay.net.links import FOR_GOOD, LinkSigner
+from jobrelay.net.tokens import StreamTokens
+from jobrelay.schemas.events import INLINE_BYTES_MAX
+from jobrelay.schemas.identity import UNKNOWN_MODEL
+from jobrelay.schemas.inputs import referenced_assets, with_links
+from jobrelay.schemas.names import ASSET_ID_PATTERN
+from jobrelay.schemas.records import AssetRow, JobRecord, JobRow
+from jobrelay.schemas.text import JsonText
+from jobrelay.settings import Settings
+from jobrelay.storage.base import Store
+from jobrelay.workers.live import whole_output
+
+ROOT = "/replicate/v1"
+VERSION_PATTERN = "[0-9a-f]{64}"
+
+Prediction = dict[str, Any]
+
+_ENDS = {"completed": "succeeded", "failed": "failed", "canceled": "canceled"}
+_NAME = re.compile(
+    rf"(?:{TRAININGS})?(?:deployments/(?P<deployment>.+)|(?P<model>.*?):?(?P<version>{VERSION_PATTERN})?)"
+    r"(?:\?destination=(?P<destination>.+))?"
+)
+# An output that is stored as a file has an origin in its links.
+_ASSET_LINK = re.compile(rf'"(?:https?://[^"\s]{{1,300}}?)?/v1/assets/({ASSET_ID_PATTERN})"')
+
+
+def prediction_id(row: JobRow) -> str:
+    """An application knows an adopted job by the provider's id."""
+    return row.provider_job_id if row.key_kind == "adopted" and row.provider_job_id else row.job_id
+
+
+def error_text(row: JobRow) -> str | None:
+    if row.error is None:
+        return None
+    code, message = row.error.code, row.error.message
+    # Applications match the provider's own words, so those stay as they are.
+    return message if message and code == "provider_failed" else f"{code}: {message}".removesuffix(": ")
+
+
+class Predictions:
+    def __init__(self, settings: Settings, database: Database, store: Store) -> None:
+        self._database = database
+        self._store = store
+        self._api_url = settings.api_url
+        self._link_seconds = settings.facade.link_seconds
+        self._signer = LinkSigner(settings.secret_key.get_secret_value())
+        self.stream_tokens = StreamTokens(settings.secret_key.get_secret_value())
+        self.base_url = settings.api_url + ROOT
+
+    def file_url(self, asset_id: str) -> str:
+        return f"{self.base_url}/files/{asset_id}"
+
+    def link(self, asset: AssetRow) -> str:
+        expires_at = int(time.time()) + 1 + self._link_seconds if self._link_seconds else FOR_GOOD
+        return self._api_url + self._signer.path(asset, expires_at)
+
+    def starting(self, job: JobRecord, job_input: JsonText) -> Prediction:
+        """It asks no server, so a create that is recorded can always be answered."""
+        return self._begun(job.row, job_input)
+
+    async def so_far(self, job: JobRecord, shown: Live, known_as: str | None = None) -> Prediction:
+        """As an open job, even if it has ended."""
+        return self._running(job, await self._beginning(job), shown, known_as)
+
+    async def ended(self, job: JobRecord, known_as: str | None = None) -> Prediction:
+        view = self._running(job, await self._beginning(job), Live(), known_as)
+        return view | self._end(job, await whole_output(self._store, job))
+
+    async def listed(self, jobs: Sequence[JobRecord]) -> list[Prediction]:
+        """One query, and no call to a provider or the store: so no partial output, and no big input or output."""
+        begun = await beginnings(self._database, [job.row.job_id for job in jobs], INLINE_BYTES_MAX)
+        return [
+            self._running(job, begun[job.row.job_id], Live(), None)
+            | (self._end(job, job.row.output) if job.row.finished_at else {})
+            for job in jobs
+        ]
+
+    async def _beginning(self, job: JobRecord) -> Beginning:
+        return (await beginnings(self._database, [job.row.job_id], None))[job.row.job_id]
+
+    def _begun(self, row: JobRow, job_input: JsonText | None, known_as: str | None = None) -> Prediction:
+        name, known_as = row.route or row.model, known_as or prediction_id(row)
+        named = parts.groupdict() if (parts := _NAME.fullmatch(name)) else {}
+        url = f"{self.base_url}/{'trainings' if name.startswith(TRAININGS) else 'predictions'}/{known_as}"
+        if job_input and (asset_ids := referenced_assets(job_input)):
+            job_input = with_links(job_input, {asset_id: self.file_url(asset_id) for asset_id in asset_ids})
+        optional = {
+            "deployment": named.get("deployment"),
+            "deadline": row.deadline_seconds and row.deadline_at,
+            "webhook": row.webhook and row.callback_url,
+            "webhook_events_filter": row.webhook and row.webhook.events,
+        }
+        return {
+            "id": known_as,
+            "model": named.get("model") or named.get("deployment") or UNKNOWN_MODEL,
+            "version": named.get("version") or "hidden",
+            **({"destination": named.get("destination")} if name.startswith(TRAININGS) else {}),
+            "status": "starting",
+            "input": Raw(job_input or "null"),
+            "output": None,
+            "logs": "",
+            "error": None,
+            "source": "api",
+            "data_removed": row.erased_at is not None,
+            "created_at": row.created_at,
+            "started_at": None,
+            "completed_at": None,
+            "urls": {
+                "get": url,
+                "cancel": f"{url}/cancel",
+                "stream": f"{self.base_url}/streams/{self.stream_tokens.make(row.job_id)}",
+            },
+            **{key: value for key, value in optional.items() if value},
+        }
+
+    def _running(self, job: JobRecord, begun: Beginning, shown: Live, known_as: str | None) -> Prediction:
+        view = self._begun(job.row, begun.input, known_as)
+        if begun.started_at or job.row.latch or shown.output:
+            view |= {"status": "processing", "started_at": begun.started_at or job.sent_at}
+        return view | {"output": Raw(shown.output or "null"), "logs": shown.logs or ""}
+
+    def _end(self, job: JobRecord, output: JsonText | None) -> Prediction:
+        row, links = job.row, {asset.asset_id: f'"{self.link(asset)}"' for asset in job.assets}
+        if output and links:
+            output = _ASSET_LINK.sub(lambda found: links.get(found[1], found[0]), output)
+        return {
+            "status": _ENDS[row.state],
+            "output": Raw(output or "null"),
+            "error": error_text(row),
+            # Replicate's format has no other place to say what was not kept.
+            "logs": "".join(f"Not kept, at {file.path}: {file.message}\n" for file in row.files_lost or ())
+            + "".join(f"Left uncopied: {link}\n" for link in row.links_left or ()),
+            "completed_at": row.finished_at,
+            "metrics": Raw((row.latch and row.latch.metrics) or "{}"),
+        }

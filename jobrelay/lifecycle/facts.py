@@ -1,0 +1,209 @@
+"""Everything that can happen to a job. Only `decide` turns these into changes.
+
+A new fact joins `Report` or `Fact` at the end of this file. The type checker then asks for its rule in `decide`.
+"""
+
+from msgspec import Struct
+
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import AssetRow, Candidate, Copied, FileCopy, PublishedJob
+from jobrelay.schemas.states import ErrorCode, ReviewAction, Source, State, TaskKind
+
+
+class _OfJob(Struct, frozen=True, gc=False):
+    job_id: str
+
+
+class Claimed(_OfJob, frozen=True):
+    """A worker asks for a due task. `decide` may settle the task itself instead of leasing it."""
+
+    kind: TaskKind
+    lease_id: str
+
+
+class _OfLease(_OfJob, frozen=True):
+    """A worker that has lost its lease may still report, so most rules check the lease first."""
+
+    lease_id: str
+
+
+class Postponed(_OfLease, frozen=True):
+    """The task could not be done now."""
+
+    error: str
+
+
+class RuleFailed(_OfJob, frozen=True):
+    """Applying `cause` raised, or made rows that the ledger refuses."""
+
+    cause: "Fact"
+    error: str
+
+
+class CreateAccepted(_OfLease, frozen=True):
+    attempt: int
+    observation: Observation
+
+
+class CreateRefused(_OfLease, frozen=True):
+    reason: str
+    code: ErrorCode = "provider_rejected"
+
+
+class CreateNotSent(_OfLease, frozen=True):
+    reason: str
+    account_held: bool = False  # The account's wait covers this job, so it needs no backoff of its own.
+    by_provider: bool = False  # The fault is the provider's, so a fallback may help.
+
+
+class CreateUncertain(_OfLease, frozen=True):
+    reason: str
+
+
+class AccountRefuses(_OfJob, frozen=True):
+    """An unsent job waits behind its account's refusal of another job."""
+
+    provider: str
+    reason: str
+
+
+class EarlierJobSeen(_OfLease, frozen=True):
+    state: State | None  # None once it is erased.
+    waited: bool
+
+
+class EarlierJobSuperseded(_OfLease, frozen=True):
+    """The submitter found this out just before the send, and sent nothing."""
+
+    earlier_job_id: str
+
+
+class Finding(Struct, frozen=True):
+    """What a lookup learned about one attempt."""
+
+    attempt: int
+    proofs: tuple[Observation, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    false_leads: tuple[Candidate, ...] = ()
+    error: str | None = None
+    has_list: bool = True
+
+
+class LookedUp(_OfLease, frozen=True):
+    findings: tuple[Finding, ...]
+
+
+class Observed(_OfJob, frozen=True):
+    observation: Observation
+    source: Source
+    attempt: int | None = None
+    echoed: bool = False
+
+
+class Replayed(Observed, frozen=True):
+    """An event from the log, as today's adapter reads it."""
+
+    output_changed: bool = False  # The adapter of the time read the same end with another output.
+
+
+class Polled(_OfLease, frozen=True):
+    """A status read is over. What it read travels through Kafka; this only sets the next one."""
+
+    observation: Observation | None
+    error: str | None = None
+    is_missing: bool = False  # The provider answered that it does not know the job.
+
+
+class PollRequested(_OfJob, frozen=True):
+    pass
+
+
+class CancelRequested(_OfJob, frozen=True):
+    pass
+
+
+class CancelAnswered(_OfLease, frozen=True):
+    """The provider took the cancel and described the job, or refused it."""
+
+    attempt: int
+    observation: Observation | None
+    refusal: str | None = None
+
+
+class FilesStored(_OfLease, frozen=True):
+    """These files are in the store. The copy goes on, under the same lease."""
+
+    files: tuple[FileCopy, ...]
+
+
+class FilesCopied(_OfLease, frozen=True):
+    """Every file has been tried."""
+
+    copied: Copied
+    has_orphans: bool = False  # It began objects that `copied` does not name.
+    is_unmapped: bool = False  # The route's mapping found nothing in the output.
+
+
+class Swept(_OfLease, frozen=True):
+    pass
+
+
+class CallbackAnswered(_OfLease, frozen=True):
+    outcome: str
+    delivered: bool
+    retry_after_seconds: float | None = None
+    is_final: bool = False
+
+
+class ProgressSent(_OfLease, frozen=True):
+    """A progress webhook was tried. Like Replicate, we repeat only the last webhook."""
+
+    was_start: bool
+
+
+class CallbackRequested(_OfJob, frozen=True):
+    pass
+
+
+class Erased(_OfJob, frozen=True):
+    source: Source
+    by: str
+
+
+class Recovered(_OfJob, frozen=True):
+    """A state change that was published, and that a restored ledger may lack."""
+
+    row: PublishedJob
+    state: State
+    assets: tuple[AssetRow, ...] | None  # None if they were too many for an event.
+    handle: str | None = None
+    borrowed: bool = False
+
+
+class MayHaveBeenSent(_OfJob, frozen=True):
+    """The ledger was restored, so its word that this job is unsent no longer counts."""
+
+
+class Superseded(_OfJob, frozen=True):
+    by_version: int
+    may_have_been_sent: bool = False
+
+
+class KeyReused(_OfJob, frozen=True):
+    request_hash: str
+
+
+class ReviewResolved(_OfJob, frozen=True):
+    review_id: str
+    action: ReviewAction
+    by: str
+    reason: str
+    observation: Observation | None = None  # For `bind`: a status read of the chosen provider job.
+    corrected_job_id: str | None = None
+
+
+_OfCreate = CreateAccepted | CreateRefused | CreateNotSent | CreateUncertain | EarlierJobSeen | EarlierJobSuperseded
+_OfFiles = FilesStored | FilesCopied | Swept
+_OfCaller = PollRequested | CancelRequested | CallbackRequested | ReviewResolved | Superseded | KeyReused | Erased
+Report = _OfCreate | _OfFiles | LookedUp | Polled | CancelAnswered | CallbackAnswered | ProgressSent | Postponed
+Fact = Report | _OfCaller | Claimed | Observed | Replayed | AccountRefuses | Recovered | MayHaveBeenSent | RuleFailed

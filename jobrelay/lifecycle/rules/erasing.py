@@ -1,0 +1,43 @@
+"""Erasure. A tombstone keeps the job's ids, key and end, so that nothing can revive it or pay for it again."""
+
+from msgspec.structs import replace
+
+from jobrelay.lifecycle.draft import Draft
+from jobrelay.lifecycle.facts import Erased
+from jobrelay.lifecycle.rules import canceling, sending
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import JobError, Lead
+
+
+def erase(job: Draft, fact: Erased) -> None:
+    row = job.row
+    if row.erased_at:
+        return
+    row.callback_url = None
+    if not job.ended:
+        _cancel(job, fact)
+    row.metadata, row.output, row.request_hash = "{}", None, ""
+    row.files_lost = row.links_left = row.copied = None
+    row.error = row.error and JobError(row.error.code, "")
+    row.latch = row.latch and replace(row.latch, error=None, output=None, payload_key=None, metrics=None)
+    job.assets, job.reviews = (), ()
+    for operation in list(job.operations.values()):
+        job.put(replace(operation, leads=tuple(Lead(bare(lead.observation), lead.echoed) for lead in operation.leads)))
+    job.drop("notify", "progress")
+    job.schedule("sweep", job.now)
+    job.note(fact.source, f"erased by {fact.by}")
+    row.erased_at = job.now
+
+
+def bare(seen: Observation) -> Observation:
+    """Enough to cancel a provider job that turns up late, and nothing of its content."""
+    return Observation(seen.provider_job_id, seen.status, seen.state)
+
+
+def _cancel(job: Draft, fact: Erased) -> None:
+    job.row.cancel_requested = True
+    if sending.is_unsent(job.create):
+        job.mark(job.create, "failed", fact.source, "erased before it was sent")
+    elif job.row.provider_job_id:
+        canceling.cancel_at_provider(job, job.row.attempt, fact.source, "the job was erased")
+    job.end("canceled", fact.source, "erased while it was open")

@@ -1,0 +1,208 @@
+"""From a recorded request to a create that was sent, refused or given up unpaid.
+
+An attempt is sent once. The claim marks it `sent` before the call, and it goes back to `pending` only on the lease
+holder's own word that nothing was created. If the submitter dies, a lookup falls due, and never a second send.
+"""
+
+from msgspec.structs import replace
+
+from jobrelay.lifecycle.draft import Draft, Policy
+from jobrelay.lifecycle.facts import (
+    AccountRefuses,
+    CreateNotSent,
+    CreateRefused,
+    CreateUncertain,
+    KeyReused,
+    Superseded,
+)
+from jobrelay.schemas.observation import FORGOTTEN, Observation
+from jobrelay.schemas.records import JobError, JobRecord, Operation, Task
+from jobrelay.schemas.states import BLOCKING, EndState, Source
+
+# The first lookup waits for the provider's first webhook, which settles most uncertain creates with one read.
+FIRST_LOOKUP_SECONDS = 2
+# A busy server may say no for hours, so later tries stay off the timeline.
+LOGGED_TRIES_MAX = 10
+
+
+def is_unsent(create: Operation) -> bool:
+    return create.sent_at is None and create.resource_id is None
+
+
+def start_attempt(job: Draft, source: Source) -> None:
+    row = job.row
+    job.put(Operation(job_id=row.job_id, kind="create", attempt=row.attempt, provider=row.provider))
+    if may_send(job, source):
+        queue(job)
+
+
+def result_to_refetch(ended: JobRecord, policy: Policy) -> Observation | None:
+    """What a retry of this job starts from, if its provider may still have a result that we lack."""
+    row, latch, create = ended.row, ended.row.latch, ended.create(ended.row.attempt)
+    if latch is None or create is None or create.resource_id is None:
+        return None
+    seen = Observation(create.resource_id, row.provider_status or "", handle=create.handle, metrics=latch.metrics)
+    if latch.state == "completed" and (latch.output or latch.payload_key):
+        return replace(seen, state="completed", output=latch.output, payload_key=latch.payload_key)
+    may_have_result = latch.state == "completed" or (row.provider_status == FORGOTTEN and latch.state == "failed")
+    return replace(seen, partial=True) if may_have_result and policy.can_read else None
+
+
+def is_refetching(job: Draft) -> bool:
+    """Whether this is a retry that is trying to fetch the earlier job's result, before it would pay for another."""
+    return job.row.key_kind == "retry" and job.create.borrowed
+
+
+def pay_again(job: Draft, source: Source) -> None:
+    """The result that a retry came for is gone, so its second attempt is an ordinary create."""
+    row = job.row
+    job.note(source, f"the result of {row.retry_of} is gone, so this job is sent")
+    row.latch = row.copied = row.provider_job_id = row.provider_status = None
+    row.deadline_at = row.deadline_at if row.deadline_seconds else None
+    row.attempt += 1
+    job.drop("poll", "copy")
+    job.settle_reviews(BLOCKING, source, "a new attempt was started")
+    start_attempt(job, source)
+
+
+def queue(job: Draft) -> None:
+    job.schedule("after" if job.row.after else "submit", job.now)
+
+
+def may_send(job: Draft, source: Source) -> bool:
+    """Check an unsent job. If it must not be sent, end it or put it in review."""
+    row = job.row
+    if row.cancel_requested:
+        end_unsent(job, "canceled", source, "canceled before it was sent")
+        return False
+    if job.overdue:
+        error = JobError("deadline_exceeded", "The deadline passed before the job could be sent.")
+        end_unsent(job, "failed", "deadline", error.message, error)
+        return False
+    if row.deadline_at and "deadline" not in job.tasks:
+        # The deadline has a task of its own, because no one claims the submit task while the account is paused.
+        job.schedule("deadline", row.deadline_at)
+    if row.superseded and not _sending_was_approved(job):
+        job.drop("after", "submit")
+        if job.create.state != "needs_review":
+            job.mark(job.create, "needs_review", source, "superseded before it was sent")
+        detail = "A higher version of the source was submitted before this job was sent. Nothing was paid."
+        job.open_review("superseded_unsent", source, detail, "dismiss")
+        return False
+    return True
+
+
+def _sending_was_approved(job: Draft) -> bool:
+    return any(
+        review.reason == "superseded_unsent" and review.resolution and review.resolution.action == "resend"
+        for review in job.reviews
+    )
+
+
+def end_unsent(job: Draft, state: EndState, source: Source, why: str, error: JobError | None = None) -> None:
+    job.mark(job.create, "failed", source, why)
+    job.end(state, source, why, error)
+
+
+def claim_submit(job: Draft, task: Task, lease_id: str) -> None:
+    if not may_send(job, "submit"):
+        return
+    job.mark(job.create, "sent", "submit", _logged(task, "calling the provider"), sent_at=job.now)
+    # The lease sits on a lookup task: if the submitter dies, what falls due is a lookup, never a second send.
+    job.drop("submit")
+    job.lease(replace(task, kind="lookup", lane=None), lease_id)
+
+
+def _logged(task: Task, why: str) -> str | None:
+    return why if task.tries < LOGGED_TRIES_MAX else None
+
+
+def claim_deadline(job: Draft) -> None:
+    job.drop("deadline")
+    if is_unsent(job.create):
+        may_send(job, "deadline")
+
+
+def in_flight(job: Draft) -> bool:
+    """Whether a submitter is waiting for the provider's reply to this job's create."""
+    return job.create.state == "sent" and job.create.uncertain_since is None
+
+
+def become_uncertain(job: Draft, source: Source, why: str) -> None:
+    create = job.create
+    sent_at = create.sent_at or job.now
+    job.mark(create, "sent", source, f"outcome unknown: {why}", sent_at=sent_at, uncertain_since=job.now)
+    job.drop("after", "submit")
+    job.settle_reviews(("superseded_unsent",), source, "the job may have been sent")
+    wait = 0 if create.leads else min(FIRST_LOOKUP_SECONDS, job.policy.timing.proof_grace_seconds)
+    job.schedule("lookup", job.after(wait), error=why)
+
+
+def hand_back_lookup(job: Draft) -> None:
+    """End the lookup task, unless some attempt still has a lead to follow or an uncertain create."""
+    if any(op.leads or (op.uncertain_since and op.state == "sent") for op in job.operations.values()):
+        job.schedule("lookup", job.now)
+    else:
+        job.drop("lookup")
+
+
+def create_failed(job: Draft, fact: CreateRefused | CreateNotSent | CreateUncertain) -> None:
+    task = job.held_by(fact.lease_id)
+    if task is None:
+        return  # The lease ran out and a lookup has taken over, so this report comes too late.
+    if isinstance(fact, CreateUncertain) or job.create.leads:
+        become_uncertain(job, "submit", fact.reason)
+        return
+    if job.ended:
+        job.mark(job.create, "failed", "submit", "nothing was created")
+    elif _has_fallback(job) and (
+        fact.code == "provider_rejected" if isinstance(fact, CreateRefused) else fact.by_provider
+    ):
+        _fall_back(job, fact.reason)
+    elif isinstance(fact, CreateRefused):
+        why = "the provider refused the request" if fact.code == "provider_rejected" else "it cannot be sent"
+        job.mark(job.create, "failed", "submit", why)
+        job.fail("submit", JobError(fact.code, fact.reason))
+    else:
+        job.mark(job.create, "pending", "submit", _logged(task, f"nothing was created: {fact.reason}"), sent_at=None)
+        if may_send(job, "submit"):
+            due_at = job.row.created_at if fact.account_held else job.retry_at(task.tries)
+            job.schedule("submit", due_at, task.tries + 1, fact.reason)
+    hand_back_lookup(job)
+
+
+def _has_fallback(job: Draft) -> bool:
+    """After a first attempt, the provider may hold a job of ours, which only its own account can find."""
+    return len(job.row.targets or ()) > 1 and job.row.attempt == 1
+
+
+def _fall_back(job: Draft, reason: str) -> None:
+    row = job.row
+    row.targets = (row.targets or ())[1:]
+    row.provider, row.model = row.targets[0].provider, row.targets[0].model
+    why = f"nothing was created, so it falls back to {row.provider}: {reason}"
+    job.mark(job.create, "pending", "submit", why, sent_at=None, provider=row.provider)
+    job.drop("submit", "deadline")
+    if may_send(job, "submit"):
+        job.schedule("submit", job.now)
+
+
+def account_refuses(job: Draft, fact: AccountRefuses) -> None:
+    if "submit" in job.tasks and job.row.provider == fact.provider and _has_fallback(job):
+        _fall_back(job, fact.reason)
+
+
+def supersede(job: Draft, fact: Superseded) -> None:
+    if job.row.superseded:
+        return
+    job.row.superseded = True
+    job.note("api", f"superseded by version {fact.by_version}")
+    if not job.ended and is_unsent(job.create) and not fact.may_have_been_sent:
+        may_send(job, "api")
+
+
+def key_reused(job: Draft, fact: KeyReused) -> None:
+    if any(review.reason == "key_conflict" and review.resolution is None for review in job.reviews):
+        return
+    detail = "This job's key came again with another request. That request was refused, and nothing was paid."
+    job.open_review("key_conflict", "api", detail, "dismiss", subject=fact.request_hash)

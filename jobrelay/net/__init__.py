@@ -1,0 +1,1 @@
+"""HTTP in both directions: the guarded client, reading and refusing requests, and signed tokens and links."""

@@ -1,0 +1,190 @@
+"""The one way out. It checks every host and redirect, and alone tells "not sent" from "uncertain"."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
+from time import time
+from typing import NamedTuple
+
+import httpx
+
+from jobrelay.net.hosts import HostRules
+from jobrelay.net.transport import PooledTransport, PrivateAddress
+from jobrelay.schemas.errors import JobrelayError
+
+REDIRECTS_MAX = 5
+UPLOAD_BYTES_PER_SECOND_MIN = 256 * 1024
+_REDIRECTS = (301, 302, 303, 307, 308)
+_ALWAYS = {"user-agent": "jobrelay", "accept-encoding": "identity"}
+
+
+class CallFailed(JobrelayError):
+    """The other side may have acted."""
+
+
+class NotSent(CallFailed):
+    """The other side provably got nothing."""
+
+
+class HostRefused(NotSent):
+    def __init__(self, host: str, why: str) -> None:
+        super().__init__(f"{host[:255]!r} {why}")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: httpx.Headers
+    body: bytes
+
+
+class Upload(httpx.AsyncByteStream):
+    """A request body that is read as it is sent."""
+
+    def __init__(self, chunks: AsyncIterator[bytes], size: int) -> None:
+        self._chunks = chunks
+        self.size = size
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._chunks
+
+
+def same_origin(url: str, other: str) -> bool:
+    try:
+        one, two = _parse(url)[0], _parse(other)[0]
+    except HostRefused:
+        return False
+    return (one.scheme, one.netloc) == (two.scheme, two.netloc)
+
+
+def retry_after_seconds(headers: httpx.Headers) -> float | None:
+    """`Retry-After` is a number of seconds or a date."""
+    value = headers.get("retry-after", "").strip()
+    try:
+        return float(value) if value[:1].isdigit() else max(0, parsedate_to_datetime(value).timestamp() - time())
+    except (ValueError, OverflowError):
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _parse(url: str) -> tuple[httpx.URL, str]:
+    """Remembered, since parsing costs a fifth of a call. A create's URL recurs, and a file's is checked thrice."""
+    try:
+        parsed = httpx.URL(url)
+        if parsed.port is not None and not 0 < parsed.port < 65_536:
+            raise httpx.InvalidURL("port")
+        host = parsed.raw_host.decode()
+        host.encode("idna")  # The resolver raises for a label that is empty or too long.
+    except (httpx.InvalidURL, ValueError):
+        raise HostRefused("?", "is in a URL that is not valid") from None
+    return parsed, host
+
+
+class GuardedClient:
+    def __init__(self, hosts: HostRules, timeout_seconds: float) -> None:
+        self._hosts = hosts
+        self.timeout_seconds = timeout_seconds
+        self._transports: dict[bool, PooledTransport] = {}
+
+    def check(self, url: str) -> httpx.URL:
+        parsed, host = _parse(url)
+        if parsed.scheme in ("http", "https") and self._hosts.allows(host):
+            return parsed
+        if not self._hosts.any_https:
+            raise HostRefused(host, "is not an allowed host")
+        if parsed.scheme != "https" or not host:
+            raise HostRefused(host, "is not a known host, and the link is not HTTPS")
+        return parsed
+
+    async def call(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        content: bytes | Upload | None = None,
+        *,
+        bytes_max: int | None,
+    ) -> Reply:
+        """One exchange within the time limit. It follows no redirect, and without `bytes_max` reads no body."""
+        target, seconds = self.check(url), self.timeout_seconds
+        if isinstance(content, Upload):
+            headers = {**headers, "Content-Length": str(content.size)}
+            seconds += content.size // UPLOAD_BYTES_PER_SECOND_MIN
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self._send(method, target, headers, content)
+                try:
+                    body = b"" if bytes_max is None else await self._read(response, bytes_max)
+                finally:
+                    await response.aclose()
+        except TimeoutError:
+            raise CallFailed(f"{target.host}: no whole reply in {seconds:g} seconds") from None
+        return Reply(response.status_code, response.headers, body)
+
+    async def _read(self, response: httpx.Response, bytes_max: int) -> bytes:
+        body = bytearray()
+        async for chunk in self.chunks(response):
+            body += chunk
+            if len(body) > bytes_max:
+                raise CallFailed(f"The reply is over {bytes_max} bytes, twice limits.body_bytes_max.")
+        return bytes(body)
+
+    @asynccontextmanager
+    async def download(
+        self, url: str, headers: Mapping[str, str], key_headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        """A GET that follows redirects. `key_headers` go only to the first URL's origin."""
+        target = self.check(url)
+        for _ in range(REDIRECTS_MAX + 1):
+            keys = key_headers if key_headers and same_origin(str(target), url) else {}
+            try:
+                async with asyncio.timeout(self.timeout_seconds):
+                    response = await self._send("GET", target, {**headers, **keys}, None)
+            except TimeoutError:
+                raise CallFailed(f"{target.host}: no reply in {self.timeout_seconds:g} seconds") from None
+            try:
+                if response.status_code not in _REDIRECTS or "location" not in response.headers:
+                    yield response
+                    return
+            finally:
+                await response.aclose()
+            try:
+                target = self.check(str(target.join(response.headers["location"])))
+            except (httpx.InvalidURL, ValueError):
+                raise CallFailed(f"{target.host}: it redirects to a URL that is not valid") from None
+        raise CallFailed(f"{target.host}: more than {REDIRECTS_MAX} redirects")
+
+    @staticmethod
+    async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
+        """The body as it was sent, not decoded."""
+        try:
+            async for chunk in response.stream:  # type: ignore[union-attr]
+                yield chunk
+        except httpx.TransportError as error:
+            raise CallFailed(f"while reading the reply, {error}") from None
+
+    async def _send(
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | Upload | None
+    ) -> httpx.Response:
+        host = url.raw_host.decode()
+        public_only = not self._hosts.may_be_private(host)
+        transport = self._transports.get(public_only)
+        if transport is None:
+            transport = PooledTransport(public_only=public_only, silence_seconds=self.timeout_seconds)
+            self._transports[public_only] = transport
+        # As a stream, httpx takes it as it is and works out no headers, which the transport does again.
+        stream = content if isinstance(content, Upload) else httpx.ByteStream(content or b"")
+        request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, stream=stream)
+        try:
+            return await transport.handle_async_request(request)
+        except PrivateAddress:
+            raise HostRefused(host, "has a private address, and is not named in full among the allowed hosts") from None
+        except httpx.ConnectError as error:
+            raise NotSent(f"{host}: {error}") from None
+        except httpx.TransportError as error:
+            raise CallFailed(f"{host}: {error}") from None
+
+    async def close(self) -> None:
+        for transport in self._transports.values():
+            await transport.aclose()

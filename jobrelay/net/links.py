@@ -1,0 +1,41 @@
+"""Signed links: each opens one asset until its time, or until the asset's links are revoked."""
+
+import hmac
+import re
+from urllib.parse import quote
+
+from jobrelay.net.tokens import derived_key
+from jobrelay.schemas.names import ASSET_ID_PATTERN
+from jobrelay.schemas.records import AssetRow
+from jobrelay.schemas.render import file_name
+
+FOR_GOOD = 10**12 - 1  # The latest expiry that a token can hold.
+
+_TOKEN = re.compile(rf"({ASSET_ID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
+_ECHOED_LINK = re.compile(rf'"https?:[^"\s]{{1,300}}/links\\?/({ASSET_ID_PATTERN})\.[^"]*"'.encode())
+
+
+def read_token(token: str) -> tuple[str, int] | None:
+    """The asset and the expiry that a token claims. `is_genuine` checks the claim."""
+    parts = _TOKEN.fullmatch(token)
+    return (parts[1], int(parts[2])) if parts else None
+
+
+def without_links(echoed_input: bytes) -> bytes:
+    """An input as a provider echoes it, turned back into what the caller sent."""
+    return _ECHOED_LINK.sub(rb'{"$asset":"\1"}', echoed_input)
+
+
+class LinkSigner:
+    def __init__(self, secret_key: str) -> None:
+        self._key = derived_key(secret_key, "asset links")
+
+    def path(self, asset: AssetRow, expires_at: int) -> str:
+        return f"/v1/links/{self._token(asset, expires_at)}/{quote(file_name(asset))}"
+
+    def is_genuine(self, token: str, asset: AssetRow, expires_at: int) -> bool:
+        return hmac.compare_digest(token, self._token(asset, expires_at))
+
+    def _token(self, asset: AssetRow, expires_at: int) -> str:
+        signature = hmac.digest(self._key, f"{asset.asset_id} {asset.link_epoch} {expires_at}".encode(), "sha256")
+        return f"{asset.asset_id}.{expires_at}.{signature[:16].hex()}"

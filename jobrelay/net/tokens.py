@@ -1,0 +1,70 @@
+"""The tokens in our webhook and stream URLs. Each names a job, and needs no database to check."""
+
+import hmac
+import re
+
+from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
+
+# A webhook whose token names this job is answered and dropped: it only tests the way in.
+PROBE_JOB_ID = "job_" + "0" * 26
+
+_PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
+_TOKEN = re.compile(_PATTERN)
+# The token of a webhook, a stream or a signed link.
+_SECRET = rf"(_{ULID_PATTERN}\.[0-9]{{1,12}}\.)[0-9a-f]{{32}}"
+_SECRET_IN_TEXT, _SECRET_IN_BYTES = re.compile(_SECRET), re.compile(_SECRET.encode())
+_ISSUED = re.compile(r"(jr_)[0-9a-f]{64}|(whsec_)[A-Za-z0-9+/=]{16,}")
+
+
+def derived_key(secret_key: str, purpose: str) -> bytes:
+    """A key for each purpose, so that nothing signed for one passes for another."""
+    return hmac.digest(secret_key.encode(), purpose.encode(), "sha256")
+
+
+class WebhookTokens:
+    def __init__(self, secret_key: str) -> None:
+        self._key = derived_key(secret_key, "webhook tokens")
+
+    def make(self, provider: str, job_id: str, attempt: int) -> str:
+        signature = hmac.digest(self._key, f"{provider} {job_id} {attempt}".encode(), "sha256")
+        return f"{job_id}.{attempt}.{signature[:16].hex()}"
+
+    def read(self, provider: str, token: str) -> tuple[str, int] | None:
+        """The job and attempt that a token names, if we made it for this account."""
+        parts = _TOKEN.fullmatch(token)
+        if parts and hmac.compare_digest(token, self.make(provider, parts[1], int(parts[2]))):
+            return parts[1], int(parts[2])
+        return None
+
+
+class StreamTokens:
+    """Shaped like a webhook's token for an attempt 0, so that it is scrubbed like one and never taken for one."""
+
+    def __init__(self, secret_key: str) -> None:
+        self._key = derived_key(secret_key, "stream tokens")
+
+    def make(self, job_id: str) -> str:
+        return f"{job_id}.0.{hmac.digest(self._key, job_id.encode(), 'sha256')[:16].hex()}"
+
+    def read(self, token: str) -> str | None:
+        job_id = token.partition(".")[0]
+        return job_id if token.isascii() and hmac.compare_digest(token, self.make(job_id)) else None
+
+
+def token_in(url: str | None) -> str | None:
+    found = _TOKEN.search(url) if url else None
+    return found[0] if found else None
+
+
+def scrub(payload: bytes) -> bytes:
+    """Providers echo our URLs. Keep what a token names, and drop the part that authorizes."""
+    return _SECRET_IN_BYTES.sub(lambda token: token[1] + b"scrubbed", payload)
+
+
+def scrub_text(text: str) -> str:
+    return _SECRET_IN_TEXT.sub(lambda token: token[1] + "scrubbed", text)
+
+
+def without_issued_secrets(text: str) -> str:
+    """What we hand out is known by its shape: keys, callback secrets, webhook URLs and signed links."""
+    return _ISSUED.sub(r"\1\2***", scrub_text(text))

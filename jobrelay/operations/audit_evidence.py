@@ -1,0 +1,99 @@
+"""What the outbox, the topics and the store hold, indexed on disk so that an audit's memory stays flat."""
+
+import asyncio
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from confluent_kafka import Message
+
+from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage
+from jobrelay.kafka.topics import TRANSITIONS, completion_topics, topic
+from jobrelay.ledger.database import Database
+from jobrelay.ledger.recovery import outbox_rows
+from jobrelay.operations.replay import in_thread
+from jobrelay.settings import Settings
+from jobrelay.storage.base import Store
+
+PAGE = 1000
+
+
+class Published(NamedTuple):
+    states: list[str]  # From the transitions topic, in order.
+    ends: list[str]  # From the completion topics.
+    has_unpublished: bool
+
+
+def announcing_topics(settings: Settings) -> list[str]:
+    return [topic(settings.kafka, TRANSITIONS), *completion_topics(settings)]
+
+
+class Evidence:
+    """Taking something removes it, so that what is left is what the ledger did not account for."""
+
+    def __init__(self) -> None:
+        self._index = sqlite3.connect("")  # A temporary file, which goes when it is closed.
+        self._index.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            CREATE TABLE events (job_id TEXT, kind TEXT, state TEXT);
+            CREATE INDEX events_by_job ON events (job_id);
+            CREATE TABLE objects (key TEXT PRIMARY KEY) WITHOUT ROWID;
+            """
+        )
+
+    def close(self) -> None:
+        self._index.close()
+
+    async def read_events(self, settings: Settings, database: Database, since: datetime | None, stage: Stage) -> None:
+        """The outbox first: an event leaves it only after Kafka has it, so none can pass between the two unseen."""
+        async for _, events in outbox_rows(database):
+            self._index.executemany("INSERT INTO events VALUES (?, 'outbox', '')", ((it.job_id,) for it in events))
+        spans = await asyncio.to_thread(plan, settings.kafka, announcing_topics(settings), Bounds(since=since))
+        transitions = topic(settings.kafka, TRANSITIONS)
+        async for batch in in_thread(read_in_stage(settings.kafka, spans, stage, "Events")):
+            rows = (_row(message, "state" if message.topic() == transitions else "end") for message in batch)
+            self._index.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+
+    async def list_objects(self, store: Store) -> None:
+        async for key in store.keys("assets/"):
+            self._index.execute("INSERT OR IGNORE INTO objects VALUES (?)", (key,))
+
+    def take_events(self, job_ids: Sequence[str]) -> dict[str, Published]:
+        found: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        taken = self._index.execute(
+            "DELETE FROM events WHERE job_id IN (SELECT value FROM json_each(?)) RETURNING rowid, *", _one(job_ids)
+        )
+        for _, job_id, kind, state in sorted(taken):
+            if state != "erased":
+                found[job_id, kind].append(state)
+        return {it: Published(found[it, "state"], found[it, "end"], bool(found[it, "outbox"])) for it in job_ids}
+
+    def take_objects(self, keys: Sequence[str]) -> set[str]:
+        taking = "DELETE FROM objects WHERE key IN (SELECT value FROM json_each(?)) RETURNING key"
+        return {key for (key,) in self._index.execute(taking, _one(keys))}
+
+    def job_ids_left(self) -> Iterator[list[str]]:
+        return self._pages("SELECT DISTINCT job_id FROM events WHERE kind <> 'outbox'")
+
+    def keys_left(self) -> Iterator[list[str]]:
+        return self._pages("SELECT key FROM objects")
+
+    def _pages(self, query: str) -> Iterator[list[str]]:
+        cursor = self._index.execute(query)
+        while rows := cursor.fetchmany(PAGE):
+            yield [value for (value,) in rows]
+
+
+def _one(values: Sequence[str]) -> tuple[str]:
+    return (msgspec.json.encode(values).decode(),)
+
+
+def _row(message: Message, kind: str) -> tuple[str, str, str]:
+    """The `type` header ends in the state, which spares decoding the value."""
+    event_type = dict(message.headers() or ()).get("type")
+    state = event_type.decode(errors="replace").rpartition(".")[2] if isinstance(event_type, bytes) else "untyped"
+    return (message.key() or b"").decode(errors="replace").replace("\0", ""), kind, state

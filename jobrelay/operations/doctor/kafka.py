@@ -1,0 +1,46 @@
+"""Kafka: the login, the topics and the ACLs."""
+
+import asyncio
+
+from jobrelay.kafka.admin import connect
+from jobrelay.kafka.rights import missing_rights
+from jobrelay.kafka.topic_faults import REPLICAS_WANTED, in_words
+from jobrelay.kafka.topics import topic_faults
+from jobrelay.operations.doctor.findings import Finding, Findings
+from jobrelay.schemas.errors import JobrelayError, Unavailable
+from jobrelay.settings import Settings
+
+CONNECT_SECONDS = 8
+
+
+async def check_kafka(settings: Settings) -> Findings:
+    kafka = settings.kafka
+    try:
+        admin, cluster = await asyncio.to_thread(connect, kafka, CONNECT_SECONDS)
+    except JobrelayError as error:
+        fix = "Check kafka.bootstrap_servers, that a broker runs there, and whether its port wants TLS or a login."
+        yield Finding("kafka", "failed", str(error), fix if isinstance(error, Unavailable) else "Correct [kafka].")
+        return
+    yield Finding("kafka", "ok", f"Reached by {kafka.protocol}.")
+    if len(cluster.brokers) < REPLICAS_WANTED:
+        problem = f"With fewer than {REPLICAS_WANTED} brokers, a power cut can lose acknowledged events."
+        yield Finding("kafka", "warning", problem, f"In production, run {REPLICAS_WANTED} brokers.")
+    if kafka.username and not kafka.uses_tls:
+        yield Finding("kafka", "warning", "The login and the events are not encrypted.", "Set kafka.tls = true.")
+
+    try:
+        faults = await asyncio.to_thread(topic_faults, settings)
+    except JobrelayError as error:
+        fix = "`jobrelay migrate` makes them, or prints what to ask Kafka's administrator for."
+        yield Finding("topics", "failed", str(error), fix)
+        return
+    for is_grave in (True, False):
+        for problem, fix in in_words([fault for fault in faults if fault.is_grave == is_grave]):
+            yield Finding("topics", "failed" if is_grave else "warning", problem, fix)
+    if not faults:
+        yield Finding("topics", "ok", "Replicas, retention and compaction are as they should be.")
+
+    if missing := await asyncio.to_thread(missing_rights, admin, settings):
+        yield Finding("acls", "failed", "This user lacks rights.", f"Grant: {'; '.join(missing)}")
+    else:
+        yield Finding("acls", "ok", "This user may read, write, consume and use transactions.")

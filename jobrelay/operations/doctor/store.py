@@ -1,0 +1,74 @@
+"""The store: each right that we need, tried on one small object that is deleted again."""
+
+from contextlib import AsyncExitStack
+
+from jobrelay.operations.doctor.findings import Finding, Findings
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.names import new_id
+from jobrelay.settings import Settings
+from jobrelay.storage.base import Store, one_chunk, read_whole
+from jobrelay.storage.open import open_store
+from jobrelay.storage.s3_removal import VERSION_RIGHTS
+
+CONTENT = b"Written by `jobrelay doctor`, and safe to delete.\n"
+
+
+class _Probe:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._folder = f"doctor/{new_id('probe')}/"  # Outside `assets/`, which the audit reads.
+        self.key = f"{self._folder}probe.txt"
+
+    async def put(self) -> None:
+        await self._store.put(self.key, one_chunk(CONTENT), "text/plain")
+
+    async def read(self) -> None:
+        if await read_whole(self._store, self.key) != CONTENT:
+            raise JobrelayError("It came back changed.")
+
+    async def list(self) -> None:
+        if [key async for key in self._store.keys(self._folder)] != [self.key]:
+            raise JobrelayError("The listing leaves it out.")
+
+    async def sweep(self) -> None:
+        await self._store.discard_unfinished(self._folder)
+
+    async def delete(self) -> None:
+        await self._store.clear(self._folder)
+
+
+async def check_store(settings: Settings) -> Findings:
+    is_bucket = settings.storage.url.startswith("s3://")
+
+    def failure(step: str, error: JobrelayError, right: str) -> Finding:
+        fix = f"Allow {right}." if is_bucket else "Let this user read and write the directory."
+        return Finding("storage", "failed", f"Cannot {step}: {error}", fix)
+
+    async with AsyncExitStack() as cleanup:
+        store = open_store(settings.storage)
+        cleanup.push_async_callback(store.close)
+        probe = _Probe(store)
+        try:
+            await store.check()
+        except JobrelayError as error:
+            fix = "Check storage.url" + (", the endpoint, the credentials, and s3:ListBucket." if is_bucket else ".")
+            yield Finding("storage", "failed", str(error), fix)
+            return
+        try:
+            await probe.put()
+        except JobrelayError as error:
+            yield failure("put an object", error, "s3:PutObject")
+            return
+        failures = []
+        for step, run, right in (
+            ("read an object", probe.read, "s3:GetObject"),
+            ("list objects", probe.list, "s3:ListBucket"),
+            ("list unfinished uploads", probe.sweep, "s3:ListBucketMultipartUploads"),
+            (f"delete {probe.key}", probe.delete, f"s3:DeleteObject, and in a versioned bucket {VERSION_RIGHTS}"),
+        ):
+            try:
+                await run()
+            except JobrelayError as error:
+                failures.append(failure(step, error, right))
+    for finding in failures or [Finding("storage", "ok", "Put, read, listed and deleted an object.")]:
+        yield finding

@@ -1,0 +1,62 @@
+"""How an installation is doing at one moment. Ages are in seconds, by the database's clock."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from jobrelay.schemas.states import State, TaskKind
+
+OPEN_STATES: tuple[State, ...] = ("creating", "queued", "running")
+AccountStatus = Literal["active", "paused", "held"]
+
+
+class JobTime(Struct, frozen=True):
+    job_id: str
+    seconds: float
+
+
+class ProviderStats(Struct, kw_only=True):
+    provider: str
+    open_jobs: dict[State, int]  # Has each of `OPEN_STATES`.
+    oldest_open: JobTime | None = None
+    # Among files not yet copied whose provider names a time. Negative once that time has passed.
+    nearest_expiry: JobTime | None = None
+    task_lag_seconds: dict[TaskKind, float]  # How long the most overdue task of each kind has waited for a worker.
+    status: AccountStatus = "active"
+    # These two are None in a tenant's snapshot, since tenants may share an account.
+    status_reason: str | None = None
+    last_webhook_at: datetime | None = None  # The last that moved one of the account's newest jobs.
+
+    @property
+    def poll_lag_seconds(self) -> float:
+        return self.task_lag_seconds["poll"]
+
+
+class Backlogs(Struct, frozen=True):
+    """What belongs to no one tenant."""
+
+    outbox_age_seconds: float  # Of the oldest event not known to be in Kafka.
+    dead_letters: int
+    unmatched_events: int
+    halted: str | None  # The reason.
+
+
+class LedgerStats(Struct, frozen=True, kw_only=True):
+    providers: list[ProviderStats]
+    open_reviews: int
+    oldest_review_seconds: float
+    backlogs: Backlogs | None  # None in a tenant's snapshot.
+
+
+class ConsumerLag(Struct, frozen=True):
+    """The provider events that the processor group has not committed, and the age of the oldest."""
+
+    records: int
+    seconds: float
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    ledger: LedgerStats | None  # None if PostgreSQL did not answer.
+    consumer_lag: ConsumerLag | None  # None if Kafka did not answer, and in a tenant's snapshot.
+    unavailable: tuple[Literal["database", "kafka"], ...]

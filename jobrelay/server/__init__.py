@@ -1,0 +1,1 @@
+"""Roles, their wiring into a process, and the supervision of processes."""

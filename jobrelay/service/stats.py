@@ -1,0 +1,48 @@
+"""The figures behind `/metrics` and the console's overview."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from typing import Literal, TypeVar
+
+from jobrelay.kafka.lag import processor_lag
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.stats import read_stats
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.stats import ConsumerLag, Snapshot
+
+log = logging.getLogger(__name__)
+
+Figures = TypeVar("Figures")
+
+# Well inside the ten seconds that Prometheus gives a scrape.
+ANSWER_SECONDS = 4
+
+
+class Stats:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    async def snapshot(self, tenant: str | None = None) -> Snapshot:
+        """Read afresh. With a tenant, it holds only what that tenant may see. An outage is in it, not raised."""
+        accounts = [name for name, it in self._ledger.settings.providers.items() if not tenant or it.serves(tenant)]
+        ledger, lag = await asyncio.gather(
+            _if_answered("PostgreSQL", read_stats(self._ledger.database, accounts, tenant, ANSWER_SECONDS)),
+            _if_answered("Kafka", self._consumer_lag(tenant)),
+        )
+        unavailable: list[Literal["database", "kafka"]] = [] if ledger else ["database"]
+        if lag is None and tenant is None:
+            unavailable.append("kafka")
+        return Snapshot(ledger=ledger, consumer_lag=lag, unavailable=tuple(unavailable))
+
+    async def _consumer_lag(self, tenant: str | None) -> ConsumerLag | None:
+        return None if tenant else await asyncio.to_thread(processor_lag, self._ledger.settings.kafka, ANSWER_SECONDS)
+
+
+async def _if_answered(server: str, reading: Awaitable[Figures]) -> Figures | None:
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            return await reading
+    except (Unavailable, TimeoutError) as error:
+        log.warning("No figures from %s: %s", server, str(error) or f"no answer in {ANSWER_SECONDS} seconds")
+        return None

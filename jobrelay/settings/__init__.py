@@ -1,0 +1,20 @@
+"""Settings, a module to a subject."""
+
+from jobrelay.settings.behaviour import CallbackSettings, FileSettings, LimitSettings, TimingSettings
+from jobrelay.settings.fields import MIB, is_loopback
+from jobrelay.settings.providers import ProviderSettings
+from jobrelay.settings.root import Settings
+from jobrelay.settings.servers import KafkaSettings, StorageSettings
+
+__all__ = [
+    "MIB",
+    "CallbackSettings",
+    "FileSettings",
+    "KafkaSettings",
+    "LimitSettings",
+    "ProviderSettings",
+    "Settings",
+    "StorageSettings",
+    "TimingSettings",
+    "is_loopback",
+]

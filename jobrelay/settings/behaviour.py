@@ -1,0 +1,64 @@
+"""Limits, timings, and what happens to files and callbacks."""
+
+from typing import Annotated
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+)
+
+from jobrelay.settings.fields import (
+    MIB,
+    Count,
+    HostPattern,
+    Positive,
+    Section,
+    Several,
+    TopicName,
+    TypePattern,
+    split_command,
+)
+
+
+class LimitSettings(Section):
+    body_bytes_max: Count = 32 * MIB
+    json_depth_max: Annotated[int, Field(gt=0, le=200)] = 128
+    json_values_max: Count = 2_000_000
+    file_bytes_max: Count = 10 * 1024 * MIB
+    job_files_max: Count = 1000
+    signature_age_seconds_max: Positive = 300
+    requests_max: Count = 5000
+    buffered_bytes_max: Count = 64 * MIB
+
+
+class TimingSettings(Section):
+    lease_seconds: Annotated[float, Field(ge=1)] = 10
+    call_timeout_seconds: Positive = 60
+    poll_first_seconds: Positive = 1
+    poll_first_with_webhooks_seconds: Positive = 20
+    poll_interval_seconds_max: Annotated[float, Field(gt=0, le=900)] = 60
+    proof_grace_seconds: Positive = 120
+    missing_grace_seconds: Positive = 300
+    download_retry_seconds: Positive = 3600
+    copy_stalled_seconds: Positive = 600
+    callback_retry_first_seconds: Positive = 5
+
+
+class FileSettings(Section):
+    allowed_types: Several[TypePattern] | None = None
+    scan_command: Annotated[tuple[str, ...], BeforeValidator(split_command)] = ()
+    scan_timeout_seconds: Positive = 300
+
+
+class RetentionSettings(Section):
+    jobs_days: Annotated[Positive, Field(le=36_500)] | None = None
+    uploads_days: Annotated[Positive, Field(le=36_500)] | None = None
+
+
+class CallbackSettings(Section):
+    private_hosts: Several[HostPattern] = ()
+    timeout_seconds: Positive = 15
+
+
+class TenantSettings(Section):
+    completions_topic: TopicName | None = None

@@ -1,0 +1,144 @@
+"""Reads settings: `jobrelay.toml`, overridden by `JOBRELAY_SECTION__NAME` variables."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from jobrelay.schemas.errors import SettingsError
+from jobrelay.settings import Settings
+from jobrelay.settings.mistakes import BACKSLASH, Table, explain, fields_at, toml_hint, unexpanded
+from jobrelay.settings.root import ACCOUNT_SHAPES
+
+DEFAULT_PATH = Path("jobrelay.toml")
+PREFIX = "JOBRELAY_"
+CLIENT_VARIABLES = ("JOBRELAY_URL", "JOBRELAY_API_KEY", "JOBRELAY_CONFIG")
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
+    return check(Settings, read_tables(find_file(path, environ), environ))
+
+
+def find_file(path: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:
+    if path is None and environ.get("JOBRELAY_CONFIG"):
+        path = Path(environ["JOBRELAY_CONFIG"])
+    return path or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
+
+
+def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> Table:
+    """The file and the environment merged, not yet checked."""
+    tables = _read_file(path) if path else {}
+    for variable, value in sorted(environ.items()):
+        if value and _is_setting(variable):
+            _override(tables, variable, value)
+    if problem := next(unexpanded(tables), None):
+        raise SettingsError(problem)
+    if token := environ.get("REPLICATE_API_TOKEN"):
+        providers = tables.setdefault("providers", {})
+        if providers == {}:
+            providers["replicate"] = {}
+        if isinstance(providers, dict) and isinstance(account := providers.get("replicate"), dict):
+            account.setdefault("kind", "replicate")
+            account.setdefault("api_key", token)
+    if isinstance(accounts := tables.get("providers"), dict):
+        for name, account in accounts.items():
+            if isinstance(account, dict):
+                accounts[name] = _completed(name, account, path.parent if path else Path())
+    return tables
+
+
+def plugin_kinds() -> dict[str, str]:
+    """Where each installed third-party adapter is."""
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group="jobrelay.adapters")}
+
+
+def _completed(name: str, account: Table, folder: Path) -> Table:
+    presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("adapters", "presets").iterdir()}
+    if not {"kind", "preset"} & set(account) and name in (*ACCOUNT_SHAPES, *presets):
+        account["preset" if name in presets else "kind"] = name
+    kind = str(account.get("kind", "http")).strip()
+    if kind not in ACCOUNT_SHAPES and kind not in plugin_kinds():
+        hint = f' For {kind}, set kind = "http" and preset = "{kind}".' if kind in presets else ""
+        raise SettingsError(
+            f"providers.{name}.kind must be one of: {', '.join([*ACCOUNT_SHAPES, *plugin_kinds()])}.{hint}"
+        )
+    if isinstance(account.get("openapi"), str):
+        if re.search(r"[\x00-\x1f]", account["openapi"]):
+            raise SettingsError(f"providers.{name}.openapi holds a control character.{BACKSLASH}")
+        account["openapi"] = folder / os.path.expanduser(account["openapi"])
+    if "preset" not in account:
+        return account
+    if str(account["preset"]) not in presets:
+        raise SettingsError(f"providers.{name}.preset must be one of: {', '.join(sorted(presets))}.")
+    return dict(_merged(tomllib.loads(presets[account["preset"]].read_text()), account))
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if isinstance(under, dict) and isinstance(over, dict):
+        return under | {name: _merged(under.get(name), value) for name, value in over.items()}
+    return over
+
+
+def _read_file(path: Path) -> Table:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8, as TOML requires.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}.{toml_hint(text, str(error))}") from None
+
+
+def _is_setting(variable: str) -> bool:
+    if not variable.startswith(PREFIX) or variable in CLIENT_VARIABLES:
+        return False
+    name = variable.removeprefix(PREFIX).lower()
+    if "__" in name or name in Settings.model_fields:
+        return True
+    # Kubernetes sets JOBRELAY_PORT and the like for a service of this name, so only a near miss is an error.
+    known = [*Settings.model_fields, *(f"{section}__{field}" for section, field in _nested_names())]
+    if near := difflib.get_close_matches(name, known, n=1, cutoff=0.9):
+        raise SettingsError(f"{variable} is not a setting. Did you mean {PREFIX}{near[0].upper()}?")
+    return False
+
+
+def _nested_names() -> list[tuple[str, str]]:
+    return [(section, field) for section in Settings.model_fields for field in fields_at((section,), {})]
+
+
+def _override(tables: Table, variable: str, value: str) -> None:
+    *sections, name = variable.removeprefix(PREFIX).lower().split("__")
+    table: Any = tables
+    for section in sections:
+        if isinstance(table, list):
+            if not (section.isdecimal() and int(section) < len(table)):
+                raise SettingsError(f"{variable} is not a setting: that list has {len(table)}, numbered from 0.")
+            table = table[int(section)]
+        elif isinstance(table, dict):
+            # A variable's name holds only capitals, digits and `_`, unlike an account's or a route's.
+            spelled = next((key for key in table if re.sub(r"\W", "_", key.lower()) == section), section)
+            table = table.setdefault(spelled, {})
+    if not isinstance(table, dict):
+        raise SettingsError(f"{variable} is not a setting: it names a part of a value. Set the whole value.")
+    table[name] = value
+
+
+def check(model: type[Model], tables: Table, section: tuple[str, ...] = ()) -> Model:
+    try:
+        return model.model_validate(tables)
+    except ValidationError as error:
+        # Without the values, which may be secrets.
+        problems = [explain(section, problem, tables) for problem in error.errors(include_input=False)]
+        raise SettingsError("The settings are wrong:\n" + "\n".join(f"  {line}" for line in problems)) from None
