@@ -1,5 +1,6 @@
 """What an adapter is: a provider's protocol, put in our terms. It keeps no state about jobs."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
@@ -21,7 +22,7 @@ from jobrelay.adapters.types import (
 )
 from jobrelay.lifecycle.draft import Policy
 from jobrelay.net.hosts import HostRules, host_of
-from jobrelay.net.http import CallFailed, GuardedClient, Reply, Upload, retry_after_seconds
+from jobrelay.net.http import CallFailed, GuardedClient, NotSent, Reply, Upload, retry_after_seconds
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings
@@ -32,6 +33,7 @@ POLLS_PER_RETENTION = 6
 
 _ACCOUNT_REFUSALS = (401, 402, 429)
 _REQUEST_REFUSALS = (400, 403, 404, 405, 409, 413, 415, 422)
+_OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_hard_limit|enough credits|exhausted balance", re.IGNORECASE)
 
 
 class Adapter(ABC):
@@ -86,6 +88,14 @@ class Adapter(ABC):
 
     def check_input(self, model: str, job_input: JsonText) -> None:  # noqa: B027
         """Raise `Refusal` for an input that cannot be sent."""
+
+    def quota_of(self, model: str, job_input: JsonText) -> str | None:
+        """What a 429 for this job is about, if it is not the whole account."""
+        return model if self.traits.limits_per_model else None
+
+    def lists_every_job(self, model: str) -> bool:
+        """Whether a job that `find` does not show, for a time that its list has passed, was never made."""
+        return self.traits.list_is_complete
 
     def takes_file_bytes(self, model: str) -> bool:
         """Whether `create` uploads input files, so that the provider need not reach our links."""
@@ -181,10 +191,17 @@ class Adapter(ABC):
         reason = reason.replace(self.api_key, "***") if self.api_key else reason
         if self.refuses_account(reply.status, detail):
             waits = [wait for wait in (wait_seconds, retry_after_seconds(reply.headers)) if wait is not None]
-            return NotNow(reason, max(waits, default=None))
-        if reply.status in _REQUEST_REFUSALS:
-            return NoSuchJob(reason) if reply.status == 404 else Rejected(reason)
-        return CallFailed(reason)
+            is_throttle = reply.status == 429 and not _OUT_OF_CREDIT.search(detail)
+            return NotNow(reason, max(waits, default=None), is_throttle=is_throttle)
+        if reply.status not in _REQUEST_REFUSALS:
+            return CallFailed(reason)
+        first_byte = reply.body.lstrip()[:1]
+        # Only a 413 is about the request whoever sends it.
+        if first_byte == b"<" and reply.status != 413:
+            return NotSent(f"A gateway in front of {self.title} answered {reply.status} with a web page.")
+        rejected = NoSuchJob(reason) if reply.status == 404 else Rejected(reason)
+        rejected.may_be_gateways = first_byte not in (b"{", b"[", b'"') and reply.status in (403, 404, 405)
+        return rejected
 
     def refuses_account(self, status: int, detail: str) -> bool:
         return status in _ACCOUNT_REFUSALS

@@ -92,6 +92,8 @@ class OpenAIAdapter(Adapter):
         deadline_seconds=2 * 86_400,  # A batch has a day, and then takes a while to write its files.
         webhooks="per_account",
         webhooks_are_hints=True,
+        limits_per_model=True,
+        list_is_complete=True,
         keeps_seconds=600,  # A response of a project that retains no data.
     )
 

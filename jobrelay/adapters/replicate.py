@@ -94,6 +94,7 @@ class ReplicateAdapter(Adapter):
         longer_deadlines=((TRAININGS, 7 * 86_400),),
         has_live=True,
         forgets_jobs=False,
+        list_is_complete=True,
     )
 
     def __init__(self, name: str, settings: Settings) -> None:

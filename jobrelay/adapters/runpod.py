@@ -60,6 +60,7 @@ class RunpodAdapter(Adapter):
         deadline_seconds=90_000,  # Runpod itself deletes a job after a day.
         webhooks_are_hints=True,
         has_live=True,
+        limits_per_model=True,
         keeps_seconds=1800,
     )
 

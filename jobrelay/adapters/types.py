@@ -27,6 +27,8 @@ class AboutNoJob(Unreadable):
 class Rejected(CallFailed):
     """A documented refusal of this request. Nothing was created, and sending it again would not help."""
 
+    may_be_gateways = False  # It is not in the provider's own format, so something in front of it may have refused.
+
 
 class NoSuchJob(Rejected):
     pass
@@ -35,8 +37,9 @@ class NoSuchJob(Rejected):
 class NotNow(CallFailed):
     """A documented refusal of the whole account: throttled, out of credit, a bad key. Nothing was created."""
 
-    def __init__(self, reason: str, retry_after_seconds: float | None = None) -> None:
+    def __init__(self, reason: str, retry_after_seconds: float | None = None, *, is_throttle: bool = False) -> None:
         super().__init__(reason)
+        self.is_throttle = is_throttle  # Where the provider limits each model by itself, only this one is refused.
         self.retry_after_seconds = retry_after_seconds
 
 
@@ -104,5 +107,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     webhooks_are_hints: bool = False  # Thin or unsigned, so each only brings a status read forward.
     can_read: bool = True
     has_live: bool = False
+    limits_per_model: bool = False  # A 429 is about one model or endpoint.
+    list_is_complete: bool = False  # Every job is listed, open ones too, with the time of its creation.
     forgets_jobs: bool = True  # A status read of an old job answers 404.
     keeps_seconds: float | None = None  # The shortest that a result lasts after its job's end.

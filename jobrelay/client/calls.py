@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from jobrelay.client.protocol import Call
 from jobrelay.schemas.comparisons import Comparison
+from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.views import (
     Asset,
     CallbackSecret,
@@ -37,6 +38,7 @@ class JobOptions(TypedDict, total=False):
     callback_url: str | None
     after: str | None
     shadow_safe: bool | None
+    if_uncertain: IfUncertain | None
 
 
 def segment(text: str) -> str:

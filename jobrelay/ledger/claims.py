@@ -1,13 +1,14 @@
 """A leased task as its worker gets it, and the handover, which leases one in the commit that makes it due."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jobrelay.ledger.batch import JobBatch
-from jobrelay.ledger.limits import Rate, take_tokens
+from jobrelay.ledger.limits import Probe, Rate, take_tokens
 from jobrelay.lifecycle.facts import Claimed
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord
@@ -21,7 +22,8 @@ class Claim(Struct, frozen=True, gc=False):
     job: JobRecord
     lease_id: str
     input: JsonText | None
-    is_probe: bool
+    probe: Probe | None
+    claimed_at: float = field(default_factory=time.monotonic)
 
     @property
     def job_id(self) -> str:
@@ -29,7 +31,7 @@ class Claim(Struct, frozen=True, gc=False):
 
 
 def lease_tasks(
-    batch: JobBatch, job_ids: list[str], kind: TaskKind, inputs: Mapping[str, JsonText | None], is_probe: bool
+    batch: JobBatch, job_ids: list[str], kind: TaskKind, inputs: Mapping[str, JsonText | None], probe: Probe | None
 ) -> list[Claim]:
     """`decide` may settle a task instead of leasing it."""
     claims = []
@@ -37,7 +39,7 @@ def lease_tasks(
         lease_id = new_id("lease")
         job = batch.apply(Claimed(job_id, kind, lease_id))
         if any(task.lease_id == lease_id for task in job.tasks):
-            claims.append(Claim(job, lease_id, inputs.get(job_id), is_probe))
+            claims.append(Claim(job, lease_id, inputs.get(job_id), probe))
     return claims
 
 
@@ -76,11 +78,12 @@ class Handover:
                 count = loop.reserve(len(job_ids))
                 claims: list[Claim] = []
                 self._offers.append((loop, len(job_ids), count, claims))
-                is_probe = False
+                probe = None
                 if count and loop.rate:
                     grant = await take_tokens(batch.transaction, loop.rate, count)
-                    count, is_probe = grant.count, grant.is_probe
-                claims += lease_tasks(batch, job_ids[:count], queue[0], batch.new_inputs, is_probe)
+                    count, probe = grant.count, grant.probe
+                    job_ids = [it for it in job_ids if batch.jobs[it].row.quota not in grant.held_quotas]
+                claims += lease_tasks(batch, job_ids[:count], queue[0], batch.new_inputs, probe)
 
     def finish(self, *, committed: bool) -> None:
         """Where the commit's outcome is unknown, the leases run out as a dead worker's do."""

@@ -63,12 +63,12 @@ async def claim_tasks(
         found = len(job_ids)
         is_full = found >= min(limit, lanes.claims_max)
         wait_seconds = 0 if is_full else IDLE_SECONDS if next_due is None else next_due
-        is_probe = False
+        probe = None
         if job_ids and rate:
             grant = await take_tokens(transaction, rate, len(job_ids))
             if grant.count < len(job_ids) or len(job_ids) == limit:
                 wait_seconds = grant.wait_seconds
-            job_ids, is_probe = job_ids[: grant.count], grant.is_probe
+            job_ids, probe = job_ids[: grant.count], grant.probe
         if not job_ids:
             return Claims([], wait_seconds, found == 0)
         inputs: dict[str, JsonText | None] = {}
@@ -77,7 +77,7 @@ async def claim_tasks(
             if len(inputs) < len(job_ids):
                 job_ids, wait_seconds = list(inputs), 0
         await batch.load(job_ids)
-        claims = lease_tasks(batch, job_ids, kind, inputs, is_probe)
+        claims = lease_tasks(batch, job_ids, kind, inputs, probe)
     return Claims(claims, wait_seconds, not is_full and len(job_ids) == found)
 
 

@@ -1,5 +1,6 @@
 """Each provider account's rate and concurrency limits, shared by all processes."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import Literal
 
@@ -15,11 +16,16 @@ FULL_RECHECK_SECONDS = 0.25
 HOLD_SECONDS_MAX = 3600
 
 
+# A call that tests whether a hold is still needed: one that the provider asked for, or the circuit breaker's.
+Probe = Literal["refusal", "outage"]
+
+
 class Rate(Struct, frozen=True):
     provider: str
     calls: Literal["create", "read"]
     per_second: float
     in_flight_max: int | None = None
+    call_seconds: float = PROBE_SECONDS
 
     @property
     def burst(self) -> float:
@@ -29,7 +35,8 @@ class Rate(Struct, frozen=True):
 class Grant(Struct, frozen=True):
     count: int
     wait_seconds: float  # Until it is worth asking again.
-    is_probe: bool = False
+    probe: Probe | None = None
+    held_quotas: Collection[str] = ()
 
 
 class Stop(Struct, frozen=True):
@@ -47,7 +54,7 @@ async def take_tokens(transaction: Transaction, rate: Rate, wanted: int, *, if_s
     if not found:
         transaction.run("add_rate_limits", providers=[rate.provider])
         return Grant(0, 0)
-    ((tokens, elapsed, held_seconds, paused, now),) = found
+    ((tokens, elapsed, held_seconds, is_outage, paused, held_quotas, now),) = found
     if paused:
         return Grant(0, IDLE_SECONDS)
     is_probe = held_seconds is not None
@@ -62,14 +69,33 @@ async def take_tokens(transaction: Transaction, rate: Rate, wanted: int, *, if_s
     count = min(wanted, max(0, int(tokens - if_spare * (rate.burst - 1) / 2)), 1 if is_probe else wanted)
     if count:
         tokens -= count
-        transaction.run("spend_tokens", tokens=tokens, counted_at=now, probe_seconds=PROBE_SECONDS, **bucket)
-    return Grant(count, max(0, 1 - tokens) / rate.per_second, is_probe)
+        # During an outage each probe may become an uncertain create, so the next one waits for its answer.
+        probe_seconds = float(rate.call_seconds if is_outage else PROBE_SECONDS)
+        transaction.run("spend_tokens", tokens=tokens, counted_at=now, probe_seconds=probe_seconds, **bucket)
+    probe: Probe = "outage" if is_outage else "refusal"
+    return Grant(count, max(0, 1 - tokens) / rate.per_second, probe if is_probe else None, held_quotas)
 
 
-async def hold(database: Database, rate: Rate, reason: str, seconds: float | None) -> None:
-    """Stop these calls for as long as the provider asked."""
+async def hold(database: Database, rate: Rate, reason: str, seconds: float | None, quota: str | None = None) -> None:
+    """Stop these calls, or only the creates under one quota, for as long as the provider asked."""
     seconds = None if seconds is None else float(min(max(seconds, 0), HOLD_SECONDS_MAX))
-    await database.rows("hold_account", provider=rate.provider, calls=rate.calls, reason=reason, seconds=seconds)
+    values = {"provider": rate.provider, "calls": rate.calls, "quota": quota, "reason": reason, "seconds": seconds}
+    await database.rows("hold_quota" if quota else "hold_account", least_seconds=1.0, is_outage=False, **values)
+
+
+async def open_circuit(database: Database, provider: str, reason: str, least_seconds: float) -> None:
+    values = {"provider": provider, "calls": "create", "reason": reason, "seconds": None}
+    await database.rows("hold_account", least_seconds=least_seconds, is_outage=True, **values)
+
+
+async def is_in_outage(database: Database, provider: str) -> bool:
+    return bool(await database.rows("in_outage", provider=provider))
+
+
+async def held_quotas(database: Database) -> dict[tuple[str, str], Stop]:
+    """By account and quota."""
+    rows = await database.rows("held_quotas")
+    return {(provider, quota): Stop("held", reason, held_until) for provider, quota, reason, held_until in rows}
 
 
 async def release(database: Database, rate: Rate) -> None:

@@ -15,6 +15,8 @@ from jobrelay.lifecycle.rules import (
     callbacks,
     canceling,
     copying,
+    deadlines,
+    doubting,
     erasing,
     failing,
     following,
@@ -32,6 +34,8 @@ def decide(job: JobRecord, fact: facts.Fact, now: datetime, policy: Policy) -> C
     """The job after this fact, and what to add to its timeline. Raises `Refusal` for a request it cannot take."""
     draft = Draft(job, now, policy)
     _apply(draft, fact)
+    if not isinstance(fact, facts.RuleFailed):
+        deadlines.watch(draft)
     return draft.changes()
 
 
@@ -42,6 +46,7 @@ def begin(row: JobRow, policy: Policy) -> Changes:
         job.row.deadline_at = job.after(row.deadline_seconds)
     job.enter("creating", "api", f"a retry of {row.retry_of}" if row.retry_of else "recorded")
     sending.start_attempt(job, "api")
+    deadlines.watch(job)
     return job.changes()
 
 
@@ -54,6 +59,7 @@ def adopt(row: JobRow, seen: Observation, source: Source, policy: Policy) -> Cha
     job.enter("creating", source, f"a {row.key_kind} of {row.retry_of}, on its provider job" if borrowed else "adopted")
     job.put(Operation(job_id=row.job_id, kind="create", attempt=1, provider=row.provider, borrowed=borrowed))
     binding.bind(job, 1, seen, source, "adoption")
+    deadlines.watch(job)
     return job.changes()
 
 
@@ -76,7 +82,7 @@ def _apply(job: Draft, fact: facts.Fact) -> None:
         case facts.CreateRefused() | facts.CreateNotSent() | facts.CreateUncertain():
             sending.create_failed(job, fact)
         case facts.LookedUp():
-            binding.looked_up(job, fact)
+            doubting.looked_up(job, fact)
         case facts.FilesStored():
             copying.stored(job, fact)
         case facts.Postponed():
@@ -127,9 +133,9 @@ def _claim(job: Draft, fact: facts.Claimed) -> None:
         case "submit":
             sending.claim_submit(job, task, fact.lease_id)
         case "deadline":
-            sending.claim_deadline(job)
+            deadlines.claim(job)
         case "lookup":
-            binding.claim_lookup(job, task, fact.lease_id)
+            doubting.claim_lookup(job, task, fact.lease_id)
         case "cancel":
             canceling.claim(job, task, fact.lease_id)
         case "copy":
@@ -146,12 +152,10 @@ def _postpone(job: Draft, fact: facts.Postponed) -> None:
         if job.row.latch:
             copying.sweep_if_ended(job)
     elif task.kind == "lookup" and sending.in_flight(job):
-        sending.become_uncertain(job, "submit", fact.error)
+        sending.become_uncertain(job, "submit", fact.error, "unanswered")
     elif task.kind == "lookup":
-        binding.looked_up(
-            job,
-            facts.LookedUp(fact.job_id, fact.lease_id, (facts.Finding(job.row.attempt, error=fact.error),)),
-        )
+        failed = (facts.Finding(it.attempt, error=fact.error) for it in job.operations.values() if it.kind == "create")
+        doubting.looked_up(job, facts.LookedUp(fact.job_id, fact.lease_id, tuple(failed)))
     elif task.kind == "poll":
         tracking.polled(job, facts.Polled(fact.job_id, fact.lease_id, None, fact.error))
     else:

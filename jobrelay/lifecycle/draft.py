@@ -150,9 +150,13 @@ class Draft:
         )
 
     def _lane(self, kind: TaskKind) -> str | None:
+        """A tenant has its own lanes: one for each quota that it sends to, and for each host of its callbacks."""
+        row = self.row
         if kind in ("notify", "progress"):
-            return (self.row.callback_url or "").partition("://")[2].partition("/")[0].partition("?")[0]
-        return self.row.tenant if kind in ("submit", "copy") else None
+            return f"{row.tenant} " + (row.callback_url or "").partition("://")[2].partition("/")[0].partition("?")[0]
+        if kind == "submit" and row.quota:
+            return f"{row.tenant} {row.quota}"
+        return row.tenant if kind in ("submit", "copy") else None
 
     def make_due(self, kind: TaskKind) -> None:
         """Make a task due now. A worker that holds it may have looked too early, so its lease ends."""

@@ -54,6 +54,7 @@ class CreateNotSent(_OfLease, frozen=True):
     reason: str
     account_held: bool = False  # The account's wait covers this job, so it needs no backoff of its own.
     by_provider: bool = False  # The fault is the provider's, so a fallback may help.
+    quota: str | None = None
 
 
 class CreateUncertain(_OfLease, frozen=True):
@@ -87,6 +88,8 @@ class Finding(Struct, frozen=True):
     false_leads: tuple[Candidate, ...] = ()
     error: str | None = None
     has_list: bool = True
+    is_absent: bool = False  # The provider's list covers the time of the send, and holds nothing like it.
+    is_outage: bool = False  # The provider is failing, so its records may show more later.
 
 
 class LookedUp(_OfLease, frozen=True):

@@ -47,6 +47,7 @@ def shadow_for(row: JobRow, route: RouteSettings, shadow_safe: bool | None) -> J
         model=shadow.model,
         created_at=row.created_at,
         deadline_seconds=row.deadline_seconds,
+        if_uncertain="fail",
         route=row.route,
         shadow_of=row.job_id,
         targets=(as_target(shadow),),

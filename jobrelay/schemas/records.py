@@ -11,6 +11,7 @@ from jobrelay.schemas.states import (
     EndState,
     EntryKind,
     ErrorCode,
+    IfUncertain,
     OperationState,
     ReviewAction,
     ReviewReason,
@@ -27,6 +28,11 @@ Inherited = Annotated[_Value, "inherited"]
 
 # Each kind of key has its own namespace, so a caller's key never collides with one that we derive.
 KeyKind = Literal["caller", "source", "retry", "correction", "adopted", "shadow"]
+
+# Why a create is uncertain: its call failed, its submitter never reported, or the ledger may have forgotten it.
+Doubt = Literal["unanswered", "unheard", "restored"]
+# The lane of a lookup that goes on beside a review or after its job's end. It takes no place among the jobs in flight.
+BACKGROUND = "background"
 
 Trouble = Literal[
     "missing",  # Its link leads to no file, which may pass.
@@ -170,6 +176,7 @@ class PublishedJob(Struct, kw_only=True, gc=False):
     webhook: WebhookFilter | None = None
     files_lost: tuple[LostFile, ...] | None = None
     links_left: tuple[str, ...] | None = None
+    if_uncertain: Inherited[IfUncertain | None] = None  # None is `review`.
 
 
 class JobRow(PublishedJob, kw_only=True, gc=False):
@@ -177,6 +184,8 @@ class JobRow(PublishedJob, kw_only=True, gc=False):
 
     copied: Copied | None = None
     rule_error: str | None = None
+    cancel_requested_at: datetime | None = None
+    quota: str | None = None  # The model or endpoint under which the provider limits it, if it has such limits.
 
     @property
     def is_retryable(self) -> bool:
@@ -207,6 +216,7 @@ class Operation(Struct, frozen=True, kw_only=True, gc=False):
     leads: tuple[Lead, ...] = ()
     borrowed: bool = False  # A correction, or a retry that fetches first, uses an earlier job's provider job.
     handle: str | None = None
+    doubt: Doubt | None = None
 
 
 class Task(Struct, frozen=True, kw_only=True, gc=False):
@@ -216,13 +226,13 @@ class Task(Struct, frozen=True, kw_only=True, gc=False):
     kind: TaskKind
     provider: str
     due_at: datetime
-    lane: str | None = None  # Lanes take turns. A lane is a tenant, or for a callback its host.
+    lane: str | None = None  # Lanes take turns. See `Draft._lane`.
     expires_at: datetime | None = None  # For a copy: when the provider may remove the files.
     lease_id: str | None = None
     tries: int = 0
     last_error: str | None = None
-    failing_since: datetime | None = None  # For a poll: since when every read has failed,
-    missing_since: datetime | None = None  # and since when each has answered 404.
+    failing_since: datetime | None = None  # Every try since then has failed.
+    missing_since: datetime | None = None  # Every try since then was answered, and found no provider job.
 
 
 class Candidate(Struct, frozen=True):

@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct, ValidationError, field, json
 
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import JOB_ID_PATTERN, NAME_PATTERN, PROVIDER_JOB_ID_PATTERN
-from jobrelay.schemas.states import ReviewAction
+from jobrelay.schemas.states import IfUncertain, ReviewAction
 from jobrelay.schemas.text import JsonText, json_text
 
 METADATA_BYTES_MAX = 16 * 1024
@@ -42,6 +42,7 @@ class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     callback_url: Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$(?!\n)")] | None = None
     after: Annotated[str, Meta(pattern=f"^{JOB_ID_PATTERN}$(?!\\n)")] | None = None
     shadow_safe: bool | None = None
+    if_uncertain: IfUncertain | None = None
 
 
 def complete_request(request: JobRequest) -> tuple[JsonText | None, JsonText]:

@@ -78,6 +78,8 @@ BLOCKING: tuple[ReviewReason, ...] = (
     "unconfirmed_write",
 )
 
+IfUncertain = Literal["review", "fail", "resend"]
+
 ReviewAction = Literal["bind", "resend", "fail", "dismiss"]
 
 REVIEW_ACTIONS: dict[ReviewReason, tuple[ReviewAction, ...]] = {

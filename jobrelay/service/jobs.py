@@ -57,10 +57,10 @@ class Jobs:
     async def explain(self, jobs: Sequence[JobRecord]) -> list[Job]:
         """Like `render`, and names the account as the cause where it holds an unsent job back."""
         views = [self.render(job) for job in jobs]
-        if unsent := [view for view in views if view.waiting and view.waiting.on == "submit"]:
-            stops = await limits.stopped_accounts(self._database)
-            for view in unsent:
-                if stop := stops.get(view.provider):
+        if unsent := [pair for pair in zip(jobs, views, strict=True) if pair[0].task("submit")]:
+            stops, holds = await limits.stopped_accounts(self._database), await limits.held_quotas(self._database)
+            for job, view in unsent:
+                if stop := stops.get(view.provider) or holds.get((view.provider, job.row.quota or "")):
                     view.waiting = Waiting("provider_account", stop.next_try_at, stop.reason)
         return views
 

@@ -55,14 +55,15 @@ class Providers:
             await limits.stopped_accounts(self._ledger.database),
             await limits.open_work(self._ledger.database),
         )
-        accounts = []
+        accounts, quotas = [], await limits.held_quotas(self._ledger.database)
         for name in self._accounts:
             stop, (unsent, in_flight) = stops.get(name), work.get(name, (0, 0))
+            held = [f"{quota} is held: {it.reason}" for (provider, quota), it in quotas.items() if provider == name]
             accounts.append(
                 ProviderAccount(
                     provider=name,
                     status=stop.status if stop else "active",
-                    reason=stop.reason if stop else None,
+                    reason=stop.reason if stop else "; ".join(held) or None,
                     next_try_at=stop.next_try_at if stop else None,
                     jobs_unsent=unsent,
                     jobs_in_flight=in_flight,

@@ -23,6 +23,7 @@ from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import INHERITED, JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, complete_request
+from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.access import may_see
@@ -50,8 +51,9 @@ class Submission:
         *,
         traceparent: str | None = None,
         webhook: WebhookFilter | None = None,
+        if_uncertain: IfUncertain | None = None,
     ) -> Created:
-        """With `webhook`, the callback is in Replicate's format."""
+        """With `webhook`, the callback is in Replicate's format. `if_uncertain` is the interface's own default."""
         job_input, metadata = complete_request(request)
         if request.callback_url:
             check_callback_url(request.callback_url, self._ledger.settings.callbacks)
@@ -74,23 +76,29 @@ class Submission:
             route=request.route,
             after=request.after,
             webhook=webhook,
+            if_uncertain=request.if_uncertain,
             traceparent=traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None,
         )
         if request.provider_job_id:
             return await self._adopt(
                 caller, self._providers.account(row.provider, row.tenant), row, request.provider_job_id
             )
-        created = await self._send(row, job_input or "")
+        created = await self._send(row, job_input or "", if_uncertain)
         if created.is_new and row.route:
             await self._shadow(created.job.row, job_input or "", request.shadow_safe)
         return created
 
-    async def _send(self, row: JobRow, job_input: JsonText) -> Created:
+    async def _send(self, row: JobRow, job_input: JsonText, if_uncertain: IfUncertain | None = None) -> Created:
         try:
             if row.route:
                 row.targets = self._targets(row.route, row)
                 row.provider, row.model = row.targets[0].provider, row.targets[0].model
             await check_sendable(self._ledger, self._providers, row, job_input)
+            settings = self._ledger.settings
+            of_route = settings.routes[row.route].if_uncertain if row.route else None
+            row.if_uncertain = (
+                row.if_uncertain or of_route or settings.providers[row.provider].if_uncertain or if_uncertain
+            )
         except Refusal:
             # A repeat must find its job, even if the route, the files or the earlier job have changed since.
             if not await self._holder(row.tenant, row.key_kind, row.request_key):
@@ -212,6 +220,8 @@ def _successor(old: JobRow, kind: KeyKind) -> JobRow:
 async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_input: JsonText) -> None:
     adapter = providers.account(row.provider, row.tenant).adapter
     adapter.check_model(row.model)
+    # A mapping may change the input, and then the provider's first refusal tells the quota.
+    row.quota = None if row.targets and row.targets[0].input else adapter.quota_of(row.model, job_input)
     check_after_marks(job_input, has_after=row.after is not None)
     if row.after:
         earlier = (await reads.load_jobs(ledger.database, [row.after])).get(row.after)

@@ -38,10 +38,16 @@ class TimingSettings(Section):
     poll_first_with_webhooks_seconds: Positive = 20
     poll_interval_seconds_max: Annotated[float, Field(gt=0, le=900)] = 60
     proof_grace_seconds: Positive = 120
+    end_grace_seconds: Positive = 15
     missing_grace_seconds: Positive = 300
     download_retry_seconds: Positive = 3600
     copy_stalled_seconds: Positive = 600
     callback_retry_first_seconds: Positive = 5
+
+    @property
+    def settle_seconds(self) -> float:
+        """How long after its call failed a create may still land at the provider."""
+        return self.proof_grace_seconds / 4
 
 
 class FileSettings(Section):

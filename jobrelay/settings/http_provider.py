@@ -58,6 +58,7 @@ class FindCall(ConfirmCall):
     reference: JsonPath | None = None
     created_at: JsonPath | None = None
     next: JsonPath | None = None
+    is_complete: bool = False
 
 
 class ReplyPaths(Section):
@@ -141,6 +142,8 @@ class HttpProviderSettings(ProviderSettings, Action):
     headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
     api_hosts: Several[HostPattern] = ()
     file_hosts: Several[HostPattern] = ()
+    limits_per: Literal["account", "model"] | JsonPath = "account"
+    account_refusals: Statuses = ()
     keeps_seconds: Positive | None = None
     openapi: Path | None = None
     webhook: WebhookSettings | None = None

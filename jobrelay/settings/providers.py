@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
+from jobrelay.schemas.states import IfUncertain
 from jobrelay.settings.fields import Count, HostPattern, HttpUrl, Name, Positive, Section, Several, shaped
 
 
@@ -29,6 +30,7 @@ class ProviderSettings(Section):
     reads_per_second: Positive | None = None
     jobs_in_flight_max: Count | None = None
     deadline_seconds: Positive | None = None
+    if_uncertain: IfUncertain | None = None
     tenants: Several[Name] | None = None
     adopt_into: Name | None = None
     forward_url: (

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
 from jobrelay.schemas.paths import checked_path, is_path
+from jobrelay.schemas.states import IfUncertain
 from jobrelay.settings.fields import Count, Name, Number, Section, Several, TopicName, shaped
 
 RouteName = Annotated[str, shaped(r"[!-~]{1,255}", "up to 255 ASCII characters, with no spaces")]
@@ -69,6 +70,7 @@ class ShadowSettings(MappedSettings):
 class RouteSettings(Section):
     targets: Annotated[tuple[TargetSettings, ...], BeforeValidator(_as_targets)]
     shadow: ShadowSettings | None = None
+    if_uncertain: IfUncertain | None = None
     shadow_safe: bool = False
     completions_topic: TopicName | None = None
 

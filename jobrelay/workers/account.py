@@ -1,4 +1,4 @@
-"""A provider account: its adapter, under the limits that all processes share."""
+"""A provider account: its adapter, under the limits, holds and circuit breaker that all processes share."""
 
 import asyncio
 import logging
@@ -9,10 +9,10 @@ from functools import partial
 from typing import TypeVar
 
 from jobrelay.adapters.base import Adapter
-from jobrelay.adapters.types import NotNow, ProviderJob, Record
+from jobrelay.adapters.types import NotNow, Order, ProviderJob, Record, Rejected
 from jobrelay.ledger import limits
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.ledger.limits import Rate
+from jobrelay.ledger.limits import Probe, Rate
 from jobrelay.ledger.signals import task_topic
 from jobrelay.net.http import CallFailed, NotSent
 from jobrelay.schemas.errors import Unavailable
@@ -24,52 +24,114 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+FAILURES_TO_OPEN = 3
+TOKEN_SECONDS_MAX = 10
+
 
 class Account:
     def __init__(self, adapter: Adapter, ledger: Ledger) -> None:
         self.adapter = adapter
         self.name = adapter.name
-        self.creates = Rate(self.name, "create", adapter.creates_per_second, adapter.account.jobs_in_flight_max)
+        self.creates = Rate(
+            self.name,
+            "create",
+            adapter.creates_per_second,
+            adapter.account.jobs_in_flight_max,
+            adapter.policy.timing.call_timeout_seconds,
+        )
         self.reads = Rate(self.name, "read", adapter.reads_per_second)
+        self._failures_in_a_row = 0
         self._database = ledger.database
         self._signals = ledger.signals
         self._queues_for_tokens: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def call(self, rate: Rate, call: Awaitable[Result], *, is_probe: bool) -> Result:
-        """Make a call whose token is paid. A "not now" holds the account; any other answer to a probe frees it."""
-        answered = False
+    async def create(self, order: Order, quota: str | None, probe: Probe | None) -> Record:
+        """Send a create whose token is paid. A few failures in a row open the circuit for all processes."""
         try:
-            result = await call
-            answered = True
-            return result
-        except NotNow as refusal:
-            log.warning("Holding the %ss of %s: %s", rate.calls, self.name, refusal)
-            # If the hold is lost, the next refusal sets it. The caller must get this one either way.
-            with suppress(Unavailable):
-                await limits.hold(self._database, rate, str(refusal), refusal.retry_after_seconds)
+            if probe == "outage":
+                await self._probe_for_free()
+            record = await self.call(self.creates, self._send(order), probe, quota)
+        except (Rejected, NotNow):
+            self._failures_in_a_row = 0
             raise
         except CallFailed as failure:
-            answered = not isinstance(failure, NotSent)
+            self._failures_in_a_row += 1
+            if probe or self._failures_in_a_row >= FAILURES_TO_OPEN:
+                log.warning("Holding the creates of %s, which is failing: %s", self.name, failure)
+                # The first create to get through must be late enough to prove that the failed ones never landed.
+                wait_seconds = self.adapter.policy.timing.settle_seconds + 1
+                with suppress(Unavailable):
+                    await limits.open_circuit(self._database, self.name, f"failing: {failure}", wait_seconds)
+            raise
+        self._failures_in_a_row = 0
+        return record
+
+    async def _probe_for_free(self) -> None:
+        """While a free call fails, no job needs to risk an uncertain create. A key may lack the right to that call."""
+        try:
+            with suppress(Rejected, NotNow):
+                async with asyncio.timeout(self.adapter.policy.timing.call_timeout_seconds / 2):
+                    await self.adapter.check_key()
+        except (CallFailed, TimeoutError) as failure:
+            raise NotSent(str(failure) or f"{self.name} does not answer.") from None
+
+    async def _send(self, order: Order) -> Record:
+        try:
+            return await self.adapter.create(order)
+        except Rejected as refusal:
+            raise (NotSent(str(refusal)) if refusal.may_be_gateways else refusal) from None
+
+    async def call(self, rate: Rate, call: Awaitable[Result], probe: Probe | None, quota: str | None = None) -> Result:
+        """Make a call whose token is paid. A "not now" holds what it is about, and a probe's answer lifts a hold."""
+        is_answered = False
+        try:
+            result = await call
+            is_answered = True
+            return result
+        except NotNow as refusal:
+            quota = quota if refusal.is_throttle else None
+            is_answered = quota is not None
+            log.warning(
+                "Holding the %ss of %s: %s", rate.calls, f"{quota} at {self.name}" if quota else self.name, refusal
+            )
+            # If the hold is lost, the next refusal sets it. The caller must get this one either way.
+            with suppress(Unavailable):
+                await limits.hold(self._database, rate, str(refusal), refusal.retry_after_seconds, quota)
+            raise
+        except CallFailed as failure:
+            # Reads back off job by job, so any answer lifts their hold.
+            is_answered = isinstance(failure, Rejected) or (rate.calls == "read" and not isinstance(failure, NotSent))
             raise
         finally:
-            if answered and is_probe:
+            if is_answered and probe:
                 with suppress(Unavailable):
                     await limits.release(self._database, rate)
                     for kind in ("submit", "poll", "cancel"):
                         self._signals.emit(task_topic(kind, self.name), to_all=True)
 
-    async def paced(self, call: Callable[[], Awaitable[Result]], rate: Rate | None = None) -> Result:
-        """Wait for a token, by default a read's, then call."""
-        rate = rate or self.reads
+    async def token_soon(self, rate: Rate) -> limits.Grant:
+        """Wait for a token, but not through a pause or a long hold."""
+        try:
+            async with asyncio.timeout(TOKEN_SECONDS_MAX):
+                return await self._token(rate)
+        except TimeoutError:
+            raise NotSent(f"{self.name} is paused, held or busy.") from None
+
+    async def _token(self, rate: Rate) -> limits.Grant:
         async with self._queues_for_tokens[rate.calls]:
             while not (grant := await self._take_token(rate)).count:
                 await asyncio.sleep(min(grant.wait_seconds, 1))
-        return await self.call(rate, call(), is_probe=grant.is_probe)
+        return grant
+
+    async def paced(self, call: Callable[[], Awaitable[Result]]) -> Result:
+        """Wait for a read's token, then call."""
+        grant = await self._token(self.reads)
+        return await self.call(self.reads, call(), grant.probe)
 
     async def if_spare(self, call: Callable[[], Awaitable[Result]]) -> Result | None:
-        """A read that no job depends on."""
+        """Make a read that no job depends on, if the account has reads to spare."""
         grant = await self._take_token(self.reads, if_spare=True)
-        return await self.call(self.reads, call(), is_probe=grant.is_probe) if grant.count else None
+        return await self.call(self.reads, call(), grant.probe) if grant.count else None
 
     async def _take_token(self, rate: Rate, *, if_spare: bool = False) -> limits.Grant:
         async with self._database.transaction() as transaction:

@@ -153,8 +153,10 @@ class LeaseLoop:
         """No lane may hold more places than are left for the others, so slow tasks never fill the loop."""
         free = ACTIVE_MAX - len(self._active)
         share = min(self._lane_concurrency or ACTIVE_MAX, free)
-        load = Counter(task.lane for claim, _ in self._active.values() if (task := claim.job.task(self._kind)))
-        busy = [lane for lane, count in load.items() if lane and count >= share]
+        lanes = [task.lane for claim, _ in self._active.values() if (task := claim.job.task(self._kind)) and task.lane]
+        busy = [lane for lane, count in Counter(lanes).items() if count >= share]
+        # A tenant's lanes all start with its name.
+        busy += [tenant for tenant, count in Counter(it.partition(" ")[0] for it in lanes).items() if count >= free]
         return Lanes(max(1, min(share, free // 2)), busy)
 
     def _finished(self, task: asyncio.Task[None]) -> None:

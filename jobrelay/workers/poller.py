@@ -25,7 +25,7 @@ class Poller:
             raise RuntimeError(f"{row.job_id} has a poll task and no provider job")
         try:
             reading = account.adapter.read(account.about(claim.job, row.provider_job_id))
-            record = await account.call(account.reads, reading, is_probe=claim.is_probe)
+            record = await account.call(account.reads, reading, claim.probe)
         except NoSuchJob as answer:
             if (state := self._end_of_forgotten(claim.job)) is None:
                 return Polled(row.job_id, claim.lease_id, None, clean_message(str(answer)), is_missing=True)

@@ -1,5 +1,7 @@
 """The writes to a provider. By the time a handler runs, the ledger already says `sent`."""
 
+import time
+
 from jobrelay.adapters.types import NotNow, Rejected
 from jobrelay.ledger import reads
 from jobrelay.ledger.claims import Claim
@@ -37,12 +39,16 @@ class Submitter:
             return _refused(claim, refusal)
         except Unavailable as error:
             return facts.CreateNotSent(*lease, str(error))
+        # A lookup takes it that a create leaves within one timeout of its claim, even if its process was frozen.
+        if time.monotonic() - claim.claimed_at > account.adapter.policy.timing.call_timeout_seconds / 2:
+            return facts.CreateNotSent(*lease, "Its submitter stalled before the call.")
+        quota = account.adapter.quota_of(order.model, order.input)
         try:
-            record = await account.call(account.creates, account.adapter.create(order), is_probe=claim.is_probe)
+            record = await account.create(order, quota, claim.probe)
         except Refusal as refusal:
             return _refused(claim, refusal)
         except NotNow as refusal:
-            return facts.CreateNotSent(*lease, str(refusal), account_held=True, by_provider=True)
+            return facts.CreateNotSent(*lease, str(refusal), account_held=True, by_provider=True, quota=quota)
         except NotSent as error:
             return facts.CreateNotSent(*lease, str(error), by_provider=True)
         except Rejected as refusal:
@@ -57,7 +63,7 @@ class Submitter:
             raise RuntimeError(f"{claim.job_id} has a cancel task and nothing to cancel")
         try:
             call = account.adapter.cancel(account.about(claim.job, cancel.resource_id, cancel.attempt))
-            record = await account.call(account.reads, call, is_probe=claim.is_probe)
+            record = await account.call(account.reads, call, claim.probe)
         except Rejected as refusal:
             return facts.CancelAnswered(claim.job_id, claim.lease_id, cancel.attempt, None, str(refusal))
         return facts.CancelAnswered(

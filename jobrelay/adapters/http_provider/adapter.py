@@ -97,6 +97,20 @@ class HttpProviderAdapter(Adapter):
         if (create := self._action(model)[1]).format == "json":
             self._checked(create_request(create, Order(model, job_input, "job_0-1", "https://jobrelay.invalid/")))
 
+    def quota_of(self, model: str, job_input: JsonText) -> str | None:
+        limits_per = self._description.limits_per
+        if limits_per in ("account", "model"):
+            return model if limits_per == "model" else None
+        return payloads.label(replies.text_at(limits_per, parse_exactly(job_input))) or model
+
+    def lists_every_job(self, model: str) -> bool:
+        find = self._known_action(model).find
+        return bool(find and find.is_complete)
+
+    def refuses_account(self, status: int, detail: str) -> bool:
+        is_named = status < 500 and any(words in detail for words in self._description.account_refusals)
+        return is_named or super().refuses_account(status, detail)
+
     def takes_file_bytes(self, model: str) -> bool:
         return self._action(model)[1].format != "json"
 

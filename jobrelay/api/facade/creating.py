@@ -83,7 +83,7 @@ async def _create(request: Request, name: str, last_part: str | None = None) -> 
         raise Refusal(422, "invalid_request", f"{error}.".replace("callback_url", "webhook")) from None
     key = headers.get("idempotency-key", new_id("keyless"))
     created = await services.submission.create(
-        caller, job_request, key, traceparent=headers.get("traceparent"), webhook=_filter_of(body)
+        caller, job_request, key, traceparent=headers.get("traceparent"), webhook=_filter_of(body), if_uncertain="fail"
     )
     wait_seconds = min(wait_seconds_of(request), WAIT_SECONDS_MAX)
     ended = await _end_by(services, created.job, began_at + wait_seconds - ANSWER_SECONDS) if wait_seconds else None

@@ -5,15 +5,17 @@ ON CONFLICT DO NOTHING
 
 -- name: lock_rate_limit
 SELECT tokens, extract(epoch FROM clock_timestamp() - counted_at)::float8,
-       extract(epoch FROM held_until - clock_timestamp())::float8,
+       extract(epoch FROM held_until - clock_timestamp())::float8, is_outage IS TRUE AND held_until IS NOT NULL,
        paused_by IS NOT NULL OR (calls = 'create' AND (SELECT halted IS NOT NULL FROM publisher)),
+       ARRAY(SELECT quota FROM quota_holds h
+             WHERE h.provider = %(provider)s AND calls = 'create' AND h.held_until > now()),
        clock_timestamp()
 FROM rate_limits WHERE provider = %(provider)s AND calls = %(calls)s FOR NO KEY UPDATE
 
 -- name: count_in_flight
 -- A job is in flight from its send until the provider's end: it then has one of these two tasks.
 SELECT count(*) FROM (
-    SELECT FROM tasks WHERE provider = %(provider)s AND kind IN ('lookup', 'poll') LIMIT %(limit)s
+    SELECT FROM tasks WHERE provider = %(provider)s AND kind IN ('lookup', 'poll') AND lane IS NULL LIMIT %(limit)s
 ) in_flight
 
 -- name: spend_tokens
@@ -26,11 +28,33 @@ WHERE provider = %(provider)s AND calls = %(calls)s
 -- name: hold_account
 -- Without a stated wait, each wait is as long as the hold has lasted, so the probes thin out.
 UPDATE rate_limits
-SET hold_reason = %(reason)s, held_since = coalesce(held_since, now()), tokens = 0,
-    held_until = now() + coalesce(
-        make_interval(secs => %(seconds)s),
-        least(greatest(now() - held_since, interval '1 second'), interval '1 minute'))
+SET hold_reason = %(reason)s, held_since = coalesce(held_since, now()), tokens = 0, is_outage = %(is_outage)s,
+    held_until = {end_of_hold}
+FROM (SELECT held_since AS since FROM rate_limits WHERE provider = %(provider)s AND calls = %(calls)s) hold
 WHERE provider = %(provider)s AND calls = %(calls)s
+
+-- name: end_of_hold
+now() + coalesce(
+    make_interval(secs => %(seconds)s),
+    greatest(least(now() - hold.since, interval '1 minute'), make_interval(secs => %(least_seconds)s)))
+
+-- name: hold_quota
+-- Such a hold simply runs out. A refusal soon after that counts as the same hold, and older holds are dropped.
+WITH dropped AS (
+    DELETE FROM quota_holds WHERE provider = %(provider)s AND quota <> %(quota)s AND held_until < now() - interval '1 hour'
+), hold AS (
+    SELECT coalesce(min(held_since), now()) AS since FROM quota_holds
+    WHERE provider = %(provider)s AND quota = %(quota)s AND held_until > now() - interval '10 seconds'
+)
+INSERT INTO quota_holds SELECT %(provider)s, %(quota)s, %(reason)s, hold.since, {end_of_hold} FROM hold
+ON CONFLICT (provider, quota) DO UPDATE
+SET hold_reason = excluded.hold_reason, held_since = excluded.held_since, held_until = excluded.held_until
+
+-- name: held_quotas
+SELECT provider, quota, hold_reason, held_until FROM quota_holds WHERE held_until > now()
+
+-- name: in_outage
+SELECT true FROM rate_limits WHERE provider = %(provider)s AND calls = 'create' AND is_outage AND held_until IS NOT NULL
 
 -- name: release_account
 UPDATE rate_limits SET hold_reason = NULL, held_since = NULL, held_until = NULL
@@ -49,5 +73,6 @@ FROM rate_limits
 WHERE calls = 'create' AND (paused_by IS NOT NULL OR hold_reason IS NOT NULL OR (SELECT halted IS NOT NULL FROM publisher))
 
 -- name: count_open_work
-SELECT provider, count(*) FILTER (WHERE kind IN ('after', 'submit')), count(*) FILTER (WHERE kind IN ('lookup', 'poll'))
+SELECT provider, count(*) FILTER (WHERE kind IN ('after', 'submit')), count(*) 
+       FILTER (WHERE kind IN ('lookup', 'poll') AND lane IS NULL)
 FROM tasks GROUP BY provider

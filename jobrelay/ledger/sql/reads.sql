@@ -33,3 +33,11 @@ WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(resolved)s AND resolution IS NOT NULL OR NOT %(resolved)s AND resolution IS NULL)
   AND (%(after)s::text IS NULL OR review_id > %(after)s)
 ORDER BY review_id LIMIT %(limit)s
+
+-- name: latest_created
+-- Only a create that got its own reply tells when the provider made the job.
+SELECT j.job_id FROM (
+    SELECT job_id, attempt FROM jobs WHERE provider = %(provider)s AND provider_job_id IS NOT NULL
+    ORDER BY provider DESC, job_id DESC LIMIT 1000
+) j JOIN operations o ON o.job_id = j.job_id AND o.kind = 'create' AND o.attempt = j.attempt
+WHERE o.sent_at > now() - interval '1 day' AND o.doubt IS NULL ORDER BY o.sent_at DESC LIMIT 1

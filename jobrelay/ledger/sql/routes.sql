@@ -9,9 +9,13 @@ RETURNING true
 
 -- name: held_with_fallback
 -- Not while halted: a restored ledger may have forgotten a send, which only this account can find.
-SELECT t.job_id, r.hold_reason FROM rate_limits r
-JOIN tasks t ON t.provider = r.provider AND t.kind = 'submit' JOIN jobs j ON j.job_id = t.job_id
-WHERE r.provider = %(provider)s AND r.calls = 'create' AND r.hold_reason IS NOT NULL
+SELECT t.job_id, h.hold_reason FROM (
+    SELECT hold_reason, NULL AS quota FROM rate_limits
+    WHERE provider = %(provider)s AND calls = 'create' AND hold_reason IS NOT NULL
+    UNION ALL
+    SELECT hold_reason, quota FROM quota_holds WHERE provider = %(provider)s AND held_until > now()
+) h JOIN tasks t ON t.provider = %(provider)s AND t.kind = 'submit' JOIN jobs j ON j.job_id = t.job_id
+WHERE (h.quota IS NULL OR h.quota = j.quota)
   AND j.attempt = 1 AND json_array_length(j.targets) > 1 AND (SELECT halted IS NULL FROM publisher)
 LIMIT %(limit)s
 

@@ -7,21 +7,26 @@ SELECT ARRAY(
 ), ({seconds_to_next_task})
 
 -- name: lock_due_by_lane
--- Lanes take turns, in a random order, so one lane's backlog cannot starve another.
+-- Tenants take turns, in a random order, and so do each one's lanes, so that no backlog starves another.
 -- The recursion hops from one lane to the next in the index without reading their backlogs.
-WITH RECURSIVE lanes AS (
+WITH RECURSIVE held AS (
+    SELECT quota, held_until FROM quota_holds WHERE provider = %(provider)s AND %(kind)s = 'submit' AND held_until > now()
+), lanes AS (
     SELECT min(lane) AS lane FROM tasks WHERE provider = %(provider)s AND kind = %(kind)s
     UNION ALL
     SELECT (SELECT min(lane) FROM tasks WHERE provider = %(provider)s AND kind = %(kind)s AND lane > lanes.lane)
     FROM lanes WHERE lane IS NOT NULL
 ), turns AS MATERIALIZED (
-    SELECT due.job_id, due.turn, random() AS luck FROM lanes, LATERAL (
-        SELECT job_id, row_number() OVER (ORDER BY due_at) AS turn FROM tasks
+    SELECT due.job_id, random() AS luck,
+           row_number() OVER (PARTITION BY split_part(lanes.lane, ' ', 1) ORDER BY due.turn, due.due_at) AS turn
+    FROM lanes, LATERAL (
+        SELECT job_id, due_at, row_number() OVER (ORDER BY due_at) AS turn FROM tasks
         WHERE provider = %(provider)s AND kind = %(kind)s AND lane = lanes.lane AND due_at <= now()
         ORDER BY due_at LIMIT %(lane_limit)s
-    ) due WHERE lanes.lane <> ALL(%(busy_lanes)b::text[])
+    ) due WHERE lanes.lane <> ALL(%(busy_lanes)b::text[]) AND split_part(lanes.lane, ' ', 1) <> ALL(%(busy_lanes)b::text[])
+        AND NOT EXISTS (SELECT FROM held WHERE quota = substr(lanes.lane, strpos(lanes.lane, ' ') + 1) AND lanes.lane LIKE '%% %%')
 )
-{lock_in_turns}, ({seconds_to_next_task})
+{lock_in_turns}, least(({seconds_to_next_task}), (SELECT extract(epoch FROM min(held_until) - now())::float8 FROM held))
 
 -- name: lock_due_copies
 -- Lanes take turns here too. Within one, the files that expire first go first.

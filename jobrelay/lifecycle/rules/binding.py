@@ -7,11 +7,11 @@ its URL is not signed. A provider job that turns up after its attempt was given 
 from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
-from jobrelay.lifecycle.facts import Finding, LookedUp, Observed
+from jobrelay.lifecycle.facts import Observed
 from jobrelay.lifecycle.rules import callbacks, canceling, erasing, sending, tracking
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import Candidate, Lead, Operation, Task
-from jobrelay.schemas.states import RANK, ReviewAction, ReviewReason, Source, is_end
+from jobrelay.schemas.records import Candidate, Lead, Operation
+from jobrelay.schemas.states import RANK, Source, is_end
 
 LEADS_MAX = 10
 
@@ -46,7 +46,7 @@ def _keep_lead(job: Draft, create: Operation, lead: Lead) -> None:
     leads[lead.observation.provider_job_id] = lead
     create = job.put(replace(create, leads=tuple(leads.values())))
     if create.attempt == job.row.attempt and not job.ended and sending.is_unsent(create):
-        sending.become_uncertain(job, "webhook", "a webhook names this attempt, which we took to be unsent")
+        sending.become_uncertain(job, "webhook", "a webhook names this attempt, which we took to be unsent", "restored")
     elif not sending.in_flight(job):
         job.make_due("lookup")
 
@@ -84,7 +84,7 @@ def bind(job: Draft, attempt: int, seen: Observation, source: Source, proof: str
     if wanted:
         job.row.provider_job_id = seen.provider_job_id
         job.row.deadline_at = job.row.deadline_at or job.after(job.policy.deadline_for(job.row.model))
-        job.drop("after", "submit", "deadline")
+        job.drop("after", "submit")
         callbacks.note_start(job)
         job.settle_reviews(("no_proof", "several_candidates"), source, "the provider job was found")
         tracking.schedule_poll(job, tries=0)
@@ -96,73 +96,3 @@ def bind(job: Draft, attempt: int, seen: Observation, source: Source, proof: str
         canceling.cancel_at_provider(job, attempt, source, why)
     if not sending.in_flight(job):
         sending.hand_back_lookup(job)
-
-
-def claim_lookup(job: Draft, task: Task, lease_id: str) -> None:
-    if sending.in_flight(job):
-        sending.become_uncertain(job, "lookup", "the submitter's lease ran out before a reply was recorded")
-        task = job.tasks["lookup"]
-    job.lease(task, lease_id)
-
-
-def looked_up(job: Draft, fact: LookedUp) -> None:
-    for finding in fact.findings:
-        for proof in finding.proofs:
-            bind(job, finding.attempt, proof, "lookup", "a record that names this job and attempt")
-        _drop_false_leads(job, finding)
-    task = job.held_by(fact.lease_id)
-    if task is None:
-        return
-    error = next((finding.error for finding in fact.findings if finding.error), None)
-    for finding in fact.findings:
-        if finding.attempt == job.row.attempt:
-            review_if_out_of_time(job, finding)
-    sending.hand_back_lookup(job)
-    if error or "lookup" in job.tasks:
-        job.retry_later(task, error or task.last_error)
-        _look_again_when_grace_ends(job)
-
-
-def _drop_false_leads(job: Draft, finding: Finding) -> None:
-    for false_lead in finding.false_leads:
-        create = job.operations["create", finding.attempt]
-        kept = (lead for lead in create.leads if lead.observation.provider_job_id != false_lead.provider_job_id)
-        job.put(replace(create, leads=tuple(kept)))
-        detail = "A webhook named this job, but the provider's record does not match it. It moves nothing."
-        job.open_review("result_mismatch", "lookup", detail, "dismiss", false_lead.provider_job_id, (false_lead,))
-
-
-def _look_again_when_grace_ends(job: Draft) -> None:
-    since, task = job.create.uncertain_since, job.tasks["lookup"]
-    if since and job.create.state == "sent":
-        left = job.policy.timing.proof_grace_seconds - (job.now - since).total_seconds()
-        job.tasks["lookup"] = replace(task, due_at=min(task.due_at, job.after(left)))
-
-
-def review_if_out_of_time(job: Draft, finding: Finding) -> None:
-    create = job.create
-    if create.uncertain_since is None:
-        return
-    if (job.now - create.uncertain_since).total_seconds() < job.policy.timing.proof_grace_seconds:
-        return
-    if job.ended:
-        job.mark(create, "failed", "lookup", "no proof, and the job has ended", uncertain_since=None)
-        return
-    if create.state != "needs_review":
-        job.mark(create, "needs_review", "lookup", "no proof within the grace time")
-    count = len(finding.candidates)
-    recommended: ReviewAction | None = "bind" if count else "resend"
-    detail = "The provider may have created this job, and no record proves it. "
-    if finding.error:
-        recommended = None
-        detail += f"The search failed, and goes on: {finding.error}"
-    elif not finding.has_list:
-        recommended = None
-        detail += "It has no list to search: look in its dashboard, or wait for the job's webhook."
-    elif count:
-        detail += f"Provider jobs with the same input at about that time: {count}."
-    else:
-        detail += "The provider lists no job with the same input at about that time."
-    job.settle_reviews(("no_proof",) if count > 1 else ("several_candidates",), "lookup", "the candidates changed")
-    reason: ReviewReason = "several_candidates" if count > 1 else "no_proof"
-    job.open_review(reason, "lookup", detail, recommended, candidates=finding.candidates)

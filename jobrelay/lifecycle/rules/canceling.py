@@ -18,7 +18,7 @@ def request(job: Draft) -> None:
     row = job.row
     if row.cancel_requested or job.ended:
         return
-    row.cancel_requested = True
+    row.cancel_requested, row.cancel_requested_at = True, job.now
     if row.rule_error:
         # If its rule fails again, that ends the job.
         for kind in list(job.tasks):

@@ -114,10 +114,13 @@ def finish(job: Draft, source: Source, cause: JobError | None = None) -> None:
     has_no_output = copied.output is None and copied.document is None
     if latch.state == "completed" and (has_no_output or (needed and not kept) or source == "review"):
         error = cause or (needed and JobError(needed.code, needed.message))
-        job.fail(source, error or JobError("output_expired", "The provider no longer has the output."))
+        if source == "cancel":
+            job.end("canceled", source, "canceled while its files could not be copied")
+        else:
+            job.fail(source, error or JobError("output_expired", "The provider no longer has the output."))
     else:
         job.end(latch.state, latch.source, f"the provider reports {row.provider_status}; {counts}", latch.error)
-    if lost or cause:
+    if lost or source != "copy":
         row.latch = latch  # With the provider's own links, so that a retry can fetch before it pays.
 
 
@@ -127,7 +130,7 @@ def _as_lost(file: FileCopy) -> LostFile:
     )
 
 
-def give_up(job: Draft, source: Source, cause: JobError) -> None:
+def give_up(job: Draft, source: Source, cause: JobError | None) -> None:
     """Stop trying, although a worker may be at it."""
     finish(job, source, cause)
     sweep_if_ended(job)

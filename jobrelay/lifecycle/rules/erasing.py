@@ -40,4 +40,6 @@ def _cancel(job: Draft, fact: Erased) -> None:
         job.mark(job.create, "failed", fact.source, "erased before it was sent")
     elif job.row.provider_job_id:
         canceling.cancel_at_provider(job, job.row.attempt, fact.source, "the job was erased")
+    elif not sending.in_flight(job):
+        sending.hand_back_lookup(job)
     job.end("canceled", fact.source, "erased while it was open")

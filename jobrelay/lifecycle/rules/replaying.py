@@ -56,7 +56,7 @@ def recover(job: Draft, fact: Recovered) -> None:
     # An open job's latch was published without its output, so its end is read again.
     row.latch = published.latch if is_end(fact.state) else None
     _recover_create(job, fact)
-    job.drop("after", "submit", "lookup", "deadline", "copy")
+    job.drop("after", "submit", "lookup", "copy")
     job.settle_reviews(BLOCKING, "recover", "the topics know more")
     if is_end(fact.state):
         row.output, job.assets = published.output, fact.assets or ()
@@ -104,4 +104,4 @@ def doubt_unsent(job: Draft) -> None:
         sending.pay_again(job, "recover")  # It may have found the result gone, and been sent.
     if not job.ended and sending.is_unsent(job.create) and job.create.state == "pending":
         job.put(replace(job.create, sent_at=job.row.created_at))
-        sending.become_uncertain(job, "recover", "the ledger was restored, and may have forgotten the send")
+        sending.become_uncertain(job, "recover", "the ledger was restored, and may have forgotten the send", "restored")

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import ReviewResolved
-from jobrelay.lifecycle.rules import binding, canceling, copying, sending
+from jobrelay.lifecycle.rules import binding, canceling, copying, doubting, sending
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobError, Resolution, ReviewRow
 from jobrelay.schemas.states import REVIEW_ACTIONS, ErrorCode
@@ -28,10 +28,8 @@ def resolve(job: Draft, fact: ReviewResolved) -> None:
     elif fact.action == "bind" and fact.observation:
         binding.bind(job, job.row.attempt, fact.observation, "review", "a review")
     elif fact.action == "resend":
-        _abandon_create(job, "given up for a new attempt")
-        job.settle_reviews(("no_proof", "several_candidates"), "review", "a new attempt was started")
-        job.row.attempt += 1
-        sending.start_attempt(job, "review")
+        doubting.abandon(job, "review", "given up for a new attempt")
+        sending.next_attempt(job, "review")
     elif fact.action == "fail":
         _fail(job, review, fact)
     elif review.reason == "host_not_allowed" and job.row.latch:
@@ -46,7 +44,8 @@ def _repeats(job: Draft, resolution: Resolution, fact: ReviewResolved) -> bool:
 
 def _check(job: Draft, review: ReviewRow, fact: ReviewResolved) -> None:
     allowed = REVIEW_ACTIONS[review.reason]
-    if review.reason == "result_mismatch" and (job.create.uncertain_since is None or review.attempt != job.row.attempt):
+    is_in_doubt = job.create.uncertain_since and review.attempt == job.row.attempt and not job.ended
+    if review.reason == "result_mismatch" and not is_in_doubt:
         allowed = ("dismiss",)
     if fact.action not in allowed:
         raise Refusal(409, "action_not_allowed", f"This review can be resolved with: {', '.join(allowed)}.")
@@ -64,11 +63,6 @@ def _settle_unsent(job: Draft, fact: ReviewResolved) -> None:
         sending.end_unsent(job, "canceled", "review", "superseded before it was sent")
 
 
-def _abandon_create(job: Draft, why: str) -> None:
-    job.mark(job.create, "failed", "review", why, uncertain_since=None)
-    sending.hand_back_lookup(job)
-
-
 def _fail(job: Draft, review: ReviewRow, fact: ReviewResolved) -> None:
     if job.row.latch:
         code: ErrorCode = "output_rejected" if review.reason == "host_not_allowed" else "failed_by_review"
@@ -77,5 +71,5 @@ def _fail(job: Draft, review: ReviewRow, fact: ReviewResolved) -> None:
     if job.row.provider_job_id:
         canceling.cancel_at_provider(job, job.row.attempt, "review", "the job was failed in review")
     else:
-        _abandon_create(job, "given up in review")
+        doubting.abandon(job, "review", "given up in review")
     job.fail("review", JobError("failed_by_review", fact.reason))

@@ -16,7 +16,7 @@ from jobrelay.lifecycle.facts import (
     Superseded,
 )
 from jobrelay.schemas.observation import FORGOTTEN, Observation
-from jobrelay.schemas.records import JobError, JobRecord, Operation, Task
+from jobrelay.schemas.records import Doubt, JobError, JobRecord, Operation, Task
 from jobrelay.schemas.states import BLOCKING, EndState, Source
 
 # The first lookup waits for the provider's first webhook, which settles most uncertain creates with one read.
@@ -39,12 +39,19 @@ def start_attempt(job: Draft, source: Source) -> None:
 def result_to_refetch(ended: JobRecord, policy: Policy) -> Observation | None:
     """What a retry of this job starts from, if its provider may still have a result that we lack."""
     row, latch, create = ended.row, ended.row.latch, ended.create(ended.row.attempt)
-    if latch is None or create is None or create.resource_id is None:
+    if create is None or create.resource_id is None:
         return None
-    seen = Observation(create.resource_id, row.provider_status or "", handle=create.handle, metrics=latch.metrics)
-    if latch.state == "completed" and (latch.output or latch.payload_key):
-        return replace(seen, state="completed", output=latch.output, payload_key=latch.payload_key)
-    may_have_result = latch.state == "completed" or (row.provider_status == FORGOTTEN and latch.state == "failed")
+    seen = Observation(create.resource_id, row.provider_status or "", handle=create.handle)
+    if latch and latch.state == "completed" and (latch.output or latch.payload_key):
+        return replace(
+            seen, state="completed", output=latch.output, payload_key=latch.payload_key, metrics=latch.metrics
+        )
+    if latch:
+        may_have_result = latch.state == "completed" or (row.provider_status == FORGOTTEN and latch.state == "failed")
+    else:
+        # The job ended before its provider job, which runs on unless it took a cancel.
+        cancels = (op for op in ended.operations if op.kind == "cancel" and op.attempt == row.attempt)
+        may_have_result = not any(cancel.state in ("accepted", "confirmed") for cancel in cancels)
     return replace(seen, partial=True) if may_have_result and policy.can_read else None
 
 
@@ -58,9 +65,14 @@ def pay_again(job: Draft, source: Source) -> None:
     row = job.row
     job.note(source, f"the result of {row.retry_of} is gone, so this job is sent")
     row.latch = row.copied = row.provider_job_id = row.provider_status = None
+    job.drop("poll", "copy")
+    next_attempt(job, source)
+
+
+def next_attempt(job: Draft, source: Source) -> None:
+    row = job.row
     row.deadline_at = row.deadline_at if row.deadline_seconds else None
     row.attempt += 1
-    job.drop("poll", "copy")
     job.settle_reviews(BLOCKING, source, "a new attempt was started")
     start_attempt(job, source)
 
@@ -79,9 +91,6 @@ def may_send(job: Draft, source: Source) -> bool:
         error = JobError("deadline_exceeded", "The deadline passed before the job could be sent.")
         end_unsent(job, "failed", "deadline", error.message, error)
         return False
-    if row.deadline_at and "deadline" not in job.tasks:
-        # The deadline has a task of its own, because no one claims the submit task while the account is paused.
-        job.schedule("deadline", row.deadline_at)
     if row.superseded and not _sending_was_approved(job):
         job.drop("after", "submit")
         if job.create.state != "needs_review":
@@ -117,30 +126,27 @@ def _logged(task: Task, why: str) -> str | None:
     return why if task.tries < LOGGED_TRIES_MAX else None
 
 
-def claim_deadline(job: Draft) -> None:
-    job.drop("deadline")
-    if is_unsent(job.create):
-        may_send(job, "deadline")
-
-
 def in_flight(job: Draft) -> bool:
     """Whether a submitter is waiting for the provider's reply to this job's create."""
     return job.create.state == "sent" and job.create.uncertain_since is None
 
 
-def become_uncertain(job: Draft, source: Source, why: str) -> None:
+def become_uncertain(job: Draft, source: Source, why: str, doubt: Doubt) -> None:
     create = job.create
     sent_at = create.sent_at or job.now
-    job.mark(create, "sent", source, f"outcome unknown: {why}", sent_at=sent_at, uncertain_since=job.now)
+    job.mark(create, "sent", source, f"outcome unknown: {why}", sent_at=sent_at, uncertain_since=job.now, doubt=doubt)
+    if not job.ended:
+        job.row.deadline_at = job.row.deadline_at or job.after(job.policy.deadline_for(job.row.model))
     job.drop("after", "submit")
     job.settle_reviews(("superseded_unsent",), source, "the job may have been sent")
     wait = 0 if create.leads else min(FIRST_LOOKUP_SECONDS, job.policy.timing.proof_grace_seconds)
     job.schedule("lookup", job.after(wait), error=why)
+    job.tasks["lookup"] = replace(job.tasks["lookup"], missing_since=job.now)
 
 
 def hand_back_lookup(job: Draft) -> None:
     """End the lookup task, unless some attempt still has a lead to follow or an uncertain create."""
-    if any(op.leads or (op.uncertain_since and op.state == "sent") for op in job.operations.values()):
+    if any(op.leads or op.uncertain_since for op in job.operations.values()):
         job.schedule("lookup", job.now)
     else:
         job.drop("lookup")
@@ -151,7 +157,7 @@ def create_failed(job: Draft, fact: CreateRefused | CreateNotSent | CreateUncert
     if task is None:
         return  # The lease ran out and a lookup has taken over, so this report comes too late.
     if isinstance(fact, CreateUncertain) or job.create.leads:
-        become_uncertain(job, "submit", fact.reason)
+        become_uncertain(job, "submit", fact.reason, "unanswered")
         return
     if job.ended:
         job.mark(job.create, "failed", "submit", "nothing was created")
@@ -163,12 +169,24 @@ def create_failed(job: Draft, fact: CreateRefused | CreateNotSent | CreateUncert
         why = "the provider refused the request" if fact.code == "provider_rejected" else "it cannot be sent"
         job.mark(job.create, "failed", "submit", why)
         job.fail("submit", JobError(fact.code, fact.reason))
+    elif fact.by_provider and not fact.account_held and _has_outlived_its_account_deadline(job, task):
+        message = f"The provider could not be reached for as long as the account's deadline. {fact.reason}"
+        end_unsent(job, "failed", "deadline", message, JobError("deadline_exceeded", message))
     else:
+        job.row.quota = fact.quota or job.row.quota
         job.mark(job.create, "pending", "submit", _logged(task, f"nothing was created: {fact.reason}"), sent_at=None)
         if may_send(job, "submit"):
             due_at = job.row.created_at if fact.account_held else job.retry_at(task.tries)
             job.schedule("submit", due_at, task.tries + 1, fact.reason)
     hand_back_lookup(job)
+
+
+def _has_outlived_its_account_deadline(job: Draft, task: Task) -> bool:
+    """A gateway may refuse one request for good, and such a job must end too."""
+    waited = (job.now - job.row.created_at).total_seconds()
+    return (
+        task.tries >= LOGGED_TRIES_MAX and not job.row.deadline_at and waited > job.policy.deadline_for(job.row.model)
+    )
 
 
 def _has_fallback(job: Draft) -> bool:
@@ -180,9 +198,10 @@ def _fall_back(job: Draft, reason: str) -> None:
     row = job.row
     row.targets = (row.targets or ())[1:]
     row.provider, row.model = row.targets[0].provider, row.targets[0].model
+    row.quota = None
     why = f"nothing was created, so it falls back to {row.provider}: {reason}"
     job.mark(job.create, "pending", "submit", why, sent_at=None, provider=row.provider)
-    job.drop("submit", "deadline")
+    job.drop("submit")
     if may_send(job, "submit"):
         job.schedule("submit", job.now)
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import CancelAnswered, Polled
-from jobrelay.lifecycle.rules import callbacks, canceling, sending
+from jobrelay.lifecycle.rules import callbacks, canceling, deadlines, sending
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobError, Latch, Task
@@ -111,6 +111,8 @@ def schedule_poll(job: Draft, tries: int, error: str | None = None) -> None:
     due_at = job.after(backoff_seconds(tries, first, longest, growth=POLL_GROWTH, seed=job.row.job_id))
     if job.row.deadline_at and (tries == 0 or not job.overdue):
         due_at = min(due_at, job.row.deadline_at) if job.policy.can_read else job.row.deadline_at
+    elif job.overdue and error:
+        due_at = min(due_at, job.after(timing.end_grace_seconds / 4))
     job.schedule("poll", due_at, tries, error)
 
 
@@ -124,7 +126,10 @@ def polled(job: Draft, fact: Polled) -> None:
     job.settle_reviews(("provider_unreachable",), "poll", "the status can be read again")
     if job.overdue and not is_end(seen.state):
         _progress(job, seen, "poll")
-        _time_out(job, seen.status)
+        deadlines.end_now(job)
+    elif (job.overdue or job.row.cancel_requested) and is_end(seen.state) and not (seen.partial or fact.is_missing):
+        # The job is about to be ended, so this end cannot wait for its way through Kafka.
+        track(job, job.row.attempt, seen, "deadline" if job.overdue else "cancel")
     else:
         schedule_poll(job, task.tries + 1, fact.error)
         if fact.is_missing:
@@ -133,8 +138,11 @@ def polled(job: Draft, fact: Polled) -> None:
 
 def _read_failed(job: Draft, task: Task, fact: Polled) -> None:
     """The job may have ended unseen, so failing reads come to notice while its files can still be saved."""
-    failing_since = task.failing_since or job.now
-    if job.overdue or (job.now - failing_since).total_seconds() >= job.policy.unread_seconds_max:
+    failing_since, deadline_at = task.failing_since or job.now, job.row.deadline_at
+    if deadline_at and (job.now - deadline_at).total_seconds() >= job.policy.timing.end_grace_seconds:
+        deadlines.end_now(job)
+        return
+    if (job.now - failing_since).total_seconds() >= job.policy.unread_seconds_max:
         detail = f"The job's status cannot be read, and its result may expire unseen. Polling goes on: {fact.error}"
         job.open_review("provider_unreachable", "poll", detail, None)
     schedule_poll(job, task.tries + 1, fact.error)
@@ -145,14 +153,9 @@ def _read_failed(job: Draft, task: Task, fact: Polled) -> None:
 def wait_without_reading(job: Draft) -> None:
     """A provider with no status call: only its webhook, or the deadline, can end the job."""
     if job.overdue:
-        _time_out(job, job.row.provider_status)
+        deadlines.end_now(job)
     else:
         schedule_poll(job, tries=0)
-
-
-def _time_out(job: Draft, status: str | None) -> None:
-    canceling.cancel_at_provider(job, job.row.attempt, "deadline", "the deadline passed")
-    job.fail("deadline", JobError("deadline_exceeded", f"The deadline passed while the provider reported {status}."))
 
 
 def poll_now(job: Draft) -> None:

@@ -1,0 +1,117 @@
+"""Searches a provider's list of jobs for lost creates, and tells how far that list is known to reach.
+
+All times here are on the provider's own clock. An outage leaves many creates uncertain at once, so searches that wait
+together share their passes over the list.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from datetime import datetime, timedelta
+from functools import partial
+
+from msgspec import Struct
+
+from jobrelay.adapters.types import NoSuchJob, Record
+from jobrelay.ledger import reads
+from jobrelay.ledger.database import Database
+from jobrelay.ledger.events import jobs_by_provider_id
+from jobrelay.net.http import CallFailed
+from jobrelay.runtime.batching import Batcher
+from jobrelay.workers.account import Account
+
+PAGES_MAX = 500
+OFFSET_FRESH_SECONDS = 60
+# A list is asked for records up to this far ahead, which stands for "from then on".
+_ONWARDS = timedelta(days=2)
+
+
+class Search(Struct):
+    where: str
+    after: datetime
+    before: datetime
+    may_be_it: Callable[[Record], bool]
+    needs_cover: bool
+    hits: list[Record] = []
+    # The list showed a job from after `before`, and only then was searched. So it cannot merely be lagging.
+    is_covered: bool = False
+
+
+class Searcher:
+    def __init__(self, account: Account, database: Database) -> None:
+        self._account = account
+        self._database = database
+        self.search = Batcher[Search, Search](self._search_together).submit
+        self.clock_offset = Batcher[None, timedelta | None](self._clock_offsets)
+        self._offset: timedelta | None = None
+        self._offset_stale_at = 0.0
+
+    async def _clock_offsets(self, askers: list[None]) -> list[timedelta | None]:
+        """How far the provider's clock is ahead of the ledger's at most, going by the latest job that we made there."""
+        if time.monotonic() >= self._offset_stale_at and (
+            job := await reads.latest_created(self._database, self._account.name)
+        ):
+            with suppress(NoSuchJob):
+                created_at = (await self._account.read_current(job)).created_at
+                self._offset = created_at - job.sent_at if created_at else None
+            self._offset_stale_at = time.monotonic() + OFFSET_FRESH_SECONDS
+        return [self._offset] * len(askers)
+
+    async def _search_together(self, searches: list[Search]) -> list[Search | Exception]:
+        failures: dict[str, Exception] = {}
+        for where in {search.where for search in searches}:
+            try:
+                await self._search(where, [search for search in searches if search.where == where])
+            except CallFailed as failure:
+                failures[where] = failure
+        return [failures.get(search.where, search) for search in searches]
+
+    async def _search(self, where: str, searches: list[Search]) -> None:
+        await self._check_cover(where, [search for search in searches if search.needs_cover])
+        for after, before in _merged([(search.after, search.before) for search in searches]):
+            async for page in self._pages(where, after, before):
+                for record in await unclaimed(self._database, self._account.name, page):
+                    for search in searches:
+                        if search.may_be_it(record):
+                            search.hits.append(record)
+
+    async def _check_cover(self, where: str, searches: list[Search]) -> None:
+        if not searches:
+            return
+        ends = [search.before for search in searches]
+        async with aclosing(self._pages(where, min(ends), max(ends) + _ONWARDS)) as pages:
+            async for page in pages:
+                times = [record.created_at for record in page if record.created_at]
+                for search in searches:
+                    search.is_covered |= any(created_at >= search.before for created_at in times)
+                is_newest_first = len(times) > 1 and times[0] > times[-1]
+                if is_newest_first or all(search.is_covered for search in searches):
+                    return
+
+    async def _pages(self, where: str, after: datetime, before: datetime) -> AsyncGenerator[list[Record]]:
+        cursor = None
+        for _ in range(PAGES_MAX):
+            listing = await self._account.paced(partial(self._account.adapter.find, where, after, before, cursor))
+            yield listing.records
+            if (cursor := listing.next_cursor) is None:
+                return
+        raise CallFailed(f"The provider's list for that time has over {PAGES_MAX} pages.")
+
+
+async def unclaimed(
+    database: Database, provider: str, records: list[Record], job_id: str | None = None
+) -> list[Record]:
+    """Those that are bound to no job, or to this one."""
+    ids = [(provider, record.observation.provider_job_id) for record in records]
+    owners = await jobs_by_provider_id(database, ids)
+    return [record for record, key in zip(records, ids, strict=True) if owners.get(key, job_id) == job_id]
+
+
+def _merged(spans: list[tuple[datetime, datetime]]) -> list[tuple[datetime, datetime]]:
+    merged: list[tuple[datetime, datetime]] = []
+    for after, before in sorted(spans):
+        if merged and after <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(before, merged[-1][1])
+        else:
+            merged.append((after, before))
+    return merged
