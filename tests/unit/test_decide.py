@@ -9,6 +9,7 @@ from typing import get_args
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
 from jobrelay.lifecycle import facts
 from jobrelay.lifecycle.decide import begin, decide
@@ -23,7 +24,7 @@ from jobrelay.settings import TimingSettings
 
 JOB = "job_01ARZ3NDEKTSV4RRFFQ69G5FAV"
 START = datetime(2030, 1, 1, tzinfo=UTC)
-POLICY = Policy(TimingSettings(), deadline_seconds=86_400, has_webhooks=True)
+POLICY = Policy(TimingSettings(), deadline_seconds=3600, has_webhooks=True)
 
 
 def new_job(policy=POLICY, **fields):
@@ -73,28 +74,63 @@ def seen(attempt, report, twin=False):
     return Observation(f"p{attempt}{'-twin' if twin else ''}", **report)
 
 
+def healthy_answer(kind, lease, job):
+    attempt, done = job.row.attempt, {"status": "succeeded", "state": "completed", "output": '"x"'}
+    match kind:
+        case "after":
+            return facts.EarlierJobSeen(JOB, lease, "completed", True)
+        case "submit":
+            return facts.CreateAccepted(JOB, lease, attempt, seen(attempt, done))
+        case "lookup":
+            unsettled = [op for op in job.operations if op.leads or op.uncertain_since]
+            proofs = {op: tuple(lead.observation for lead in op.leads) for op in unsettled}
+            return facts.LookedUp(JOB, lease, tuple(facts.Finding(op.attempt, proofs[op]) for op in unsettled))
+        case "poll":
+            return facts.Polled(JOB, lease, seen(attempt, {"status": "processing", "state": "running"}))
+        case "cancel":
+            return facts.CancelAnswered(JOB, lease, next_cancel(job.operations).attempt, None)
+        case "copy":
+            return facts.FilesCopied(JOB, lease, Copied(FILE_RESULTS[-1], output='"ours"'))
+        case "progress":
+            return facts.ProgressSent(JOB, lease, job.row.webhook.start_is_due)
+        case "notify":
+            return facts.CallbackAnswered(JOB, lease, "", True)
+    return facts.Swept(JOB, lease)
+
+
 class AnyOrder(RuleBasedStateMachine):
     @initialize(
         deadline=st.sampled_from([None, 100]),
         after=st.sampled_from([None, "job_earlier"]),
         route=st.sampled_from([None, (Target("p", "m"), Target("q", "n"), Target("r", "o"))]),
         has_webhook=st.booleans(),
+        can_read=st.sampled_from([True, True, False]),
+        if_uncertain=st.sampled_from([None, "fail", "resend"]),
     )
-    def start(self, deadline, after, route, has_webhook):
+    def start(self, deadline, after, route, has_webhook, can_read, if_uncertain):
+        self.policy = replace(POLICY, can_read=can_read)
         webhook = {"callback_url": "https://caller/", "webhook": WebhookFilter(("start", "output", "completed"))}
-        changes = new_job(deadline_seconds=deadline, after=after, targets=route, **(webhook if has_webhook else {}))
+        changes = new_job(
+            self.policy,
+            deadline_seconds=deadline,
+            after=after,
+            targets=route,
+            if_uncertain=if_uncertain,
+            **(webhook if has_webhook else {}),
+        )
         self.may_be_sent = after is None
         self.job, self.timeline, self.now = changes.job, list(changes.timeline), START
-        self.leases, self.past = [], []
+        self.leases, self.past, self.published = [], [], []
         self.may_exist = set()  # Attempts with a create that was sent and not shown to have failed.
 
     def apply(self, fact):
         before, untouched = self.job, deepcopy(self.job)
-        changes = decide(before, fact, self.now, POLICY)
+        changes = decide(before, fact, self.now, self.policy)
         assert before == untouched, "decide changed its argument"
         self.job = changes.job
         self.timeline += changes.timeline
         self.past.append(fact)
+        self.published += [(self.job, entry.state) for entry in changes.timeline if entry.state]
         old, new = before.row, self.job.row
         if old.finished_at and not isinstance(fact, facts.Erased):
             assert (old.state, old.error, old.output, old.finished_at) == (
@@ -106,7 +142,8 @@ class AnyOrder(RuleBasedStateMachine):
         if old.latch:
             assert (new.latch.state, new.latch.at) == (old.latch.state, old.latch.at)
         assert old.provider_job_id in (None, new.provider_job_id)
-        assert new.attempt == old.attempt or isinstance(fact, facts.ReviewResolved)
+        if new.attempt != old.attempt and not isinstance(fact, facts.ReviewResolved) and old.if_uncertain != "resend":
+            assert any(it.is_absent and it.attempt == old.attempt for it in fact.findings), "it was resent on a guess"
         if new.provider != old.provider:
             assert new.attempt == 1 and not self.may_exist, "it fell back from a provider that may hold its job"
             assert new.targets == old.targets[1:]
@@ -164,10 +201,12 @@ class AnyOrder(RuleBasedStateMachine):
                 )
                 for finding in (
                     lambda op: facts.Finding(op.attempt),
+                    lambda op: facts.Finding(op.attempt, has_list=False),
+                    lambda op: facts.Finding(op.attempt, is_absent=True),
                     lambda op: facts.Finding(op.attempt, proofs=(seen(op.attempt, report),)),
                     lambda op: facts.Finding(op.attempt, candidates=(candidate, candidate)),
                     lambda op: facts.Finding(op.attempt, false_leads=(Candidate(f"p{op.attempt}", "x", "other"),)),
-                    lambda op: facts.Finding(op.attempt, error="503"),
+                    lambda op: facts.Finding(op.attempt, error="503", is_outage=True),
                 )
             ],
             "poll": lambda: [
@@ -194,6 +233,30 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(report=REPORTS, attempt=st.integers(1, 2), twin=st.sampled_from([False, False, True]), polled=st.booleans())
     def event(self, report, attempt, twin, polled):
         self.apply(facts.Observed(JOB, seen(attempt, report, twin), "poll" if polled else "webhook", attempt, True))
+
+    @rule(report=REPORTS, output_changed=st.booleans())
+    def replay(self, report, output_changed):
+        attempt, duplicates = self.job.row.attempt, self.job.row.duplicates
+        self.apply(facts.Replayed(JOB, seen(attempt, report), "webhook", attempt, True, output_changed))
+        assert self.job.row.duplicates == duplicates
+
+    @precondition(lambda self: self.published)
+    @rule()
+    def a_backup_of_the_new_job_is_recovered(self):
+        """It comes to the last state that was published, and sends nothing."""
+        restored = new_job(self.policy, after=self.job.row.after).job
+        for job, state in self.published:
+            restored = decide(restored, facts.Recovered(JOB, job.row, state, job.assets), self.now, self.policy).job
+        restored = decide(restored, facts.MayHaveBeenSent(JOB), self.now, self.policy).job
+        assert (restored.row.state, restored.row.finished_at) == (self.job.row.state, self.job.row.finished_at)
+        assert not restored.task("submit") and not restored.task("after")
+        assert restored.row.finished_at or restored.task("poll") or restored.task("lookup")
+
+    @precondition(lambda self: self.job.tasks)
+    @rule(data=st.data())
+    def a_rule_raises_at_a_claim(self, data):
+        claim = facts.Claimed(JOB, data.draw(st.sampled_from(self.job.tasks)).kind, "lost")
+        self.apply(facts.RuleFailed(JOB, claim, "ZeroDivisionError"))
 
     @rule(
         fact=st.sampled_from(
@@ -235,6 +298,23 @@ class AnyOrder(RuleBasedStateMachine):
         if not isinstance(fact, facts.Claimed):  # Each claim has a new lease id.
             with suppress(Refusal):
                 self.apply(fact)
+
+    def teardown(self):
+        """Once the faults stop, the job ends with no person, even at a provider that tells nothing more."""
+        if not hasattr(self, "job"):
+            return
+        row = self.job.row
+        if (row.superseded or row.after) and not (row.deadline_seconds or row.finished_at):
+            self.apply(facts.CancelRequested(JOB))  # It may be waiting, unpaid, for its owner's word.
+        for _ in range(5000):
+            if not self.job.tasks:
+                break
+            task = min(self.job.tasks, key=lambda task: task.due_at)
+            self.now, lease = max(self.now, task.due_at), f"lease{len(self.past)}"
+            self.apply(facts.Claimed(JOB, task.kind, lease))
+            if any(it.lease_id == lease for it in self.job.tasks):
+                self.apply(healthy_answer(task.kind, lease, self.job))
+        assert self.job.row.finished_at and not self.job.tasks
 
     @invariant()
     def states_go_forward_to_one_end(self):

@@ -1,0 +1,139 @@
+"""A deadline or a cancel ends a job whatever it waits on, and an uncertain create is settled without a person."""
+
+from datetime import timedelta
+
+import pytest
+
+from jobrelay.lifecycle import facts
+from jobrelay.lifecycle.decide import decide
+from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.records import Candidate, Copied, FileCopy
+from jobrelay.schemas.render import render_job
+from tests.unit.test_decide import ASSET, JOB, POLICY, START, new_job
+
+RUNNING = Observation("p1", "processing", "running")
+DONE = Observation("p1", "succeeded", "completed", output='["a"]')
+
+
+class Story:
+    """One job, and a clock."""
+
+    def __init__(self, **fields):
+        self.job, self.now = new_job(**fields).job, START
+
+    def apply(self, fact):
+        self.job = decide(self.job, fact, self.now, POLICY).job
+        return self
+
+    def claim(self, kind):
+        self.now = max(self.now, self.job.task(kind).due_at)
+        return self.apply(facts.Claimed(JOB, kind, kind))
+
+    def accepted(self, seen=RUNNING):
+        return self.claim("submit").apply(facts.CreateAccepted(JOB, "submit", self.job.row.attempt, seen))
+
+    def uncertain(self):
+        return self.claim("submit").apply(facts.CreateUncertain(JOB, "submit", "503"))
+
+    def look_up(self, attempt=None, **finding):
+        found = facts.Finding(attempt or self.job.row.attempt, **finding)
+        return self.claim("lookup").apply(facts.LookedUp(JOB, "lookup", (found,)))
+
+    def look_up_until(self, condition, **finding):
+        for _ in range(200):
+            if condition(self.look_up(**finding).job):
+                return self
+        raise AssertionError("The lookups changed nothing.")
+
+    def in_review(self, **finding):
+        return self.uncertain().look_up_until(lambda job: job.reviews, **finding)
+
+    def copy_fails(self, trouble):
+        copied = Copied((FileCopy("$[0]", None, trouble, "why"),), output="[null]")
+        return self.accepted(DONE).claim("copy").apply(facts.FilesCopied(JOB, "copy", copied))
+
+    @property
+    def seconds(self):
+        return (self.now - START).total_seconds()
+
+
+WAITS = {
+    "its turn": ("submit", lambda it: it),
+    "a review, unsent": ("review", lambda it: it.apply(facts.Superseded(JOB, 2))),
+    "the create's reply": ("create_reply", lambda it: it.claim("submit")),
+    "a lookup": ("lookup", lambda it: it.uncertain()),
+    "a review with no list": ("review", lambda it: it.in_review(has_list=False)),
+    "a review of candidates": ("review", lambda it: it.in_review(candidates=(Candidate("a", "x", "alike"),) * 2)),
+    "the provider": ("provider", lambda it: it.accepted()),
+    "a finalizer": ("files", lambda it: it.accepted(DONE)),
+    "the store": ("files", lambda it: it.copy_fails("unstored")),
+    "a host that is not allowed": ("review", lambda it: it.copy_fails("blocked")),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize("by", ["deadline", "cancel"])
+def test_it_ends_with_no_other_worker_and_no_provider(wait, by):
+    on, arrange = WAITS[wait]
+    story = arrange(Story(deadline_seconds=300 if by == "deadline" else None))
+    assert render_job(story.job, "").waiting.on == on
+    limit = 300 if by == "deadline" else story.seconds
+    if by == "cancel":
+        story.apply(facts.CancelRequested(JOB))
+    row = story.job.row if story.job.row.finished_at else story.claim("deadline").job.row
+
+    assert limit <= story.seconds <= limit + 15
+    assert (row.state, row.error and row.error.code) == (
+        ("failed", "deadline_exceeded") if by == "deadline" else ("canceled", None)
+    )
+    assert all(review.resolution for review in story.job.reviews)
+
+
+def test_a_provider_job_that_turns_up_after_the_end_is_canceled():
+    story = Story(deadline_seconds=15).uncertain().claim("deadline").look_up().look_up(proofs=(RUNNING,))
+    assert (story.job.row.state, story.job.create(1).resource_id) == ("failed", "p1")
+    assert [task.kind for task in story.job.tasks] == ["cancel"]
+
+
+def test_a_healthy_copy_outlasts_the_deadline_and_a_troubled_one_keeps_what_it_has():
+    story = Story(deadline_seconds=1).accepted(DONE)
+    story.now += timedelta(seconds=14)
+    story.claim("copy")
+    assert story.job.task("deadline").due_at == story.job.task("copy").due_at
+
+    files = (FileCopy("$[0]", ASSET), FileCopy("$[1]", None, "failing", "503"))
+    row = story.apply(facts.FilesCopied(JOB, "copy", Copied(files, output="[1,null]"))).claim("deadline").job.row
+    assert (row.state, row.output, len(row.files_lost)) == ("completed", "[1,null]", 1)
+
+
+def test_a_provider_that_took_the_cancel_is_given_time_to_report_its_end():
+    story = Story().accepted().apply(facts.CancelRequested(JOB)).claim("cancel")
+    story.apply(facts.CancelAnswered(JOB, "cancel", 1, None)).claim("deadline")
+    assert (story.job.row.state, story.seconds) == ("canceled", 900)
+
+
+def test_a_create_that_is_proven_absent_is_sent_again_but_not_for_ever():
+    story = Story()
+    while not story.job.row.finished_at:
+        story.uncertain().look_up(is_absent=True)
+    assert (story.job.row.attempt, story.job.row.error.code, story.job.reviews) == (5, "provider_failed", ())
+
+
+@pytest.mark.parametrize(
+    ("if_uncertain", "outcome"),
+    [(None, ("creating", 1, 1)), ("fail", ("failed", 1, 0)), ("resend", ("creating", 2, 0))],
+)
+def test_what_records_cannot_settle_follows_if_uncertain(if_uncertain, outcome):
+    story = Story(if_uncertain=if_uncertain).uncertain()
+    job = story.look_up_until(lambda job: job.create(1).state != "sent").job
+    assert (job.row.state, job.row.attempt, len(job.reviews)) == outcome and story.seconds == 120
+    assert job.task("lookup") and not any(review.recommended for review in job.reviews)
+
+
+def test_the_grace_time_stands_still_during_an_outage_and_a_review_closes_itself():
+    story = Story().uncertain()
+    story.look_up_until(lambda _: story.seconds > 600, is_outage=True, error="503")
+    assert story.look_up().job.reviews == ()
+
+    job = story.look_up_until(lambda job: job.reviews).look_up(is_absent=True).job
+    assert (job.row.attempt, job.reviews[0].resolution.by, job.task("submit") is None) == (2, "jobrelay", False)
