@@ -139,5 +139,5 @@ async def test_an_operator_walks_the_console_and_resolves_a_review(chromium, rel
             await expect(page.get_by_role("button", name="Log out")).to_be_visible()
             await expect(page.locator("html")).to_have_js_property("scrollWidth", 375)
 
-    assert troubles == [] and questions == ["Erase this job and its files for good?"]
+    assert troubles == [] and questions == ["Erase every try of this job, for good?"]
     assert (await relay.client.get(picture.job_id)).erased_at is None

@@ -12,9 +12,9 @@ from tests.support.waiting import eventually
 
 def two_workers(**limits):
     """The command for `serve --workers 2`, with other limits in the parent."""
-    changes = "".join(f"workers.{name} = {value}; " for name, value in limits.items())
-    return [sys.executable, "-c", f"import sys; from jobrelay.cli import main, workers; {changes}"
-            "sys.argv += ['--workers', '2']; main.main()"]  # fmt: skip
+    changes = "".join(f"supervisor.{name} = {value}; " for name, value in limits.items())
+    imports = "import sys; from jobrelay.cli import main; from jobrelay.server import supervisor"
+    return [sys.executable, "-c", f"{imports}; {changes}sys.argv += ['--workers', '2']; main.main()"]
 
 
 def workers_of(node):

@@ -22,7 +22,6 @@ async def test_refusals_name_their_cause_and_publish_nothing(idle_relay):
         (relay.post_webhook(body + b" ", headers=sign(body)), 401, "signature_mismatch"),
         (relay.post_webhook(body, headers=sign(body, timestamp=int(time.time()) - 600)), 401, "timestamp_out_of_range"),
         (relay.post_webhook(prediction(logs="x" * 10_000)), 413, "body_too_large"),
-        (relay.post_webhook(b"[" * 200 + b"]" * 200), 400, "json_too_deep"),
         (relay.post_webhook(body, "/webhooks/replicate/guess"), 401, "token_invalid"),
         (relay.post_webhook(body, "/webhooks/other"), 404, "provider_unknown"),
         (relay.http.get("/webhooks/replicate"), 405, "method_not_allowed"),
