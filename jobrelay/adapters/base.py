@@ -1,4 +1,4 @@
-"""What an adapter is: a provider's protocol, put in our terms. It keeps no state about jobs."""
+"""The base class of adapters. An adapter translates one provider's protocol, and keeps no state about jobs."""
 
 import re
 from abc import ABC, abstractmethod
@@ -44,7 +44,7 @@ class Adapter(ABC):
 
     title: str
     traits: Traits
-    api_hosts: tuple[str, ...] = ()  # Beside the host of `base_url`.
+    api_hosts: tuple[str, ...] = ()  # These hosts may get the key, as well as the host of `base_url`.
 
     def __init__(self, name: str, settings: Settings) -> None:
         account, traits, timing = settings.providers[name], self.traits, settings.timing
@@ -71,7 +71,7 @@ class Adapter(ABC):
             longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
             keeps_seconds=traits.keeps_seconds,
         )
-        # Separate clients: the key reaches no host but the API's, and an output's URL never reaches the API.
+        # The clients are separate, so that the key reaches only the API, and an output's URL never reaches the API.
         own = (host_of(self.base_url), *self.api_hosts)
         named, public, any_https = account.asset_hosts or (), traits.asset_hosts, account.asset_hosts is None
         self.is_file_host = HostRules((host for host in named if host != "*"), public).allows
@@ -90,11 +90,11 @@ class Adapter(ABC):
         """Raise `Refusal` for an input that cannot be sent."""
 
     def quota_of(self, model: str, job_input: JsonText) -> str | None:
-        """What a 429 for this job is about, if it is not the whole account."""
+        """Name the quota that a 429 for this job refers to. None means the whole account."""
         return model if self.traits.limits_per_model else None
 
     def lists_every_job(self, model: str) -> bool:
-        """Whether a job that `find` does not show, for a time that its list has passed, was never made."""
+        """Whether `find` lists every job, so that a create that is missing from the list was never made."""
         return self.traits.list_is_complete
 
     def takes_file_bytes(self, model: str) -> bool:
@@ -112,40 +112,40 @@ class Adapter(ABC):
         raise Rejected(f"{self.title} has no status call.")
 
     async def cancel(self, job: ProviderJob) -> Record | None:
-        """None leaves the outcome to the next status read or webhook."""
+        """Ask the provider to cancel. Return None to leave the outcome to the next status read or webhook."""
         raise Rejected(f"{self.title} has no cancel call, so the job runs on.")
 
     def where_to_find(self, model: str, job_input: JsonText | None) -> str | None:
-        """Names the list in which a lost create would show, if there is one. Equal names share a search."""
+        """Name the list in which a lost create would appear, if any. Jobs with the same name share one search."""
         return None
 
     async def find(self, where: str, after: datetime, before: datetime, cursor: str | None) -> Listing:
-        """One page of that list, for the jobs created in this span."""
+        """Return one page of that list, for the jobs created in this span."""
         return Listing([], None)
 
     async def live(self, job: ProviderJob) -> Live:
         return self.parse_live((await self.read(job)).payload)
 
     async def tokens(self, stream_url: str) -> AsyncIterator[str]:
-        """A job's text as it is made, from its start."""
+        """Stream a job's text as it is generated, from its start."""
         return
         yield
 
     async def check_key(self) -> bool | None:
-        """One free call. True if the provider took the key, and None if there is no such call."""
+        """Make one free call. Return True if the provider accepted the key, or None if it has no such call."""
         return None
 
     # Payloads. These are pure.
 
     @abstractmethod
     def parse(self, payload: bytes) -> Record:
-        """A webhook's body, or the payload of a record. Raises `Unreadable`."""
+        """Parse a webhook's body, or the payload of a record. Raises `Unreadable`."""
 
     def parse_live(self, payload: bytes) -> Live:
         return Live()
 
     def redact(self, payload: bytes) -> bytes:
-        """A payload that `parse` has read, without the job's input and logs."""
+        """Remove the job's input and logs from a payload that `parse` has read."""
         return without_fields(payload, "input", "logs")
 
     def files(self, model: str, output: Any) -> list[OutputFile]:
@@ -155,7 +155,10 @@ class Adapter(ABC):
     # Webhooks
 
     async def verify(self, headers: Mapping[bytes, bytes], body: bytes, *, has_token: bool = False) -> None:
-        """Raise `Refusal` unless the provider sent this webhook, and recently. `has_token`: it came to a job's URL."""
+        """Raise `Refusal` unless the provider sent this webhook recently.
+
+        `has_token` says that it came to a job's own URL, with a valid token.
+        """
         if not has_token:
             raise Refusal(401, "token_required", f"{self.title} signs no webhooks, so only a job's own URL takes one.")
 
@@ -171,7 +174,7 @@ class Adapter(ABC):
     async def exchange(
         self, method: str, url: str, body: bytes | Upload | None = None, headers: Mapping[str, str] | None = None
     ) -> Reply:
-        """A call with the key, whatever its status. A `url` that starts with a slash is under `base_url`."""
+        """Call with the key, and return the reply whatever its status. A `url` with a leading slash is relative."""
         sent = {"Content-Type": "application/json", **self.key_headers, **(headers or {})}
         target = self.base_url + url if url.startswith("/") else url
         # A reply echoes the input, which may fill a whole body, and adds the result.
@@ -196,7 +199,7 @@ class Adapter(ABC):
         if reply.status not in _REQUEST_REFUSALS:
             return CallFailed(reason)
         first_byte = reply.body.lstrip()[:1]
-        # Only a 413 is about the request whoever sends it.
+        # A web page comes from a gateway, so the provider never saw the request. A 413 is final even then.
         if first_byte == b"<" and reply.status != 413:
             return NotSent(f"A gateway in front of {self.title} answered {reply.status} with a web page.")
         rejected = NoSuchJob(reason) if reply.status == 404 else Rejected(reason)
@@ -207,7 +210,7 @@ class Adapter(ABC):
         return status in _ACCOUNT_REFUSALS
 
     def record(self, reply: bytes, about: ProviderJob | None = None) -> Record:
-        """A reply that cannot be read leaves the call's outcome unknown."""
+        """Parse a reply. One that cannot be read raises `CallFailed`, because the call's outcome is then unknown."""
         try:
             record = self.parse(reply)
         except Unreadable as error:

@@ -27,7 +27,7 @@ BUSY_SECONDS = 0.5
 
 class CogAdapter(Adapter):
     title = "Cog"
-    # Long enough for a training. A job whose last webhook is lost ends only at its deadline.
+    # The deadline is long enough for a training. A job whose last webhook is lost ends only at its deadline.
     traits = Traits(creates_per_second=20, deadline_seconds=86_400, can_read=False)
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -45,7 +45,7 @@ class CogAdapter(Adapter):
             "webhook": order.webhook_url,
             "webhook_events_filter": events,
         }
-        # Never repeated: a PUT for an id that has finished runs it again.
+        # This call must never be repeated, because a PUT for an id that has finished runs it again.
         reply = await self.call(
             "PUT", f"/predictions/{order.reference}", orjson.dumps(body), {"Prefer": "respond-async"}
         )

@@ -94,7 +94,7 @@ class FalAdapter(Adapter):
 
     def __init__(self, name: str, settings: Settings) -> None:
         account = cast(FalSettings, settings.providers[name])
-        # The key goes to fal's history host only where it is fal's own queue that has the key.
+        # Use fal's own history host only with fal's own queue, so that a key for another `base_url` is not sent there.
         self._history_url = account.history_url or (HISTORY_URL if account.base_url is None else None)
         self.api_hosts = (host_of(self._history_url),) if self._history_url else ()
         super().__init__(name, settings)
@@ -123,7 +123,10 @@ class FalAdapter(Adapter):
         return replace(record, observation=replace(record.observation, handle=handle))
 
     def _urls(self, job: ProviderJob) -> _Urls:
-        """The returned ones while they are at `base_url`. Only a create takes the model's whole path."""
+        """Use the URLs that the create returned, if they are still at `base_url`, and otherwise build them.
+
+        Only a create takes the model's whole path. The other calls take just the app's.
+        """
         if job.handle and same_origin((urls := msgspec.json.decode(job.handle, type=_Urls)).status, self.base_url):
             return urls
         if not _MODEL.fullmatch(job.model):
@@ -232,7 +235,7 @@ def _ended(seen: Observation, request: _Request) -> Observation:
         return replace(seen, partial=True)
     if code == 404 and not request.error:
         return replace(seen, state="completed", output_removed=True)
-    # The status says so too, and still does once the result has expired.
+    # The status reply also shows a cancel, even after the result has expired.
     says_canceled = (
         request.error_type == "client_cancelled" or request.error == f"Invalid status code: {CLIENT_CANCELED}"
     )

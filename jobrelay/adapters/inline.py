@@ -11,7 +11,7 @@ _HEADER = re.compile(r"data:(?:([\w.+-]+/[\w.+-]+)(?:; ?[^,;]{1,100}){0,8}|;base
 _BASE64_IN_URI = re.compile(r"(?:[A-Za-z0-9+/_\r\n-]++|%2[BbFf]|%0[AaDd])++(?:=|%3[Dd]|%0[AaDd]|\s)*+")
 _TEXT_IN_URI = re.compile(r"(?=.*?[A-Za-z0-9])[!#-;=?-Z^-z~]++|\s*+<(?s:.*)</svg>\s*")
 _BARE_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}[A-Za-z0-9+/\r\n]*={0,2}\s*")
-# These signatures are too long to be chance.
+# These file signatures are too long to match by chance.
 _MEDIA = re.compile(
     rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0-\xef]|GIF8[79]a|RIFF....(?:WEBP|WAVE)|\0\0..ftyp|%PDF-|ID3[\x02-\x04]\0"
     rb"|OggS\0|fLaC\0|\x1aE\xdf\xa3|glTF\x02|PK\x03\x04|\s*<(?:\?xml|svg)",
@@ -22,7 +22,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def is_data_uri(text: str) -> bool:
-    """Whether all of the text is one, with a file in it. Prose may begin like one, and so may a placeholder."""
+    """Whether the whole text is a `data:` URI that holds a file. Prose and placeholders may begin like one."""
     header = _HEADER.match(text)
     if header is None or not (_BASE64_IN_URI if _is_base64(header) else _TEXT_IN_URI).fullmatch(text, header.end()):
         return False
@@ -38,7 +38,7 @@ def is_base64_file(text: str) -> bool:
 
 
 def decode_inline(text: str) -> tuple[bytes | None, str | None]:
-    """The file's bytes, or None if its base64 is broken, and the type that it was labelled with."""
+    """Return the file's bytes, or None if its base64 is broken, and its declared type."""
     header = _HEADER.match(text)
     if header is None:
         return _from_base64(text.encode()), None

@@ -94,7 +94,7 @@ class OpenAIAdapter(Adapter):
         webhooks_are_hints=True,
         limits_per_model=True,
         list_is_complete=True,
-        keeps_seconds=600,  # A response of a project that retains no data.
+        keeps_seconds=600,  # A project that retains no data keeps a response only this long.
     )
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -145,7 +145,7 @@ class OpenAIAdapter(Adapter):
             raise self.unreadable(error) from None
         records = payloads.listed(page.data, self.parse)
         times = [record.created_at for record in records if record.created_at]
-        # The list has no filter, and its order is not documented. Stop early only where it is seen to run backwards.
+        # The list has no filter, and its order is not documented. Stop early only if this page is newest first.
         is_past = bool(times) and times[-1] < min(after, times[0]) and times == sorted(times, reverse=True)
         goes_on = page.has_more and records and not is_past
         return Listing(records, records[-1].observation.provider_job_id if goes_on else None)

@@ -43,13 +43,13 @@ class OutputFile(Struct, frozen=True, gc=False):
     kind: Kind
     text: str
     name: str | None = None  # What the output itself calls the file.
-    is_incidental: bool = False  # The result is whole without it, so its loss fails no job.
+    is_incidental: bool = False  # The result is complete without this file, so losing it does not fail the job.
 
 
 def find_files(
     output: Any, is_file_host: Callable[[str], bool] = lambda host: False, named: Path | None = None
 ) -> list[OutputFile]:
-    """In order. `named` is where this value stands in the whole output, if the settings say that it holds files."""
+    """Return the files in order. If the settings say that this value holds files, `named` is its path."""
     finder = _Finder(is_file_host, is_named=named is not None)
     finder.walk(output, named or (), "file", None)
     return finder.found
@@ -129,7 +129,7 @@ def _whole_url(text: str) -> re.Match[str] | None:
 
 
 def _place_in_list(items: list[Any], outer: _Place) -> _Place:
-    """A language model's tokens carry the spaces between words."""
+    """Treat a list of strings as a language model's tokens if some of them start or end with whitespace."""
     words = (item for item in items if isinstance(item, str) and not item.lstrip().startswith(("http", "data:")))
     if any(word != word.strip() for word in words) and all(isinstance(item, str) for item in items):
         return "tokens"

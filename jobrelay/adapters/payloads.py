@@ -1,4 +1,4 @@
-"""Reading providers' JSON, leniently: an odd value must not cost a paid result. Pure."""
+"""Pure functions that read providers' JSON. They are lenient, because an odd value must not cost a paid result."""
 
 import contextlib
 import re
@@ -28,7 +28,7 @@ NULL = Raw(b"null")
 METRICS_BYTES_MAX = 1024
 METRIC_BYTES_MAX = 128
 WAIT_SECONDS_MAX = 365 * 86_400
-# Above any limits.json_depth_max, which the finalizer applies to the output, and far below where parsers give up.
+# This is above any limits.json_depth_max, which the finalizer applies, and far below what parsers can handle.
 DEPTH_MAX = 256
 
 _ID = re.compile(PROVIDER_JOB_ID_PATTERN)
@@ -39,13 +39,13 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def decoded(payload: bytes, decode: Callable[[bytes], Shape], what: str) -> tuple[Shape, bytes]:
-    """The value, and the payload as valid JSON. Only a payload that fails to decode is mended."""
+    """Return the value, and the payload as valid JSON. A payload is repaired only if it fails to decode."""
     try:
         return _strictly(payload, decode), payload
     except _UNDECODABLE as error:
         failure: Exception = error
     if _STARTS_AS_JSON.match(payload):
-        # Characters first, since mending values makes an object of each.
+        # Try repairing characters first. Repairing values costs more, because it builds an object for each.
         for mend in (with_whole_characters, _with_sound_values):
             try:
                 mended = mend(payload)
@@ -70,7 +70,7 @@ def _with_sound_values(payload: bytes) -> bytes:
 
 
 def listed(items: Iterable[Raw], parse: Callable[[bytes], Record]) -> list[Record]:
-    """The items of a page that have an id. One whose status is odd may still be the job that is looked for."""
+    """Parse the items of a page that have an id. One with an odd status may still be the job that we look for."""
     records = []
     for item in items:
         try:
@@ -115,7 +115,7 @@ def metrics_text(raw: Raw) -> JsonText | None:
 
 
 def moment(value: Any) -> datetime | None:
-    """From ISO 8601, or from seconds since 1970."""
+    """Parse a time in ISO 8601, or in seconds since 1970."""
     try:
         found = datetime.fromtimestamp(value, UTC) if type(value) in (int, float) else datetime.fromisoformat(value)
     except (TypeError, ValueError, OverflowError, OSError):
@@ -137,14 +137,14 @@ def without_fields(payload: bytes, *names: str) -> bytes:
 
 
 def with_field_of(other: bytes, name: str, payload: bytes) -> bytes:
-    """The payload, with one field of another. As it was, if there is no such field."""
+    """Copy one field of `other` into the payload. If there is no such field, return the payload unchanged."""
     with contextlib.suppress(msgspec.ValidationError, KeyError):
         return msgspec.json.encode({**_decode_fields(payload), name: _decode_fields(other)[name]})
     return payload
 
 
 def without_large_values(document: bytes, bytes_max: int, levels: int = 3) -> bytes:
-    """Null for each larger value. The outer levels of objects keep their small fields."""
+    """Replace each value over `bytes_max` with null. Objects in the outer `levels` keep their small fields."""
     if len(document) <= bytes_max:
         return document
     if not (levels and document.lstrip().startswith(b"{")):
@@ -156,14 +156,14 @@ def without_large_values(document: bytes, bytes_max: int, levels: int = 3) -> by
 
 
 def parse_error(payload: bytes) -> tuple[str, float | None]:
-    """An error's detail, and the wait that it asks for."""
+    """Return an error's detail, and the wait that it asks for."""
     problem: dict[str, Any] = {}
     with contextlib.suppress(Unreadable):
         problem, payload = decoded(payload, msgspec.json.Decoder(dict[str, Any]).decode, "an error")
     if isinstance(problem.get("error"), dict):
         problem = problem["error"]
     said = next(filter(None, map(problem.get, ("detail", "message", "error", "title"))), None)
-    if not payload.lstrip().startswith((b"{", b"<")):  # Plain text, and not a gateway's page.
+    if not payload.lstrip().startswith((b"{", b"<")):  # It is plain text, and not a gateway's page.
         said = payload.decode(errors="replace")
     detail = message(said) or "no detail given"
     if code := label(problem.get("code")):

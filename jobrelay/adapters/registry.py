@@ -7,7 +7,7 @@ from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.settings import Settings
 from jobrelay.settings.loading import plugin_kinds
 
-# By name, so that a process loads only the adapters that it uses.
+# Adapters are listed by name, so that a process imports only those that it uses.
 KINDS = {
     "replicate": "jobrelay.adapters.replicate:ReplicateAdapter",
     "fal": "jobrelay.adapters.fal:FalAdapter",

@@ -109,7 +109,7 @@ class ReplicateAdapter(Adapter):
         path, body = _route(order.model)
         body["input"] = orjson.Fragment(order.input)
         if order.webhook_url:
-            # `start` too, so that a create whose reply is lost soon reveals its id.
+            # Ask for `start` too, so that a create whose reply is lost soon reveals its id.
             events = ["start", "output", "logs", "completed"] if order.wants_live else ["start", "completed"]
             body |= {"webhook": order.webhook_url, "webhook_events_filter": events}
         return self.record(await self.call("POST", path, orjson.dumps(body)))
@@ -191,7 +191,8 @@ def parse_prediction(payload: bytes) -> Record:
     removed = prediction.data_removed is True and not output
     created_at, model = payloads.moment(prediction.created_at), payloads.label(prediction.model, 240)
     if b"trainings" in bytes(prediction.urls):
-        model = f"{TRAININGS}{model or UNKNOWN_MODEL}"  # So that an adopted one is read from its own route.
+        # With this prefix, an adopted training is read from the route for trainings.
+        model = f"{TRAININGS}{model or UNKNOWN_MODEL}"
     error = payloads.message(prediction.error)
     if error is None and prediction.status == "aborted":
         error = "Replicate ended the prediction before it started."
@@ -232,7 +233,7 @@ def _content_chars(raw: Raw) -> int:
 
 
 def parse_page(payload: bytes) -> Listing:
-    """Its cursor is only the query of the next page, so no reply can send the key elsewhere."""
+    """The cursor is only the query of the next page's URL, so no reply can send the key to another host."""
     page, _ = payloads.decoded(payload, partial(msgspec.json.decode, type=_Page), "a list of predictions")
     next_query = page.next.partition("?")[2] if page.next and isinstance(page.next, str) else None
     return Listing(payloads.listed(page.results, parse_prediction), next_query)

@@ -76,7 +76,7 @@ class RunpodAdapter(Adapter):
         return self.record(await self.call("GET", _path("status", job)), job)
 
     async def cancel(self, job: ProviderJob) -> Record | None:
-        """What a cancel does to a finished job is not documented, so one is not sent, and the reply is not trusted."""
+        """Cancel only an unfinished job, and ignore the reply. A cancel's effect on a finished one is undocumented."""
         record = await self.read(job)
         if is_end(record.observation.state):
             return record

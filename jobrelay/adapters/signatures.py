@@ -12,7 +12,7 @@ import msgspec
 from jobrelay.net.http import CallFailed, GuardedClient
 from jobrelay.schemas.errors import Refusal, Unavailable
 
-# A bad signature may mean a rotated key, but strangers must not be able to spend our reads.
+# A bad signature may mean a rotated key. Refetches are spaced, so that forged webhooks cannot use up our rate limit.
 REFETCH_SECONDS = 60
 RETRY_SECONDS = 2
 KEY_SET_BYTES_MAX = 1024 * 1024
@@ -42,7 +42,7 @@ def fresh_timestamp(headers: Mapping[bytes, bytes], name: str, now: float, age_s
 
 
 def signature_bytes(text: bytes, encoding: str) -> bytes:
-    """Empty if it does not decode. Base64 may be in either alphabet, padded or not."""
+    """Decode a signature, or return no bytes if it is malformed. Base64 may be in either alphabet, padded or not."""
     try:
         return bytes.fromhex(text.decode()) if encoding == "hex" else base64.urlsafe_b64decode(text + b"==")
     except ValueError:
@@ -61,7 +61,7 @@ def is_signed_ed25519(keys: Sequence[bytes], signature: bytes, message: bytes) -
 
 
 class Keys:
-    """Given in the settings, or fetched and remembered. Fetched ones outlast an outage of their server."""
+    """Signing keys, from the settings or fetched and cached. Cached keys stay valid while their server is down."""
 
     def __init__(
         self,

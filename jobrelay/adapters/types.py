@@ -21,13 +21,14 @@ class NotJson(Unreadable):
 
 
 class AboutNoJob(Unreadable):
-    """An account-wide webhook about something else, which is no fault."""
+    """An account-wide webhook is about something other than a job. This is not a fault."""
 
 
 class Rejected(CallFailed):
-    """A documented refusal of this request. Nothing was created, and sending it again would not help."""
+    """The provider refused this request. Nothing was created, and sending it again would not help."""
 
-    may_be_gateways = False  # It is not in the provider's own format, so something in front of it may have refused.
+    # True if the reply is not in the provider's own format, so that a gateway in front of it may have sent it.
+    may_be_gateways = False
 
 
 class NoSuchJob(Rejected):
@@ -35,7 +36,7 @@ class NoSuchJob(Rejected):
 
 
 class NotNow(CallFailed):
-    """A documented refusal of the whole account: throttled, out of credit, a bad key. Nothing was created."""
+    """The provider refused the whole account: it is throttled, out of credit or has a bad key. Nothing was created."""
 
     def __init__(self, reason: str, retry_after_seconds: float | None = None, *, is_throttle: bool = False) -> None:
         super().__init__(reason)
@@ -54,7 +55,7 @@ class Order(Struct, frozen=True, gc=False):
     """One attempt to create a job."""
 
     model: str
-    input: JsonText  # Each of our files is a link in it.
+    input: JsonText  # Each input file appears in it as a signed link.
     reference: str
     webhook_url: str | None = None
     files: Mapping[str, InputFile] = field(default_factory=dict)  # By link, for a provider that takes the bytes.
@@ -77,7 +78,7 @@ class Record(Struct, frozen=True, gc=False):
     webhook_url: str | None = None
     input: Raw | None = None
     created_at: datetime | None = None
-    reference: str | None = None  # Empty where the provider would show one, and this job has none.
+    reference: str | None = None  # This is empty if the provider shows references and this job has none.
 
 
 class Listing(Struct, frozen=True):
@@ -95,7 +96,7 @@ class Live(Struct, frozen=True):
 
 
 class Traits(Struct, frozen=True, kw_only=True):
-    """What is so of every account at a provider. The first five are defaults for its settings."""
+    """Facts that hold for every account at a provider. The first five are defaults for an account's settings."""
 
     base_url: str = ""
     asset_hosts: tuple[str, ...] = ()
@@ -104,10 +105,11 @@ class Traits(Struct, frozen=True, kw_only=True):
     deadline_seconds: float = 86_400
     longer_deadlines: tuple[tuple[str, float], ...] = ()
     webhooks: Literal["per_job", "per_account"] | None = "per_job"
-    webhooks_are_hints: bool = False  # Thin or unsigned, so each only brings a status read forward.
+    # Its webhooks are unsigned or hold no result, so each only triggers a status read.
+    webhooks_are_hints: bool = False
     can_read: bool = True
     has_live: bool = False
     limits_per_model: bool = False  # A 429 is about one model or endpoint.
     list_is_complete: bool = False  # Every job is listed, open ones too, with the time of its creation.
     forgets_jobs: bool = True  # A status read of an old job answers 404.
-    keeps_seconds: float | None = None  # The shortest that a result lasts after its job's end.
+    keeps_seconds: float | None = None  # The provider keeps a result at least this long after the job's end.

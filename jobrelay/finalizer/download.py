@@ -1,4 +1,4 @@
-"""One file's bytes from a provider: whole, bounded, and resumed by Range after a break."""
+"""Downloads one file, within limits on its size and speed. A broken download resumes with a Range request."""
 
 import re
 import time
@@ -63,7 +63,7 @@ class Download:
             except _TooSlow:
                 raise
             except CallFailed:
-                # Without a version to compare, the rest might belong to another file.
+                # Resume only with an ETag or a date to compare, or the rest might belong to a changed file.
                 resumes += 1
                 if self._received == start or self._version is None or resumes > RESUMES_MAX:
                     raise

@@ -1,4 +1,4 @@
-"""One try at one file of an output. Whatever goes wrong with it is a result, and never an error for the others."""
+"""Makes one try at copying one file. A failure is returned as a result, so that it cannot stop the other files."""
 
 import itertools
 import re
@@ -38,14 +38,14 @@ def json_path(path: Path) -> str:
 
 
 def not_kept(file: OutputFile, trouble: Trouble, detail: str, *, stays: bool = False) -> FileCopy:
-    """A link that may be no file stays in the output. Any other file becomes null there."""
+    """Describe a file that was not stored. It becomes null in the output, unless it is a link that may be no file."""
     link = clean_message(file.text, LINK_CHARS_MAX) if stays or file.kind == "maybe" else None
     detail = clean_message(detail, DETAIL_CHARS_MAX)
     return FileCopy(json_path(file.path), None, trouble, detail, link, file.is_incidental)
 
 
 class FileCopier:
-    """One lease's writes. Its keys hold the lease id, so a worker that has lost its lease overwrites nothing."""
+    """Copies files under one lease. Its keys hold the lease id, so a worker that lost its lease overwrites nothing."""
 
     def __init__(self, adapter: Adapter, writer: FileWriter, claim: Claim) -> None:
         self.has_orphans = False  # A put that failed may still have left its object.
@@ -56,7 +56,7 @@ class FileCopier:
         self._numbers = itertools.count()
 
     async def copy(self, file: OutputFile) -> FileCopy | None:
-        """None for a string that turns out to be text."""
+        """Returns None for a string that looked like a file and turns out to be text."""
         try:
             asset = await (self._decode(file) if file.kind in ("data_uri", "base64") else self._download(file))
         except NoFile as error:
@@ -74,7 +74,7 @@ class FileCopier:
         return FileCopy(json_path(file.path), asset)
 
     def _on_refused_host(self, file: OutputFile, error: HostRefused) -> FileCopy:
-        """An account that lists its hosts has asked to be asked, so only there does the file wait for a review."""
+        """The file waits for a review only if the account lists its `asset_hosts`. Otherwise it is refused for good."""
         row = self._row
         detail = f"The file cannot be copied: {error}. To allow it, add it to providers.{row.provider}.asset_hosts."
         is_dismissed = row.latch is not None and row.latch.keep_foreign_links
@@ -115,7 +115,7 @@ class FileCopier:
             raise
 
     async def put_document(self, document: bytes) -> AssetRow:
-        """Our own JSON, which needs no checks."""
+        """Store an output that is too big for the ledger. It is our own JSON, so it needs no checks."""
         stored = await self._writer.write_unchecked(self._next_key(), one_chunk(document), "application/json")
         return self._asset(stored, "output.json")
 

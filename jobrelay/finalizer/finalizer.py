@@ -1,4 +1,8 @@
-"""Copies a latched output's files, with no transaction open, and reports how each one stands."""
+"""Copies the files of a job's latched output into the store, and reports the result for each file.
+
+No transaction is open during a copy. A worker whose lease has passed to another does no harm: its object keys hold its
+own lease id, and the ledger refuses its report.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -56,13 +60,13 @@ class Finalizer:
         except _OutputMissing:
             return FilesCopied(claim.job_id, claim.lease_id, job.row.copied or Copied())
         if task.tries:
-            await copy.record()  # The last try's report may have been refused, and this one may be too.
+            await copy.record()  # The ledger may have refused the last try's report, so record the files separately.
         return report
 
     async def _copy(self, job: JobRecord, latch: Latch, copy: OutputCopy) -> FilesCopied:
         async with self._output_of(job, latch) as output:
             files = copy.files_to_copy(self._adapter, output)
-            # A big output leaves memory during its downloads, so that a slow host holds up no other job's.
+            # Release a big output during its downloads, so that a slow host does not hold up other jobs' big outputs.
             later = [file for file in files if file.kind not in ("data_uri", "base64")] if latch.payload_key else []
             await copy.copy([file for file in files if file.kind in ("data_uri", "base64")] if later else files)
             if not later:
@@ -102,8 +106,9 @@ class Finalizer:
         return self._adapter.files(job.row.model, self._parsed(seen.output)) if seen.output else []
 
     async def _delete_orphans(self, claim: Claim) -> None:
-        """What earlier tries stored and never recorded. It lists first, and then proves that it holds the lease,
-        so no object of a later lease can be among them.
+        """Delete the objects that earlier tries stored and never recorded.
+
+        It lists them first, and then checks that it still holds the lease, so none of them can belong to a later lease.
         """
         row, store = claim.job.row, self._writer.store
         named = {asset.key for asset in row.copied.assets} if row.copied else set()

@@ -1,4 +1,4 @@
-"""A file's type, read from its bytes. Providers mislabel files, so their label only names what bytes cannot."""
+"""Detects a file's type from its bytes. Providers mislabel files, so a declared type is only the fallback."""
 
 import codecs
 import re
@@ -20,12 +20,12 @@ _TEXT_FORMATS = (
     (re.compile(rb"%PDF-"), "application/pdf"),
 )
 _BINARY_MEDIA = ("image/", "audio/", "video/")
-# filetype's older names for types that browsers and other APIs know by these.
+# filetype uses older names for these types than browsers and other APIs do.
 _USUAL_NAMES = {"audio/x-wav": "audio/wav", "audio/x-flac": "audio/flac"}
 
 
 def label(content_type: str | None) -> str | None:
-    """A bare media type that is safe in a header, or None."""
+    """Return the media type without its parameters, or None if it is unknown or not safe in a header."""
     bare = (content_type or "").partition(";")[0].strip().lower()
     return bare if _MEDIA_TYPE.fullmatch(bare) and bare != UNKNOWN else None
 
@@ -37,7 +37,7 @@ def claims_media(declared: str | None) -> bool:
 def sniff(head: bytes, declared: str | None) -> str:
     fallback = None if claims_media(declared) else declared
     if _is_text(head):
-        # Text first: some binary signatures are two letters, which any prose may start with.
+        # Check for text first, because some binary signatures are two letters that prose may start with.
         known = (media_type for pattern, media_type in _TEXT_FORMATS if pattern.match(head))
         return next(known, fallback or "text/plain") if head else fallback or UNKNOWN
     found: str | None = filetype.guess_mime(head)

@@ -47,7 +47,7 @@ class FreshLinks:
         self._reading = asyncio.Lock()
 
     async def of(self, file: OutputFile) -> str | None:
-        """The file's latest link. A read that fails, even with a 404, proves nothing, so the old link stands."""
+        """Return the file's latest link. If the status read fails, even with a 404, return the old link."""
         async with self._reading:
             if time.monotonic() >= self._stale_at:
                 with suppress(CallFailed, Unavailable, TimeoutError):
@@ -78,7 +78,8 @@ class OutputCopy:
         self._copier = copier
         self._fresh_links = fresh_links
         self._record = record
-        self._results: dict[Path, FileCopy | None] = {}  # In the output's order. None is no file, or not yet tried.
+        # The results are in the output's order. None means that it is no file, or is not yet tried.
+        self._results: dict[Path, FileCopy | None] = {}
         self._past_limit: list[Path] = []
         self._links_left: tuple[str, ...] = ()
         self._unrecorded: list[FileCopy] = []
@@ -142,14 +143,14 @@ class OutputCopy:
         return result
 
     async def record(self) -> None:
-        """Tell the ledger of the files stored since the last time, so that a kill does not cost them."""
+        """Record the newly stored files in the ledger, so that they are not copied again if this worker dies."""
         if files := tuple(self._unrecorded):
             with suppress(Unavailable):
                 await self._record(FilesStored(self._claim.job_id, self._claim.lease_id, files))
                 del self._unrecorded[: len(files)]
 
     async def report(self, output: Any) -> FilesCopied:
-        """With the output as it would stand if the job ended now."""
+        """Report each file's result, and the output as it would be if the job ended now."""
         files: list[FileCopy] = []
         for path, file in self._results.items():
             if file is None:
@@ -159,14 +160,14 @@ class OutputCopy:
             files.append(file)
         for path in self._past_limit:
             output = replace_at(output, path, None)
-        # After the copy, so that a wrong mapping costs no file.
+        # The mapping is applied after the copy, so that a wrong mapping loses no file.
         mapped = mapped_output(self._claim.job.row.targets, output)
         encoded = msgspec.json.encode(output if mapped is msgspec.UNSET else mapped)
         if len(encoded) <= INLINE_BYTES_MAX:
             copied = Copied(tuple(files), self._links_left, output=encoded.decode())
         else:
             await self.record()
-            # Its bytes are served as they are, so its links get their origin now.
+            # The stored document is served unchanged, so its links must be absolute already.
             asset_ids = {file.asset.asset_id for file in files if file.asset}
             whole = absolute_links(encoded.decode(), asset_ids, self._settings.api_url)
             copied = Copied(tuple(files), self._links_left, document=await self._copier.put_document(whole.encode()))

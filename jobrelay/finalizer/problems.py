@@ -1,4 +1,4 @@
-"""Why a file could not be copied, where trying again as before may not help."""
+"""The reasons why a file cannot be copied, for which a plain retry may not help."""
 
 from jobrelay.schemas.errors import JobrelayError
 
@@ -17,4 +17,4 @@ class LinkDead(JobrelayError):
 
 
 class NoFile(JobrelayError):
-    """What looked like a file is none, so it stays in the output as it is."""
+    """The string looked like a file and is none, so it stays in the output as it is."""

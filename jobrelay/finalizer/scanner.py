@@ -17,7 +17,7 @@ _VARIABLES = ("PATH", "HOME", "LANG", "TMPDIR")
 
 
 async def scanned(chunks: AsyncIterator[bytes], files: FileSettings) -> AsyncGenerator[bytes]:
-    """The same chunks. It raises before their end unless the file passes, so a store never finishes a refused one."""
+    """Yield the same chunks, and raise before the end unless the file passes. A refused file is thus never stored."""
     environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     try:
         scanner = await asyncio.create_subprocess_exec(

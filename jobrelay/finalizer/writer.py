@@ -17,7 +17,7 @@ from jobrelay.schemas.records import AssetRow
 from jobrelay.settings import MIB, Settings
 from jobrelay.storage.base import Store
 
-# A store buffers several MiB of each large file, so only so many flow at once.
+# A store buffers several MiB of each large file, so the number of large files written at once is limited.
 LARGE_BYTES = MIB
 LARGE_FILES_MAX = 16
 STALL_SECONDS = 2
@@ -50,7 +50,7 @@ class Meter:
 
 
 class _Turn:
-    """A large file's place among those that flow. A file that stalls gives it up, and goes on without one."""
+    """A large file's slot among the `LARGE_FILES_MAX`. A file that stalls releases it, and continues without one."""
 
     def __init__(self, places: asyncio.Semaphore, meter: Meter) -> None:
         self.was_taken = False

@@ -1,4 +1,4 @@
-"""A first contact with the cluster that says why it failed. Every call here blocks."""
+"""Connects to the cluster, and explains why if it cannot. Every call here blocks."""
 
 import logging
 from typing import Any
@@ -14,13 +14,13 @@ from jobrelay.settings import KafkaSettings
 ADMIN_SECONDS = 10
 FIRST_LOOK_SECONDS = 1
 
-silent_log = logging.Logger("silent", logging.CRITICAL)  # It would repeat what the error says.
+silent_log = logging.Logger("silent", logging.CRITICAL)  # librdkafka's own log would only repeat our error.
 
 
 def connect(kafka: KafkaSettings, seconds: float = ADMIN_SECONDS) -> tuple[AdminClient, ClusterMetadata]:
-    """Raises `SettingsError` if Kafka refuses our login or we its certificate, and otherwise `Unavailable`.
+    """Connect, or raise `SettingsError` for a refused login or certificate and `Unavailable` for anything else.
 
-    To a call, librdkafka reports each of those as a timeout. The cause goes only to the error callback.
+    librdkafka reports all of these to the caller as a timeout. Only the error callback learns the cause.
     """
     complaints: list[str] = []
 

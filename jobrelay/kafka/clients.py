@@ -13,7 +13,7 @@ log = logging.getLogger("jobrelay.kafka")
 
 def client_options(kafka: KafkaSettings) -> dict[str, Any]:
     if kafka.ca_file or kafka.cert_file:
-        tls_context(kafka)  # It names a bad file more plainly than librdkafka does.
+        tls_context(kafka)  # This raises a clearer error for a bad file than librdkafka does.
     return kafka.librdkafka_options() | {
         "bootstrap.servers": kafka.bootstrap_servers,
         "client.id": "jobrelay",
@@ -29,13 +29,13 @@ def producer_options(kafka: KafkaSettings) -> dict[str, Any]:
     return client_options(kafka) | {
         "acks": "all",
         "enable.idempotence": True,
-        "partitioner": "murmur2_random",  # As Java and aiokafka choose partitions.
+        "partitioner": "murmur2_random",  # This chooses the same partitions as the Java client and aiokafka.
         "compression.type": "none",
     }
 
 
 def open_reader(kafka: KafkaSettings, *, committed: bool = True, group: str | None = None) -> Consumer:
-    """A consumer for assigned partitions. It joins no group and stores no offset."""
+    """Open a consumer for assigned partitions. It joins no group and stores no offset."""
     options = {
         "group.id": group or f"{kafka.topic_prefix}.reader",
         "enable.auto.commit": False,

@@ -18,11 +18,11 @@ SECONDS_MAX = 3
 
 class Found(NamedTuple):
     messages: list[Message]
-    is_whole: bool  # Nothing between the first start and the end was passed over.
+    is_whole: bool  # True if every record from the first start to the end was read.
 
 
 def find_by_key(kafka: KafkaSettings, name: str, key: str, starts: Sequence[datetime], until: datetime | None) -> Found:
-    """Reads on from each start in turn, and from a later one only if the earlier read stopped short."""
+    """Read from the first start to `until`. If a limit stops that read, try again from the next start."""
     wanted = key.encode()
     found: dict[int, Message] = {}
     for number, since in enumerate(starts):
@@ -33,7 +33,7 @@ def find_by_key(kafka: KafkaSettings, name: str, key: str, starts: Sequence[date
 
 
 def _read(kafka: KafkaSettings, span: Span, key: bytes, found: dict[int, Message]) -> bool:
-    """Whether it reached the span's end."""
+    """Add the key's records to `found`, and return whether the read reached the span's end."""
     end, give_up_at = min(span.end, span.start + RECORDS_READ_MAX), time.monotonic() + SECONDS_MAX
     room = FOUND_MAX
     for batch in read_spans(kafka, [Span(span.topic, span.partition, span.start, end)]):

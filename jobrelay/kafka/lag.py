@@ -24,7 +24,7 @@ class _Deadline:
 
 
 def processor_lag(kafka: KafkaSettings, seconds: float) -> ConsumerLag:
-    """Blocks, for `seconds` at most. It neither joins the group nor commits for it."""
+    """This blocks for `seconds` at most. It neither joins the group nor commits for it."""
     deadline = _Deadline(seconds)
     try:
         with closing(open_reader(kafka, committed=False, group=topic(kafka, PROCESSOR_GROUP))) as reader:
@@ -36,7 +36,7 @@ def processor_lag(kafka: KafkaSettings, seconds: float) -> ConsumerLag:
 
 
 def _unread(reader: Consumer, name: str, deadline: _Deadline) -> list[tuple[TopicPartition, int]]:
-    """For each partition that has unread records: where they start, and how many there are."""
+    """Return where the unread records start and how many there are, for each partition that has any."""
     found = reader.list_topics(name, timeout=deadline.left()).topics[name]
     if found.error:
         raise unavailable(found.error)
@@ -52,7 +52,7 @@ def _unread(reader: Consumer, name: str, deadline: _Deadline) -> list[tuple[Topi
 
 
 def _oldest_age(reader: Consumer, starts: list[TopicPartition], deadline: _Deadline) -> float:
-    """A count alone cannot tell a busy second from a processor that stopped on a quiet day."""
+    """Return the age of the oldest unread record. A count alone cannot tell a burst from a stopped processor."""
     waiting = {start.partition: start for start in starts}
     oldest = now = time.time()
     reader.assign(starts)

@@ -21,7 +21,7 @@ Report = tuple[asyncio.Future[None], KafkaError | None]
 
 
 class AsyncProducer:
-    """Idempotent but not transactional: Faust's offset handling needs a log without gaps."""
+    """It is idempotent but not transactional, because Faust's offset handling needs a log without gaps."""
 
     def __init__(self, kafka: KafkaSettings) -> None:
         self._options = producer_options(kafka) | {
@@ -49,7 +49,7 @@ class AsyncProducer:
         return acked
 
     async def _linger(self) -> None:
-        """In place of a fixed `linger.ms`, which is too long for a quiet system or too short for a busy one."""
+        """Wait for more records, for a time that follows the load. No fixed `linger.ms` suits both quiet and busy."""
         await self._pacer.wait()
         self._produce()
 
@@ -79,9 +79,9 @@ class AsyncProducer:
                 if producer is not self._producer:
                     producer.flush(DELIVERY_SECONDS)
             except KafkaException:
-                pass  # A fatal error. The next send meets it too, and replaces the producer.
+                pass  # The error is fatal. The next send gets it too, and replaces the producer.
             if self._reports:
-                # One wake-up of the loop for all that this poll brought.
+                # Wake the event loop once for all the reports of this poll.
                 reports, self._reports = self._reports, []
                 self._loop.call_soon_threadsafe(_answer, reports)
 

@@ -47,11 +47,11 @@ def _reading(kafka: KafkaSettings, *, committed: bool = True, group: str | None 
 
 
 def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = None) -> list[Span]:
-    """What each partition holds now, within the bounds. That includes a transaction whose commit is under way."""
+    """Return the offsets that each partition holds now, within the bounds. Open transactions are included."""
     bounds = bounds or Bounds()
     spans = []
     if kafka.protocol != "PLAINTEXT":
-        connect(kafka)  # To a reader, a refused login looks like an outage.
+        connect(kafka)  # A consumer reports a refused login as an outage, so check the login first.
     with _reading(kafka, committed=False) as reader:
         for name in names:
             found = reader.list_topics(name, timeout=ADMIN_SECONDS).topics[name]
@@ -87,7 +87,7 @@ def _watermarks(reader: Consumer, name: str, partition: int) -> tuple[int, int]:
 
 
 def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Message]]:
-    """Batches, in order within each partition."""
+    """Yield batches of records, in order within each partition."""
     ends = {(span.topic, span.partition): span.end for span in spans if span.start < span.end}
     following, quiet_polls = _NEVER in ends.values(), 0
     with _reading(kafka) as reader:
@@ -105,7 +105,7 @@ def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Mes
                 offset, end = message.offset() or 0, ends.get(place, 0)
                 if not error and offset < end:
                     batch.append(message)
-                # An open transaction holds the readable end back, so reaching that is not enough.
+                # The end-of-partition event can come early, while a transaction is open. So compare offsets.
                 if end and offset + (not error) >= end:
                     del ends[place]
                     reader.pause([TopicPartition(*place)])
@@ -114,7 +114,7 @@ def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Mes
 
 
 def read_in_stage(kafka: KafkaSettings, spans: Sequence[Span], stage: Stage, name: str) -> Iterator[list[Message]]:
-    """Progress is in offsets, of which transactions use more than they have records."""
+    """Like `read_spans`, but reports progress. The total is in offsets, which transaction markers also use up."""
     left = sum(span.end - span.start for span in spans)
     advance = stage(name, left)
     for batch in read_spans(kafka, spans):
@@ -145,19 +145,19 @@ def _first_times(kafka: KafkaSettings, spans: Sequence[Span]) -> dict[tuple[str 
 
 
 def oldest_time(kafka: KafkaSettings, name: str) -> datetime | None:
-    """How far back a topic reaches: the time of its oldest record."""
+    """Return the time of a topic's oldest record."""
     return min(_first_times(kafka, plan(kafka, [name])).values(), default=None)
 
 
 def whole_since(kafka: KafkaSettings, names: Sequence[str]) -> datetime | None:
-    """The time after which retention has taken nothing from these topics. None if it has taken nothing at all."""
+    """Return the time from which these topics are complete, or None if retention has deleted nothing."""
     cut = [span for span in plan(kafka, names) if span.start > 0]
     times = _first_times(kafka, cut)
     return max((times.get((it.topic, it.partition), datetime.now(UTC)) for it in cut), default=None)
 
 
 def committed_and_first(kafka: KafkaSettings, group: str, name: str, partition: int) -> tuple[int, int]:
-    """The next offset that a group is to read, and the first that retention has left."""
+    """Return the next offset that a group will read, and the first offset that retention has left."""
     with _reading(kafka, group=group) as reader:
         committed = reader.committed([TopicPartition(name, partition)], timeout=ADMIN_SECONDS)[0].offset
         return max(committed, 0), _watermarks(reader, name, partition)[0]

@@ -1,4 +1,4 @@
-"""Which of the ACLs that we need are missing. Every call here blocks."""
+"""Finds which of the ACLs that we need are missing. Every call here blocks."""
 
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicCollection
 from confluent_kafka.admin import AclOperation, AdminClient
@@ -41,7 +41,7 @@ def _on_the_group(admin: AdminClient, settings: Settings) -> list[str]:
 
 
 def _on_transactions(settings: Settings) -> list[str]:
-    """Under an id of its own, so that it fences no publisher. It writes no record."""
+    """This uses its own transactional id, so that it fences no publisher. It writes no record."""
     options = {"transactional.id": transactional_id(settings.kafka, "doctor"), "logger": silent_log}
     try:
         Producer(producer_options(settings.kafka) | options).init_transactions(ADMIN_SECONDS)

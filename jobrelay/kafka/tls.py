@@ -1,4 +1,4 @@
-"""The TLS settings as Python takes them."""
+"""Builds an `ssl` context from Kafka's TLS settings."""
 
 import ssl
 
@@ -7,10 +7,10 @@ from jobrelay.schemas.kafka_security import KafkaSecurity
 
 
 def tls_context(security: KafkaSecurity) -> ssl.SSLContext | None:
-    """It verifies the certificate and the host name. Raises `SettingsError` for a file that will not do."""
+    """The context verifies the certificate and the host name. Raises `SettingsError` for an unusable file."""
     if not security.uses_tls:
         return None
-    # Not the default context, whose strictness in Python 3.13 refuses authorities that librdkafka takes.
+    # Python 3.13's default context is stricter, and refuses authorities that librdkafka accepts.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         context.load_verify_locations(security.ca_file) if security.ca_file else context.load_default_certs()

@@ -1,4 +1,4 @@
-"""What is wrong with topics that exist, whoever made them."""
+"""Finds settings of existing topics that would weaken a guarantee, whoever created the topics."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ class Fault(Struct, frozen=True):
 
 
 def read_configs(admin: AdminClient, names: list[str], seconds: float = ADMIN_SECONDS) -> dict[str, Config]:
-    """Of the topics whose settings we may read. Blocks, and raises `KafkaException`."""
+    """Return the settings of the topics that we may describe. Blocks, and raises `KafkaException`."""
     asked = [ConfigResource(ResourceType.TOPIC, name) for name in names]
     configs: dict[str, Config] = {}
     for resource, answer in admin.describe_configs(asked, request_timeout=seconds).items() if asked else ():
@@ -94,7 +94,7 @@ def _safety_faults(name: str, cluster: ClusterMetadata, actual: Config) -> Itera
 
 
 def in_words(faults: list[Fault]) -> list[tuple[str, str]]:
-    """Each problem once, with the topics that share it, and its fix."""
+    """Return each problem once, with the topics that share it, and its fix."""
     topics: dict[tuple[str, str], list[str]] = {}
     for fault in faults:
         topics.setdefault((fault.problem, fault.fix), []).append(fault.topic)

@@ -1,4 +1,4 @@
-"""Our topics: their names, and making them."""
+"""Names our topics, and creates and checks them."""
 
 import time
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def _configs(settings: Settings, extra: Sequence[str] = ()) -> dict[str, dict[st
     kafka = settings.kafka
     kept = {"cleanup.policy": "delete", "retention.ms": str(int(kafka.retention_days * DAY_MS))}
     kept["segment.ms"] = str(SEGMENT_MS)
-    # Compacted, so that the last marker outlives any idle spell.
+    # The marker topic is compacted, so that the last marker never expires, however long nothing is published.
     compacted = {"cleanup.policy": "compact", "segment.bytes": str(64 * 1024 * 1024)}
     logs = dict.fromkeys([topic(kafka, EVENTS), topic(kafka, TRANSITIONS), *completion_topics(settings), *extra], kept)
     return logs | {topic(kafka, MARKERS): compacted}
@@ -72,9 +72,9 @@ def own_topics(settings: Settings) -> list[str]:
 
 
 def create_topics(settings: Settings, only: str | None = None) -> list[str]:
-    """Create what is missing, and set each topic's retention if we may. Returns the names of the new ones. Blocks.
+    """Create missing topics, update the others' retention where allowed, and return the new ones' names. Blocks.
 
-    `only` is a topic of someone else's, which is made if it is missing and otherwise left alone.
+    With `only`, handle just that topic. It belongs to someone else, so it is left alone if it exists.
     """
     admin, cluster = connect(settings.kafka)
     configs = {only: _configs(settings, [only])[only]} if only else _configs(settings)
@@ -114,7 +114,7 @@ def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dic
 
 
 def _set_retention(admin: AdminClient, wanted: dict[str, dict[str, str]]) -> None:
-    """What we may not change stays, for `topic_faults` to report."""
+    """A setting that we may not change is left as it is, and `topic_faults` reports it."""
     changes = []
     for name, found in read_configs(admin, list(wanted)).items():
         if entries := [

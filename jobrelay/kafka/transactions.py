@@ -1,4 +1,11 @@
-"""Kafka's half of the exactly-once protocol. Every call here blocks."""
+"""Kafka's half of the protocol that publishes each event exactly once. Every call here blocks.
+
+A batch of events commits in one transaction with a marker that names the batch. A publisher can die after that commit
+and before the ledger records it. Its successor reads the last marker to learn whether Kafka has the batch.
+
+All publishers of one ledger share a transactional id. A new writer fences the old one and settles its open transaction,
+so a publisher that was only paused cannot commit after the marker has been read.
+"""
 
 import time
 from collections.abc import Sequence
@@ -26,7 +33,7 @@ def transactional_id(kafka: KafkaSettings, owner: str) -> str:
 
 
 class TransactionalWriter:
-    """Making one fences every earlier one. After any error it is closed, and must not be used again."""
+    """Creating a writer fences every earlier one. After any error, it must not be used again."""
 
     def __init__(self, settings: Settings, ledger_id: str) -> None:
         self._settings = settings
@@ -70,7 +77,7 @@ class TransactionalWriter:
 
 
 def read_marker(kafka: KafkaSettings) -> Marker | None:
-    """The last committed marker, once every transaction that had begun to write one has ended."""
+    """Return the last committed marker. This waits until every transaction that has written one has ended."""
     name = topic(kafka, MARKERS)
     everything, committed = open_reader(kafka, committed=False), open_reader(kafka)
     try:
@@ -79,7 +86,7 @@ def read_marker(kafka: KafkaSettings) -> Marker | None:
             raise Unavailable("Kafka is unavailable", "it did not say where the marker topic ends")
         first, end = offsets
         start, window = end, FIRST_WINDOW
-        # The tail may hold only aborted markers, so look ever further back.
+        # The newest markers may all be aborted, so widen the search until it finds a committed one.
         while start > first:
             start, window = max(first, end - window), window * 16
             if value := _last_value(committed, TopicPartition(name, 0, start), end):

@@ -25,7 +25,7 @@ _PLACEHOLDER = re.compile(r"%\((\w+)\)([sb])")
 
 @cache
 def _numbered(statement: str) -> tuple[bytes, list[str], list[PyFormat]]:
-    """The statement with $1 for its first placeholder, and each placeholder's name and format."""
+    """Return the statement with $1, $2 and so on as placeholders, and each placeholder's name and format."""
     formats = {name: PyFormat(letter) for name, letter in _PLACEHOLDER.findall(SQL[statement])}
     names = list(formats)
     text = _PLACEHOLDER.sub(lambda it: f"${names.index(it[1]) + 1}", SQL[statement]).replace("%%", "%")
@@ -36,7 +36,7 @@ class PipelineConnection(AsyncConnection[TupleRow]):
     behind_pooler = False
 
     async def set_up(self) -> None:
-        """A pooler makes up the process id that it greets a client with, since no one server process is theirs."""
+        """Set up the session, and detect a pooler. A pooler reports a made-up process id when a client connects."""
         ((server_pid, _),) = await (await self.execute(SQL["set_up_session"])).fetchall()
         self.behind_pooler = server_pid != self.pgconn.backend_pid
 
@@ -49,19 +49,20 @@ class PipelineConnection(AsyncConnection[TupleRow]):
         return Transformer(self)
 
     async def exchange(self, calls: Sequence[Call]) -> list[list[TupleRow]]:
-        """Each call's rows. The first error is raised, and the calls after it are not run."""
+        """Return each call's rows. The first error is raised, and the calls after it are not run."""
         transformer, known = self._transformer, self._statement_names
-        # First, so that a value that cannot be sent leaves nothing half done.
+        # Encode every value first, so that a bad one fails before anything is sent.
         dumped = []
         for statement, values in calls:
             text, names, formats = _numbered(statement)
             parameters = transformer.dump_sequence([values[name] for name in names], formats)
             dumped.append(((statement, transformer.types), text, parameters, transformer.formats))
         self.pgconn.enter_pipeline_mode()
-        preparing: list[_Prepared | None] = []  # For each result to come: what it prepares, if anything.
+        # Each expected result has an entry: the statement that it prepares, or None.
+        preparing: list[_Prepared | None] = []
         fresh: dict[_Prepared, bytes] = {}
         for key, text, parameters, wire_formats in dumped:
-            if self.behind_pooler:  # The next transaction may get a server connection that lacks our names.
+            if self.behind_pooler:  # A pooler may switch to a server connection that lacks our prepared statements.
                 self.pgconn.send_query_params(text, parameters, key[1], wire_formats, Format.BINARY)
                 preparing.append(None)
                 continue
@@ -93,7 +94,7 @@ class PipelineConnection(AsyncConnection[TupleRow]):
     def _results(self, count: int) -> abc.PQGen[list[PGresult]]:
         yield from generators.send(self.pgconn)
         results = []
-        for _ in range(count + 1):  # The last answers the sync.
+        for _ in range(count + 1):  # The last result answers the sync.
             results += (yield from generators.fetch_many(self.pgconn))[:1]
         if len(results) <= count or results.pop().status != ExecStatus.PIPELINE_SYNC:
             raise errors.OperationalError(self.pgconn.get_error_message() or "the connection broke off")

@@ -27,7 +27,8 @@ TOPICS_PER_NOTIFY = 100
 WANT_SECONDS = 5
 TABLE_POLL_SECONDS = 0.05
 _WANT = "want:"
-_TABLE = "table"  # Wanted by each process that reads the table, so that those with a direct connection write it too.
+# A process that reads the table asks for this topic, so that processes with a direct connection write the table too.
+_TABLE = "table"
 
 
 def task_topic(kind: str, provider: str) -> str:
@@ -39,7 +40,7 @@ class Signals:
         self._database = database
         self._alarms: defaultdict[str, set[Alarm]] = defaultdict(set)
         self._sender = new_id("process")
-        self._unsent: dict[str, float] = {}  # When each topic is due.
+        self._unsent: dict[str, float] = {}  # This holds the time at which each topic is due.
         self._has_unsent = Alarm()
         self._asked_at: dict[str, float] = {}
         self._wanted_until: dict[str, float] = {}
@@ -67,7 +68,7 @@ class Signals:
         return time.monotonic() < self._wanted_until.get(topic, 0)
 
     def emit(self, topic: str, after_seconds: float = 0, *, to_all: bool = False) -> None:
-        """Call after the commit. Other processes hear of it only if no loop here will do the work."""
+        """Wake a topic's loops, after the commit. Other processes are told only with `to_all`, or if none runs here."""
         self._ring_here(topic, after_seconds)
         if to_all or not self._alarms[topic]:
             self._pass_on(topic, after_seconds)
@@ -136,5 +137,6 @@ class Signals:
             if topic.startswith(_WANT):
                 wanted = topic.removeprefix(_WANT)
                 self._wanted_until[wanted] = time.monotonic() + WANT_SECONDS
-                self._pass_on(wanted, 0)  # For whatever happened while the request was on its way.
+                # Signal once now, in case something happened while the request was on its way.
+                self._pass_on(wanted, 0)
             self._ring_here(topic, 0)

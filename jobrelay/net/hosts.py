@@ -14,9 +14,10 @@ def host_of(url: str) -> str:
 
 
 class HostRules:
-    """`named` hosts come from the operator: one given in full may be private. `public` ones never may.
+    """The hosts that one client may call.
 
-    With `any_https`, every other public host is allowed too, but only over HTTPS.
+    `named` hosts come from the operator, and one that has no wildcard may resolve to a private address. `public` hosts
+    never may. With `any_https`, every other public host is allowed too, but only over HTTPS.
     """
 
     def __init__(self, named: Iterable[str] = (), public: Iterable[str] = (), *, any_https: bool = False) -> None:

@@ -1,4 +1,11 @@
-"""The one way out. It checks every host and redirect, and alone tells "not sent" from "uncertain"."""
+"""The HTTP client for every call to a provider, a file host or a callback URL.
+
+It checks the host of each URL and of each redirect. Unless the operator named the host in full, the address is checked
+too, at the moment of connecting, so a DNS answer that changes after the first check cannot lead to a private address.
+
+It also decides whether a failed call may have reached the other side. `NotSent` means that no connection opened, so a
+paid create is safe to send again. Any other `CallFailed` leaves the outcome unknown.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
@@ -21,11 +28,11 @@ _ALWAYS = {"user-agent": "jobrelay", "accept-encoding": "identity"}
 
 
 class CallFailed(JobrelayError):
-    """The other side may have acted."""
+    """The call failed, and the other side may have acted on it."""
 
 
 class NotSent(CallFailed):
-    """The other side provably got nothing."""
+    """The call failed before any of it reached the other side."""
 
 
 class HostRefused(NotSent):
@@ -69,7 +76,7 @@ def retry_after_seconds(headers: httpx.Headers) -> float | None:
 
 @lru_cache(maxsize=1024)
 def _parse(url: str) -> tuple[httpx.URL, str]:
-    """Remembered, since parsing costs a fifth of a call. A create's URL recurs, and a file's is checked thrice."""
+    """Parse a URL. The result is cached, because parsing costs a fifth of a call and most URLs are used again."""
     try:
         parsed = httpx.URL(url)
         if parsed.port is not None and not 0 < parsed.port < 65_536:
@@ -106,7 +113,7 @@ class GuardedClient:
         *,
         bytes_max: int | None,
     ) -> Reply:
-        """One exchange within the time limit. It follows no redirect, and without `bytes_max` reads no body."""
+        """Make one call within the time limit. It follows no redirect, and reads no body if `bytes_max` is None."""
         target, seconds = self.check(url), self.timeout_seconds
         if isinstance(content, Upload):
             headers = {**headers, "Content-Length": str(content.size)}
@@ -134,7 +141,7 @@ class GuardedClient:
     async def download(
         self, url: str, headers: Mapping[str, str], key_headers: Mapping[str, str] | None = None
     ) -> AsyncIterator[httpx.Response]:
-        """A GET that follows redirects. `key_headers` go only to the first URL's origin."""
+        """Make a GET that follows redirects. `key_headers` are sent only to the first URL's origin."""
         target = self.check(url)
         for _ in range(REDIRECTS_MAX + 1):
             keys = key_headers if key_headers and same_origin(str(target), url) else {}
@@ -157,7 +164,7 @@ class GuardedClient:
 
     @staticmethod
     async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
-        """The body as it was sent, not decoded."""
+        """Stream the body as it was sent, without decompressing it."""
         try:
             async for chunk in response.stream:  # type: ignore[union-attr]
                 yield chunk
@@ -173,7 +180,7 @@ class GuardedClient:
         if transport is None:
             transport = PooledTransport(public_only=public_only, silence_seconds=self.timeout_seconds)
             self._transports[public_only] = transport
-        # As a stream, httpx takes it as it is and works out no headers, which the transport does again.
+        # Given a stream, httpx skips computing the body's headers, which the transport computes anyway.
         stream = content if isinstance(content, Upload) else httpx.ByteStream(content or b"")
         request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, stream=stream)
         try:

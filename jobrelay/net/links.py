@@ -16,13 +16,13 @@ _ECHOED_LINK = re.compile(rf'"https?:[^"\s]{{1,300}}/links\\?/({ASSET_ID_PATTERN
 
 
 def read_token(token: str) -> tuple[str, int] | None:
-    """The asset and the expiry that a token claims. `is_genuine` checks the claim."""
+    """Return the asset and the expiry that a token claims. `is_genuine` checks the claim."""
     parts = _TOKEN.fullmatch(token)
     return (parts[1], int(parts[2])) if parts else None
 
 
 def without_links(echoed_input: bytes) -> bytes:
-    """An input as a provider echoes it, turned back into what the caller sent."""
+    """Turn our signed links in a provider's echo of an input back into the `$asset` marks that the caller sent."""
     return _ECHOED_LINK.sub(rb'{"$asset":"\1"}', echoed_input)
 
 

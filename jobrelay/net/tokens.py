@@ -5,7 +5,7 @@ import re
 
 from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
 
-# A webhook whose token names this job is answered and dropped: it only tests the way in.
+# The receiver answers and drops a webhook whose token names this job. `jobrelay doctor` uses it as a probe.
 PROBE_JOB_ID = "job_" + "0" * 26
 
 _PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
@@ -17,7 +17,7 @@ _ISSUED = re.compile(r"(jr_)[0-9a-f]{64}|(whsec_)[A-Za-z0-9+/=]{16,}")
 
 
 def derived_key(secret_key: str, purpose: str) -> bytes:
-    """A key for each purpose, so that nothing signed for one passes for another."""
+    """Derive a separate key for each purpose, so that a signature made for one is not valid for another."""
     return hmac.digest(secret_key.encode(), purpose.encode(), "sha256")
 
 
@@ -30,7 +30,7 @@ class WebhookTokens:
         return f"{job_id}.{attempt}.{signature[:16].hex()}"
 
     def read(self, provider: str, token: str) -> tuple[str, int] | None:
-        """The job and attempt that a token names, if we made it for this account."""
+        """Return the job and attempt that a token names, or None unless we made it for this account."""
         parts = _TOKEN.fullmatch(token)
         if parts and hmac.compare_digest(token, self.make(provider, parts[1], int(parts[2]))):
             return parts[1], int(parts[2])
@@ -38,7 +38,10 @@ class WebhookTokens:
 
 
 class StreamTokens:
-    """Shaped like a webhook's token for an attempt 0, so that it is scrubbed like one and never taken for one."""
+    """A stream token has the form of a webhook token, so the same pattern scrubs both.
+
+    It names attempt 0, which no job has, so it is never accepted as a webhook token.
+    """
 
     def __init__(self, secret_key: str) -> None:
         self._key = derived_key(secret_key, "stream tokens")
@@ -57,7 +60,7 @@ def token_in(url: str | None) -> str | None:
 
 
 def scrub(payload: bytes) -> bytes:
-    """Providers echo our URLs. Keep what a token names, and drop the part that authorizes."""
+    """Remove the signature from each of our tokens that a provider echoes. The id in the token stays."""
     return _SECRET_IN_BYTES.sub(lambda token: token[1] + b"scrubbed", payload)
 
 
@@ -66,5 +69,5 @@ def scrub_text(text: str) -> str:
 
 
 def without_issued_secrets(text: str) -> str:
-    """What we hand out is known by its shape: keys, callback secrets, webhook URLs and signed links."""
+    """Mask the secrets that we issue, found by their patterns: keys, callback secrets and the tokens in URLs."""
     return _ISSUED.sub(r"\1\2***", scrub_text(text))

@@ -14,7 +14,8 @@ from yarl import URL
 from jobrelay.net.hosts import is_public
 
 CONNECT_SECONDS = 10
-# Shorter than servers keep an idle connection. A write that meets one as it closes is uncertain.
+# This is shorter than servers keep an idle connection. A request sent on one that is closing would have an unknown
+# outcome.
 KEEP_ALIVE_SECONDS = 4
 
 
@@ -27,7 +28,7 @@ class _Refused(OSError):
 
 
 def _public_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """Runs on the very address about to be connected to, so a changing DNS answer cannot slip past."""
+    """Check the exact address that is about to be connected to, so that a changing DNS answer cannot slip past."""
     family, kind, protocol, _, target = address
     if not is_public(target[0]):
         raise _Refused("private address")
@@ -93,7 +94,7 @@ class PooledTransport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url, stream = request.url, request.stream
-        # Built from httpx's parts, so the host that was checked is the host that is called.
+        # The URL is built from the parts that httpx parsed, so the host that was checked is the host that is called.
         target = URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True)
         try:
             response = await self._session.request(

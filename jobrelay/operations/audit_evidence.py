@@ -1,4 +1,4 @@
-"""What the outbox, the topics and the store hold, indexed on disk so that an audit's memory stays flat."""
+"""Indexes the outbox, the topics and the store in a temporary SQLite file, so that an audit's memory stays flat."""
 
 import asyncio
 import sqlite3
@@ -32,7 +32,7 @@ def announcing_topics(settings: Settings) -> list[str]:
 
 
 class Evidence:
-    """Taking something removes it, so that what is left is what the ledger did not account for."""
+    """Each `take_` method removes what it returns. Whatever is left at the end is unknown to the ledger."""
 
     def __init__(self) -> None:
         self._index = sqlite3.connect("")  # A temporary file, which goes when it is closed.
@@ -49,7 +49,7 @@ class Evidence:
         self._index.close()
 
     async def read_events(self, settings: Settings, database: Database, since: datetime | None, stage: Stage) -> None:
-        """The outbox first: an event leaves it only after Kafka has it, so none can pass between the two unseen."""
+        """Read the outbox before the topics. An event leaves the outbox only after Kafka has it, so none is missed."""
         async for _, events in outbox_rows(database):
             self._index.executemany("INSERT INTO events VALUES (?, 'outbox', '')", ((it.job_id,) for it in events))
         spans = await asyncio.to_thread(plan, settings.kafka, announcing_topics(settings), Bounds(since=since))

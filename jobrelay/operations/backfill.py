@@ -20,7 +20,7 @@ ORIGIN_HEADER = "jobrelay-origin"
 
 
 class Backfill:
-    """Each copy names the record that it came from, so a rerun reads the target to learn where to go on."""
+    """Each copy has a header that names its source record. A rerun reads the target topic to learn where to resume."""
 
     def __init__(
         self, settings: Settings, database: Database, target: str, bounds: Bounds, selection: Selection
@@ -31,7 +31,7 @@ class Backfill:
         self._database = database
         self._target = target
         self._selection = selection
-        # Not the bounds, since "the last day" means other times on a rerun.
+        # A run's id leaves out the bounds, because "the last day" means other times on a rerun.
         self._run = hashlib.sha256(msgspec.json.encode(selection)).hexdigest()[:12]
         self.spans = plan(settings.kafka, completion_topics(settings), bounds)
 
@@ -40,9 +40,10 @@ class Backfill:
         kafka = self._settings.kafka
         await asyncio.to_thread(create_topics, self._settings, self._target)
         partitions, copied = await asyncio.to_thread(self._read_target)
-        # Gapless, so that what has arrived from a partition is always an unbroken run.
+        # With the gapless guarantee, a failed send cannot leave a hole among the records copied from a partition.
         gapless = {"enable.gapless.guarantee": True, "message.timeout.ms": 30_000}
-        producer = Producer(producer_options(kafka) | gapless | {"log_level": 3})  # It warns of that option.
+        # This hides a warning about that option.
+        producer = Producer(producer_options(kafka) | gapless | {"log_level": 3})
         sent = 0
         async for batch in in_thread(read_in_stage(kafka, self.spans, stage, "Offsets")):
             fresh = [it for it in batch if not any(it.offset() in run for run in copied.get(_place(it), ()))]
@@ -61,7 +62,7 @@ class Backfill:
         return wanted is None or msgspec.json.decode(message.value() or b"", type=Completion).data.provider == wanted
 
     def _read_target(self) -> tuple[int, dict[str, list[range]]]:
-        """Its partition count, and the runs of each source partition that earlier backfills covered."""
+        """Return the target's partition count, and the offsets of each source partition that earlier runs covered."""
         spans = plan(self._settings.kafka, [self._target])
         reached: dict[tuple[str, int], int] = {}
         for batch in read_spans(self._settings.kafka, spans):

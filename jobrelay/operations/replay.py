@@ -29,7 +29,7 @@ class Selection(Struct, frozen=True, kw_only=True):
     job_id: str | None = None
 
     def takes(self, job: Standing | None) -> bool:
-        """An erased job is never chosen. An event without a job has no tenant."""
+        """An erased job is never selected. An event without a job is selected unless a tenant or job is named."""
         if job is None:
             return self.tenant is None and self.job_id is None
         return not job.erased and self.tenant in (None, job.tenant) and self.job_id in (None, job.job_id)
@@ -42,7 +42,7 @@ class Difference(Struct, frozen=True):
 
 
 async def in_thread(batches: Iterator[Batch]) -> AsyncIterator[Batch]:
-    """A blocking source, read one batch ahead."""
+    """Iterate over a blocking source in a thread, one batch ahead of the caller."""
     ahead = asyncio.create_task(asyncio.to_thread(next, batches, None))
     while (batch := await ahead) is not None:
         ahead = asyncio.create_task(asyncio.to_thread(next, batches, None))

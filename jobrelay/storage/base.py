@@ -1,4 +1,9 @@
-"""What every store does."""
+"""The contract that every store keeps.
+
+An object is visible whole or not at all, and is durable once `put` returns. Stores take no locks. Two writers cannot
+spoil one object, because an output's key holds the id of the lease that writes it, and a key under `inbox/` holds the
+hash of its content.
+"""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from typing import Protocol
@@ -43,7 +48,7 @@ class Store(Protocol):
         """Remove objects for good, with every version of each. A missing one is no error."""
 
     async def clear(self, prefix: str, keep: Collection[str] = ()) -> None:
-        """Like `delete`, for all but `keep` in a folder whose name ends in a slash, and for what `keys` omits there."""
+        """Remove everything under a prefix that ends in a slash, except `keep`. Old versions of objects go too."""
 
     async def discard_unfinished(self, prefix: str) -> None:
         """Remove what killed puts left behind in this folder, whose name ends in a slash."""

@@ -1,4 +1,10 @@
-"""A store in a directory. Paths are plain strings, as `pathlib` would cost more than a small put's writes."""
+"""A store in a directory.
+
+A put writes a draft under `.unfinished`, syncs it, and renames it into place, so a reader never sees part of a file. A
+delete removes empty folders, and can remove one that a put has just made. The put then makes it again.
+
+Paths are plain strings, because `pathlib` would cost more than a small put's writes.
+"""
 
 import hashlib
 import itertools
@@ -26,13 +32,14 @@ class DirectoryStore(ThreadedStore):
         super().__init__()
         self._root = os.path.abspath(root)
         self._unfinished = f"{self._root}/{UNFINISHED}"
-        self._draft_numbers = itertools.count(secrets.randbits(96))  # From where no other process counts.
+        # A random start keeps the drafts of different processes apart.
+        self._draft_numbers = itertools.count(secrets.randbits(96))
 
     def _prepare(self) -> None:
         _sync_folders(_make_folders(self._unfinished))
 
     def _check(self) -> None:
-        # Without this folder the store is not merely empty: its volume may not be mounted.
+        # If this folder is missing, the volume may not be mounted, so the store must not pass for empty.
         os.stat(self._unfinished)
         if not os.access(self._unfinished, os.W_OK):
             raise Unavailable("The store is unavailable", f"The storage directory {self._root} is not writable.")
@@ -82,7 +89,7 @@ class DirectoryStore(ThreadedStore):
         self._delete([key for key in self._keys(prefix) if key not in keep])
 
     def _prune(self, folder: str) -> str:
-        """Remove empty folders upwards, and return the first that stays. `rmdir` spares any with a file."""
+        """Remove empty folders upwards, and return the first that stays. `rmdir` fails on one that holds a file."""
         while folder:
             try:
                 os.rmdir(f"{self._root}/{folder}")
@@ -141,7 +148,7 @@ class _FileUpload:
 
     def _place(self) -> None:
         folder = os.path.dirname(self._target)
-        # The parent too, since another put may have made the folder and not yet synced it.
+        # Sync the parent too, because another put may have made the folder and not yet synced it.
         changed = {folder, os.path.dirname(folder)}
         for tries_left in reversed(range(PLACING_TRIES_MAX)):
             try:
@@ -149,7 +156,7 @@ class _FileUpload:
                 os.rename(self._draft, self._target)
                 break
             except FileNotFoundError:
-                # A delete pruned the folder while it was still empty, unless the draft itself is gone.
+                # A delete removed the folder while it was still empty. Try again, unless it is the draft that is gone.
                 if not tries_left or not os.path.exists(self._draft):
                     raise
         _sync_folders(sorted(changed, reverse=True))
@@ -179,7 +186,7 @@ def _sync_folders(folders: Sequence[str]) -> None:
         try:
             descriptor = os.open(folder, os.O_RDONLY)
         except FileNotFoundError:
-            continue  # pruned since, by a delete that syncs what is left
+            continue  # A delete has removed it, and that delete syncs the parent.
         try:
             os.fsync(descriptor)
         finally:

@@ -1,4 +1,4 @@
-"""The store that the settings name."""
+"""Opens the store that the settings name."""
 
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,7 +10,7 @@ from jobrelay.storage.s3 import S3Store
 
 
 def open_store(settings: StorageSettings) -> Store:
-    """Does no I/O: `check` tells whether the store works."""
+    """This does no I/O. Call the store's `check` to learn whether it works."""
     if settings.url.startswith("s3://"):
         return S3Store(settings)
     return DirectoryStore(Path(unquote(settings.url.removeprefix("file://"))))

@@ -28,7 +28,7 @@ READ_BYTES = MIB
 
 
 class S3Store(ThreadedStore):
-    block_bytes = 8 * MIB  # S3 takes 10,000 parts, so 78 GiB an object
+    block_bytes = 8 * MIB  # S3 allows 10,000 parts, so an object can be 78 GiB.
     failures = (MinioException, HTTPError, HTTPException, OSError, ParseError, ValueError)
 
     def __init__(self, settings: StorageSettings) -> None:
@@ -123,7 +123,7 @@ class S3Store(ThreadedStore):
         self._removal.remove(self._prefix + prefix, lambda name: name.removeprefix(self._prefix) not in keep)
 
     def _discard_unfinished(self, folder: str) -> None:
-        # The whole bucket's, which are few: MinIO takes a prefix only if it is an object's full name.
+        # List the whole bucket's uploads, which are few. MinIO accepts a prefix only if it is an object's full name.
         key_marker = upload_marker = None
         while True:
             page = self._client._list_multipart_uploads(
@@ -137,7 +137,7 @@ class S3Store(ThreadedStore):
             key_marker, upload_marker = page.next_key_marker, page.next_upload_id_marker
 
     def _unavailable(self, error: Exception) -> Unavailable:
-        # Only codes and class names: a server's own words can quote the request and its credentials.
+        # Report only codes and class names, because a server's message can quote the request and its credentials.
         if isinstance(error, S3Error):
             if error.code == "NoSuchBucket":
                 return self._not_prepared()

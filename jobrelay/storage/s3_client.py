@@ -36,7 +36,7 @@ def connection_pool() -> urllib3.PoolManager:
         raise_on_status=False,
         respect_retry_after_header=False,
     )
-    # A read keeps its connection between blocks, without a thread.
+    # There are more connections than threads, because a read keeps its connection between blocks.
     return urllib3.PoolManager(maxsize=4 * THREADS, timeout=TIMEOUT_SECONDS, retries=retries)
 
 
@@ -61,7 +61,10 @@ def _credentials(settings: StorageSettings) -> Provider:
 
 
 def _role() -> list[Provider]:
-    """A web identity's, a container's or an instance's. minio itself reads none of AWS's variables for endpoints."""
+    """Return the provider for a web identity's, a container's or an instance's IAM role.
+
+    minio ignores AWS's variables for endpoints, so they are read here.
+    """
     variable = os.environ.get
     if variable("AWS_WEB_IDENTITY_TOKEN_FILE"):
         endpoint = variable("AWS_ENDPOINT_URL_STS")
@@ -71,7 +74,7 @@ def _role() -> list[Provider]:
         return []
     else:
         endpoint = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT", "").rstrip("/")
-    # No retries here: urllib3 would log each one's URL, which can hold an identity token.
+    # Retries are off, because urllib3 would log each one's URL, which can hold an identity token.
     connections = urllib3.PoolManager(timeout=CREDENTIALS_TIMEOUT_SECONDS, retries=False)
     return [IamAwsProvider(custom_endpoint=endpoint or None, http_client=connections)]
 
@@ -80,7 +83,7 @@ class _AwsChain(ChainedProvider):
     def retrieve(self) -> Credentials:
         try:
             return super().retrieve()
-        except Exception:  # each provider fails in its own way, and some quote their secrets
+        except Exception:  # Each provider raises its own errors, and some of them quote secrets.
             raise Unavailable(
                 "The store is unavailable",
                 "Found no S3 credentials. Set storage.access_key and storage.secret_key, "

@@ -21,7 +21,7 @@ class VersionsStay(Unavailable):
 
 
 class Removal:
-    """It needs the rights to versions only in a bucket that has some."""
+    """Deletes objects with all their versions. It needs `VERSION_RIGHTS` only in a bucket that has versions."""
 
     def __init__(self, client: Minio, bucket: str, title: str) -> None:
         self._client = client
@@ -35,7 +35,8 @@ class Removal:
             if error.code not in ("AccessDenied", "NotImplemented"):
                 raise
             names = [name for name, _ in self._list(prefix, is_chosen, with_versions=False)]
-            # Checked first, since a hidden object would not be listed again, and the next try would pass.
+            # Check before deleting. A plain delete would hide the object from the listing, and a retry would then
+            # report success with the bytes still there.
             if error.code == "AccessDenied" and any(map(self._has_version, names)):
                 raise VersionsStay(self._title) from None
             if self._delete_plainly(names):
@@ -49,7 +50,7 @@ class Removal:
         self._delete([DeleteObject(name, version) for name, version in sorted(rest)])
 
     def _list(self, prefix: str, is_chosen: Callable[[str], bool], *, with_versions: bool) -> list[tuple[str, str]]:
-        """Names and version ids. Delete markers count as versions."""
+        """Return names and version ids. Delete markers count as versions."""
         return [
             (found.object_name, found.version_id or NULL)
             for found in self._client.list_objects(self._bucket, prefix, recursive=True, include_version=with_versions)
@@ -65,7 +66,7 @@ class Removal:
             return False
 
     def _delete_plainly(self, names: list[str]) -> list[DeletedObject]:
-        """Returns those that the bucket only hid, having turned versioning on since they were put."""
+        """Delete by name. Returns the objects that were only hidden, because the bucket keeps versions."""
         return [it for it in self._delete([DeleteObject(name) for name in names]) if it.delete_marker]
 
     def _delete(self, objects: list[DeleteObject]) -> list[DeletedObject]:

@@ -1,4 +1,9 @@
-"""The asynchronous half of a store. A subclass supplies the blocking half, which runs in threads."""
+"""The asynchronous half of a store. A subclass supplies the blocking half, which runs in threads.
+
+A thread runs only while a block is read or written, so a slow download or reader holds none. A thread cannot be
+cancelled, so a cancelled put may still finish its write. The cleanup therefore waits for that write, and then aborts
+the upload or deletes the object.
+"""
 
 import asyncio
 import re
@@ -20,10 +25,10 @@ QUEUE_SECONDS_MAX = 20
 CLEANUP_WAIT_SECONDS = 5
 KEYS_PER_STEP = 1000
 
-# A key here names its content, so two puts can share it and neither may take the object back.
+# A key here is a hash of its content. Two puts can share it, so a cancelled one must not delete the object.
 SHARED_PREFIX = "inbox/"
 
-# Barring a leading dot rules out `..`, and leaves hidden names to the stores.
+# No part may start with a dot. That rules out `..`, and reserves hidden names for the stores' own use.
 _KEY = re.compile(r"[^./\0][^/\0]*(/[^./\0][^/\0]*)*")
 
 
@@ -51,7 +56,7 @@ class ThreadedStore(ABC):
         await asyncio.wrap_future(self._submit(self._check))
 
     async def put(self, key: str, chunks: AsyncIterator[bytes], content_type: str) -> None:
-        # The source is awaited here, never in a thread, while the block before is being written.
+        # The source is awaited on the event loop, while a thread writes the previous block.
         upload = self._upload(_checked(key), content_type)
         step: Future[None] | None = None
         last_step: Future[None] | None = None
@@ -115,7 +120,7 @@ class ThreadedStore(ABC):
         return self._pool.submit(self._call, time.monotonic() + QUEUE_SECONDS_MAX, function, arguments)
 
     def _call(self, start_by: float, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        # Behind a hung store, a long queue would otherwise wait out one timeout after another.
+        # If the store hangs, fail queued calls at once. Otherwise each would wait for its own timeout in turn.
         if time.monotonic() > start_by:
             raise Unavailable("The store is too slow", f"a call waited {QUEUE_SECONDS_MAX} seconds for its turn.")
         try:
@@ -124,7 +129,7 @@ class ThreadedStore(ABC):
             raise self._unavailable(error) from None
 
     async def _stream(self, items: Generator[T]) -> AsyncGenerator[T]:
-        """One thread hop an item, so that a slow reader holds no thread."""
+        """Fetch each item in a separate call to the pool, so that a slow reader holds no thread."""
         while True:
             step: Future[T | None] = self._submit(next, items, None)
             try:
@@ -139,11 +144,11 @@ class ThreadedStore(ABC):
                 raise
 
     async def _clean_up_after(self, step: Future[Any], clean_up: Callable[[], None]) -> None:
-        """A thread cannot be cancelled, so cleaning up follows its step, and goes on if we stop waiting."""
+        """Run `clean_up` once `step` has finished. It still runs if we stop waiting for it."""
 
         def follow() -> None:
             wait([step])
-            with suppress(Unavailable, *self.failures):  # what stays is for `discard_unfinished` and `delete`
+            with suppress(Unavailable, *self.failures):  # `discard_unfinished` and `delete` remove what is left.
                 clean_up()
 
         await asyncio.wait([asyncio.wrap_future(self._pool.submit(follow))], timeout=CLEANUP_WAIT_SECONDS)
@@ -180,7 +185,7 @@ class ThreadedStore(ABC):
 
     @abstractmethod
     def _unavailable(self, error: Exception) -> Unavailable:
-        """Say what one of `failures` means, with no secret."""
+        """Translate one of `failures` into an error whose message holds no secret."""
 
 
 def _write(write: Callable[[bytes], None], pieces: list[bytes | memoryview]) -> None:

@@ -1,4 +1,4 @@
-"""Gives parked events a job: the one that was bound since, or with `adopt_into` a new one."""
+"""Applies parked events once their job is known. With `adopt_into`, it creates a job for those that have none."""
 
 import asyncio
 

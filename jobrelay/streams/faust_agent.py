@@ -38,14 +38,14 @@ Write = Callable[[Sequence[LogRecord]], Awaitable[None]]
 
 
 class _DaemonThread(WorkerThread):
-    """A consumer thread that did not stop must not keep the process alive."""
+    """This thread is a daemon, so that a consumer that fails to stop cannot keep the process alive."""
 
     def start(self) -> None:
         self.daemon = True
         super().start()
 
     def run(self) -> None:
-        with suppress(asyncio.CancelledError):  # aiokafka lets it out when it is closed while a broker is away.
+        with suppress(asyncio.CancelledError):  # aiokafka raises this when it is closed while a broker is down.
             super().run()
 
 
@@ -53,7 +53,7 @@ ServiceThread.Worker = _DaemonThread
 
 
 class _Backlog:
-    """Events that the agent has taken and the ledger has not. Fetching waits while they are many."""
+    """Holds the events that are fetched and not yet in the ledger. Fetching waits while it is full."""
 
     def __init__(self) -> None:
         self.has_room = asyncio.Event()
@@ -68,7 +68,7 @@ class _Backlog:
         self._count(event, 1)
 
     async def write_to(self, write: Write) -> None:
-        """Our own batching, because Faust's either waits a fixed time or wakes that often while idle."""
+        """Write events in batches. Faust's own batching either waits a fixed time or wakes that often while idle."""
         pacer = Pacer(items_per_job=3)
         while True:
             await self._has_events.wait()
@@ -96,7 +96,7 @@ class _RunConsumer(Consumer):
     Faust spends four tasks and several turns of the event loop on an event, and bounds its buffer by count alone.
     """
 
-    logger = logging.getLogger("faust.consumer")  # Or its narration would pass for ours.
+    logger = logging.getLogger("faust.consumer")  # Otherwise Faust's messages would be logged under this module's name.
     backlog: _Backlog
 
     async def _wait_next_records(self, timeout: float) -> Any:
@@ -117,10 +117,10 @@ class _RunConsumer(Consumer):
         return message
 
     async def _add_gap(self, tp: Any, offset_from: int, offset_to: int) -> None:
-        """The offsets between two events are the second one's own."""
+        """One event stands for a run of records, so skipped offsets are not a gap for Faust to track."""
 
     def _new_offset(self, tp: Any) -> int | None:
-        """The processor takes no record before all earlier ones, so the highest ack vouches for them."""
+        """Commit past the highest ack. Records are written in order, so all earlier ones are in the ledger too."""
         highest = max(self._acked[tp], default=None)
         self._acked[tp].clear()
         self._acked_index[tp].clear()
@@ -153,7 +153,7 @@ def _app(kafka: KafkaSettings, folder: str, backlog: _Backlog) -> Any:
         broker=[f"kafka://{server.strip()}" for server in kafka.bootstrap_servers.split(",")],
         broker_credentials=_credentials(kafka),
         loop=asyncio.get_running_loop(),
-        env={},  # Or BROKER_URL would override our settings.
+        env={},  # Otherwise a BROKER_URL variable would override our settings.
         datadir=folder,
         key_serializer="raw",
         value_serializer="raw",
@@ -217,7 +217,7 @@ async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> No
 
 
 async def _notice_silence(kafka: KafkaSettings, backlog: _Backlog) -> None:
-    """Faust polls every second, except in a rebalance, which it can wait on for good."""
+    """Raise if Faust stops polling. It polls every second, but it can wait forever in a rebalance."""
     limit = max(SILENT_SESSIONS_MAX * kafka.session_timeout_seconds, 20)
     while time.monotonic() - backlog.polled_at < limit:
         await asyncio.sleep(limit / 4)
@@ -231,7 +231,7 @@ async def _until_failed(app: Any, starting: asyncio.Task[None]) -> None:
 
 
 async def _shut_down(app: Any, starting: asyncio.Task[None]) -> None:
-    """Faust swallows cancellation, and hangs if it is cut off while starting. So ask, wait a while, and leave."""
+    """Ask Faust to stop, and wait a limited time. It ignores cancellation, and hangs if stopped while starting."""
     await asyncio.wait([starting], timeout=STOP_SECONDS)
     await asyncio.wait([asyncio.create_task(app.stop())], timeout=STOP_SECONDS)
     starting.cancel()

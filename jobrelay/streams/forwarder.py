@@ -21,7 +21,10 @@ _OF_THIS_HOP = {
 
 
 class Forwarder:
-    """The same bytes, headers and query, so the old handler's signature check holds. The provider does the retries."""
+    """Sends the same body, headers and query, so that the old handler's signature check still passes.
+
+    It never retries. The receiver answers a failure with an error, and the provider then sends the webhook again.
+    """
 
     def __init__(self, adapter: Adapter, url: str) -> None:
         self._client = adapter.client(HostRules.only_host_of(url), TIMEOUT_SECONDS)
@@ -40,5 +43,5 @@ class Forwarder:
                 "POST", self._url + (f"?{query}" if query else ""), headers, body, bytes_max=None
             )
         except CallFailed:
-            return "it cannot be reached"  # Without its host, since the provider shows this answer.
+            return "it cannot be reached"  # The host is left out, because the provider shows this answer.
         return None if 200 <= reply.status < 300 else f"it answered {reply.status}"

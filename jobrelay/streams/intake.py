@@ -1,4 +1,10 @@
-"""How a provider's payload becomes a record in Kafka, for webhooks and polls alike."""
+"""Turns a provider's payload into a record in Kafka, for webhooks and polls alike.
+
+The record's key is the provider's job id, so the events of one provider job share a partition and keep their order. A
+payload too large for Kafka is stored before its record is sent, so the processor never reads a key whose object is
+still being written. That key is a hash of the content, so a webhook and its retry can store it at the same time. Our
+own URL tokens are scrubbed from the payload first.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -21,7 +27,8 @@ from jobrelay.schemas.states import is_end
 from jobrelay.settings import KafkaSettings
 from jobrelay.storage.base import Store, one_chunk
 
-# An event holds the payload and, escaped, its output: at worst three times this, and so under Kafka's 1 MiB.
+# An event holds the payload and an escaped copy of its output. At worst that is three times this size, which is still
+# under Kafka's limit of 1 MiB.
 PAYLOAD_BYTES_MAX = 256 * 1024
 # A job has any number of progress events, and each repeats its input and logs. Only a small one is kept whole.
 WHOLE_PROGRESS_BYTES_MAX = 8 * 1024
@@ -40,7 +47,11 @@ async def put_in_inbox(store: Store, provider: str, subject: str, payload: bytes
 
 
 def observation_of(adapter: Adapter, event: ProviderEvent, record: Record) -> Observation:
-    """Of a hint, nothing is believed but the id. A big output stays in the stored payload, for the finalizer."""
+    """Return the part of a record that goes into the event.
+
+    A webhook that is only a hint is trusted for nothing but the id. A big output stays in the stored payload, where the
+    finalizer reads it.
+    """
     seen, payload_key = record.observation, event.payload_key
     if event.source == "webhook" and adapter.traits.webhooks_are_hints:
         return Observation(seen.provider_job_id, seen.status, model=seen.model, partial=True)
@@ -50,7 +61,10 @@ def observation_of(adapter: Adapter, event: ProviderEvent, record: Record) -> Ob
 
 
 def worth_keeping(adapter: Adapter, record: Record, *, keep_inputs: bool) -> bytes:
-    """The payload, less what a large one only repeats. Known progress always fits an event, and needs no store."""
+    """Return the payload to log. A large one loses the input and logs that it only repeats.
+
+    A progress event with a known status is cut until it fits in Kafka, so it never needs the store.
+    """
     seen, whole = record.observation, record.payload
     has_ended = is_end(seen.state)
     if seen.status == FORGOTTEN:
@@ -58,7 +72,8 @@ def worth_keeping(adapter: Adapter, record: Record, *, keep_inputs: bool) -> byt
     if keep_inputs and len(whole) <= (PAYLOAD_BYTES_MAX if has_ended else WHOLE_PROGRESS_BYTES_MAX):
         return whole
     redacted = adapter.redact(whole)
-    # An end holds the whole log. A provider that cannot be read shows its live log only here.
+    # Keep the provider's logs in the final event, which has all of them. Also keep them for a provider without a status
+    # call, whose webhooks are the only source of live logs.
     if keep_inputs and (has_ended or not adapter.traits.can_read):
         with_logs = payloads.with_field_of(whole, "logs", redacted)
         if has_ended or len(with_logs) <= PAYLOAD_BYTES_MAX:
@@ -94,10 +109,10 @@ class Intake:
         await self.publish(event, record)
 
     async def publish_unreadable(self, event: ProviderEvent, payload: bytes, problem: Unreadable) -> None:
-        """A mended adapter may be able to read it later."""
+        """Log a payload that the adapter cannot read, so that a replay can read it once the adapter is fixed."""
         event.problem, event.foreign = str(problem), isinstance(problem, AboutNoJob)
         payload = scrub(payload)
-        # What cannot be read cannot be redacted either.
+        # An unreadable payload cannot be redacted, so it goes to the store when inputs must stay out of Kafka.
         if len(payload) <= PAYLOAD_BYTES_MAX // 2 and self._keep_inputs:
             event.payload_latin1 = payload.decode("latin-1")
         else:

@@ -1,4 +1,12 @@
-"""Turns a batch of `provider-events` records into ledger changes."""
+"""Turns a batch of `provider-events` records into ledger changes.
+
+Every record is applied to its job, parked until its job is known, or kept as a dead letter, unless it is about no job
+at all. Offsets are committed only afterwards, so a crash or a rebalance repeats a batch, and a repeated event moves no
+job twice.
+
+The processor also checks that offsets follow one another. If the consumer jumps over unread records, it starts again
+from the last commit. If retention has deleted them, the gap is recorded and every open job is polled.
+"""
 
 import asyncio
 import logging
@@ -47,7 +55,7 @@ class Processor:
         self._next_offsets: dict[int, int] = {}
 
     async def process(self, records: Sequence[LogRecord]) -> None:
-        """Once this returns, every record is applied, parked or a dead letter. Safe to repeat."""
+        """Write a batch to the ledger. Its offsets may be committed once this returns, and it is safe to repeat."""
         await self._notice_jumps(records)
         readable: list[tuple[bytes, Seen]] = []
         letters: list[NewLetter] = []
@@ -74,7 +82,7 @@ class Processor:
             await asyncio.gather(*(self._ledger.apply(PollRequested(it)) for it in job_ids), return_exceptions=True)
 
     async def _keep_live(self, events: list[Seen]) -> None:
-        """For providers that cannot be asked, and so show their progress only in webhooks."""
+        """Save the latest output and logs for providers without a status call, which show them only in webhooks."""
         latest = {
             event.job_id: (seen.output_chars, event.payload)
             for event, seen in events
@@ -85,14 +93,18 @@ class Processor:
                 await live.keep(self._ledger.database, job_id, output_chars, bytes(payload))
 
     async def check_for_gaps(self) -> None:
-        """For a start, since a log that has expired whole brings no record to jump to."""
+        """Look for expired records at startup. If all of a partition has expired, no record arrives to show a jump."""
         kafka = self._ledger.settings.kafka
         for span in await asyncio.to_thread(plan, kafka, [topic(kafka, EVENTS)]):
             if span.start > 0:
                 await self._check_for_gap(span.partition)
 
     async def _notice_jumps(self, records: Sequence[LogRecord]) -> None:
-        """This log has no holes of its own. A jump must be over another member's work, or over what has expired."""
+        """Raise `RecordsSkipped` if the consumer jumped over records that are still unread.
+
+        This topic has no transactions, so its offsets are consecutive. A jump is valid only over records that another
+        member of the group has committed, or that have expired.
+        """
         next_offsets = dict(self._next_offsets)
         for partition, offset, _ in records:
             if offset > next_offsets.get(partition, 0) and offset > (unread := await self._check_for_gap(partition)):

@@ -1,4 +1,11 @@
-"""Takes providers' webhooks: verify, normalize, publish, and only then answer. It needs no database."""
+"""Receives providers' webhooks: it verifies each one, publishes it to Kafka, and only then answers.
+
+A 2xx therefore means that the broker has the event. If the process dies or Kafka is down before that, the provider
+retries or a poll finds the result, and the ledger ignores any duplicate. The receiver needs no database.
+
+A webhook can arrive before the reply to the create that caused it. The token in its URL names the job and the attempt,
+so it can be matched without the provider's id.
+"""
 
 import asyncio
 import logging
@@ -23,7 +30,7 @@ PATH = "/webhooks/"
 
 
 class Receiver:
-    """A bare ASGI handler: a framework's routing would cost more than all the work here."""
+    """This is a bare ASGI handler, because a framework's routing would cost more than all the work here."""
 
     def __init__(self, settings: Settings, adapters: Mapping[str, Adapter], intake: Intake) -> None:
         self._adapters = adapters
@@ -63,7 +70,7 @@ class Receiver:
         await adapter.verify(dict(scope["headers"]), body, has_token=bool(token))
         if token or provider not in self._forwarders:
             return await self._publish(adapter, event, body, token)
-        # Side by side, so that neither the old handler nor Kafka can cost the other a webhook.
+        # Forward and publish concurrently, so that a failure of one does not stop the other.
         forwarding = asyncio.create_task(self._forwarders[provider].forward(scope, body))
         try:
             answer = await self._publish(adapter, event, body, token)
@@ -85,10 +92,14 @@ class Receiver:
             return 202, orjson.dumps({"status": "kept", "detail": f"The body moves no job. {problem}"})
         self._compare_echo(event, record, token)
         await self._intake.publish(event, record)
-        return 200, b""  # A body would cost a second packet.
+        return 200, b""  # The answer is empty, because a body would cost a second packet.
 
     def _compare_echo(self, event: ProviderEvent, record: Record, url_token: str) -> None:
-        """The signature does not cover the URL that a webhook came to. It does cover the URL in the body."""
+        """Check the URL that the webhook came to against the URL that its body echoes.
+
+        The signature covers only the body. Without this check, one job's signed body could be sent to another job's
+        URL.
+        """
         if record.webhook_url is None:
             return
         token = token_in(record.webhook_url)

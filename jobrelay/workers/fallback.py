@@ -1,4 +1,7 @@
-"""Moves routed jobs on while their account refuses all creates, which no worker then claims."""
+"""Moves routed jobs to their next target while their account refuses all creates.
+
+No submitter claims the jobs of such an account, so they need a loop of their own.
+"""
 
 import asyncio
 

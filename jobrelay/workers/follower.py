@@ -1,4 +1,4 @@
-"""Watches the job that a job comes `after`."""
+"""Waits for the earlier job that a chained job names in `after`."""
 
 from collections.abc import Awaitable, Callable
 
@@ -8,7 +8,8 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobRecord
 
 WAIT_SECONDS = 30
-# Below what a loop can hold, so that jobs whose turn has come always find room. Further ones ask and back off.
+# This is below the lease loop's capacity, so that jobs whose earlier job has ended always find room. Beyond it, a job
+# checks once and backs off.
 WAITING_MAX = 400
 
 

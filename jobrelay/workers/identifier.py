@@ -1,4 +1,7 @@
-"""Finds lost creates among account-wide webhooks, which name only the provider's id."""
+"""Finds lost creates among account-wide webhooks.
+
+Such a webhook names only the provider's id. A status read shows whether that provider job carries our reference.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -21,7 +24,7 @@ RECHECK_SECONDS = 1
 async def identify_parked(ledger: Ledger, account: Account, stop: asyncio.Event) -> None:
     async def identify(provider_job_id: str) -> None:
         named = None
-        with suppress(Rejected):  # Unknown, or closed to our key: not ours, and asking again would not help.
+        with suppress(Rejected):  # Our key cannot read it, so it is not ours, and asking again would not help.
             record = await account.read(ProviderJob(provider_job_id, UNKNOWN_MODEL))
             if named := read_reference(record.reference or ""):
                 with suppress(Refusal):  # The job is another installation's.

@@ -32,7 +32,7 @@ class LiveOutputs:
         self.accounts = accounts
 
     async def of(self, job: JobRecord, *, fresh_seconds: float = FRESH_SECONDS) -> Live:
-        """In the route's shape. Where the provider cannot be read just now, what it showed last."""
+        """Return the live output, mapped by the job's route. If the provider cannot be read, return the last one."""
         row, account = job.row, self.accounts.get(job.row.provider)
         if account is None or not account.adapter.traits.has_live or row.provider_job_id is None or row.finished_at:
             return Live()
@@ -51,13 +51,20 @@ class LiveOutputs:
 
 
 async def whole_output(store: Store, job: JobRecord) -> JsonText | None:
-    """An ended job's, also where it is stored as a file. That file's links have an origin, and the ledger's none."""
+    """Return an ended job's output, from the store if it was too big for the ledger.
+
+    Links are absolute in the stored file, and relative in the ledger.
+    """
     stored = next((asset for asset in job.assets if asset.position is None), None)
     return (await read_whole(store, stored.key)).decode() if stored else job.row.output
 
 
 def _presentable(job: JobRecord, shown: Live) -> Live:
-    """Files wait for the end, when they have links of ours. An application would keep the provider's, which die."""
+    """Prepare live output for a caller.
+
+    An output that holds files is withheld until the end, because an application would keep the provider's links, which
+    expire.
+    """
     output = mapped_output(job.row.targets, parse_exactly(shown.output)) if shown.output else UNSET
     is_mapped = bool(job.row.targets and job.row.targets[0].output)
     return replace(

@@ -1,4 +1,4 @@
-"""From what a caller asked for to what a provider is sent."""
+"""Builds the order that a provider is sent from the input that a caller gave."""
 
 from contextlib import suppress
 from functools import partial
@@ -22,7 +22,7 @@ from jobrelay.storage.base import Store
 
 
 async def resolved_input(database: Database, row: JobRow, job_input: JsonText) -> JsonText:
-    """With the earlier job's result in it, and in the shape of the job's target. Files are still `$asset` marks."""
+    """Fill in the earlier job's result, and apply the route's mapping. Files remain `$asset` marks."""
     if row.after:
         earlier = (await reads.load_jobs(database, [row.after])).get(row.after)
         if earlier is None or earlier.row.erased_at:
@@ -34,7 +34,7 @@ async def resolved_input(database: Database, row: JobRow, job_input: JsonText) -
 
 
 async def load_input(database: Database, row: JobRow) -> JsonText | None:
-    """The resolved input of a job that has been sent, unless erasure has taken it."""
+    """Return the resolved input of a job that has been sent, or None if it has been erased."""
     with suppress(Refusal):
         if job_input := await reads.job_input(database, row.job_id):
             return await resolved_input(database, row, job_input)
@@ -64,16 +64,16 @@ class OrderBuilder:
         self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
 
     async def for_attempt(self, job: JobRecord, stored_input: JsonText) -> Order:
-        """The same each time for one send, so that a provider's idempotency check sees one request."""
+        """Build the order. It never varies for one send, so a provider's idempotency check sees one request."""
         row, webhook_url = job.row, None
         if self._public_url:
             token = self._tokens.make(row.provider, row.job_id, row.attempt)
             webhook_url = f"{self._public_url}/webhooks/{row.provider}/{token}"
         job_input, input_files = await resolved_input(self._database, row, stored_input), {}
         if asset_ids := referenced_assets(job_input):
-            # Again, for the files of an earlier job and for a fallback's provider.
+            # Check again, because an earlier job may have added files, and a fallback may have changed the provider.
             check_files_reach(self._settings, self._adapter, row.model)
-            # Counted from the send, so that no link runs out in a queue of ours.
+            # The expiry counts from the send, so that no link expires while the job is in our queue.
             expires_at = int(job.sent_at.timestamp() + self._adapter.policy.deadline_for(row.model))
             links = {}
             for asset in await files.require_assets(self._database, row.tenant, asset_ids):

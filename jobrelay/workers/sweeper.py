@@ -1,4 +1,4 @@
-"""Removes what the ledger has given up. It goes by the ledger's names, never by an object's age."""
+"""Deletes stored objects. It goes by what the ledger names, and never by an object's age."""
 
 import asyncio
 from collections.abc import Collection
@@ -21,7 +21,7 @@ async def clear_folder(store: Store, prefix: str, keep: Collection[str] = ()) ->
 
 
 async def sweep(store: Store, claim: Claim) -> Report:
-    """The job has ended, so no later commit can name another object."""
+    """Delete a job's objects that are not its assets. The job has ended, so no later commit can name another."""
     job, row = claim.job, claim.job.row
     await clear_folder(store, job_prefix(row.tenant, row.job_id), {asset.key for asset in job.assets})
     if row.erased_at:
@@ -33,7 +33,7 @@ async def sweep(store: Store, claim: Claim) -> Report:
 
 
 class Housekeeper:
-    """The sweeper's work that belongs to no open task of a job: retention, and dead or erased uploads."""
+    """Does the sweeper's work that is no job's task: it applies retention, and deletes dead or erased uploads."""
 
     def __init__(self, ledger: Ledger, store: Store) -> None:
         self._ledger = ledger

@@ -78,7 +78,7 @@ class HttpProviderAdapter(Adapter):
         return action, action.create
 
     def _known_action(self, model: str) -> Action:
-        """For a job that exists, and whose action may have left the settings since."""
+        """Return the action of an existing job. It may have been removed from the settings since."""
         try:
             return self._action(model)[0]
         except Refusal:
@@ -142,7 +142,7 @@ class HttpProviderAdapter(Adapter):
         )
 
     def _is_own(self, url: str) -> bool:
-        """Whether a URL that the provider returned may have the key."""
+        """Whether the key may be sent to a URL that the provider returned."""
         if same_origin(url, self.base_url):
             return True
         with suppress(NotSent):
@@ -156,7 +156,7 @@ class HttpProviderAdapter(Adapter):
     # Following
 
     async def _send(self, call: Call, values: Values, url: str | None = None) -> Reply:
-        """Any call but a create. A reply that breaks the OpenAPI document counts as none."""
+        """Make any call but a create. A reply that breaks the OpenAPI document raises `CallFailed`."""
         try:
             method, path = templates.method_and_path(call, values)
             body = None if call.body is None else msgspec.json.encode(templates.filled(call.body, values))
@@ -296,5 +296,5 @@ class HttpProviderAdapter(Adapter):
 
 
 def _write_id(item_id: str | None, reference: str) -> str:
-    """Many writes touch one item, and each must be a provider job of its own."""
+    """Combine the item's id with our reference, because many writes can touch one item and each needs its own id."""
     return "@".join(filter(None, (item_id, reference)))

@@ -1,4 +1,4 @@
-"""Mistakes in a described account that its settings' types cannot see. Each is named at start."""
+"""Checks an HTTP provider's settings at startup, for mistakes that their types cannot catch."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ _ALLOWED = {
 
 
 def check_account(name: str, described: HttpProviderSettings, has_call: Callable[[str], bool] | None) -> None:
-    """`has_call` asks the OpenAPI document."""
+    """`has_call` tells whether the OpenAPI document defines a call."""
     place = f"providers.{name}"
     actions: dict[str, Action] = {f"{place}.actions.{key}": it for key, it in described.actions.items()}
     actions |= {place: described} if described.create else {}

@@ -1,4 +1,4 @@
-"""Holds requests and replies to the provider's OpenAPI document."""
+"""Validates requests and replies against the provider's OpenAPI document."""
 
 import re
 from collections.abc import Mapping
@@ -46,11 +46,12 @@ class Contract:
         self._base = urlsplit(base_url)
         try:
             document, base_uri = FilePathReader(str(path)).read()
-            # The settings say where the API is and how to log in. A failed check of the key would quote it.
+            # Drop the document's servers and security, which come from the settings. A security error would quote the
+            # key.
             self._paths = {name: _without_access(item) for name, item in document["paths"].items()}
             own = _without_access(document) | {"paths": self._paths, "servers": [{"url": base_url}]}
             self._api = OpenAPI.from_dict(own, base_uri=base_uri)
-        except Exception as error:  # The reader, the YAML parser and the validator each have their own.
+        except Exception as error:  # The reader, the YAML parser and the validator each raise their own errors.
             cause = str(error).partition("\n")[0][:300]
             raise SettingsError(f"{place}: {path} is not an OpenAPI 3 document that can be used: {cause}") from None
 
@@ -86,7 +87,7 @@ class Contract:
 
     def problem_with(self, request: Request, reply: Reply) -> str | None:
         content_type, body = reply.headers.get("content-type", ""), reply.body
-        with suppress(Unreadable):  # It is judged as it will be read, with its odd values mended.
+        with suppress(Unreadable):  # Validate the body as the adapter will read it, with odd values repaired.
             body = payloads.decoded(body, msgspec.json.Decoder(msgspec.Raw).decode, "JSON")[1]
         try:
             self._api.validate_response(
@@ -98,7 +99,7 @@ class Contract:
 
 
 def _without_access(part: Any) -> dict[str, Any]:
-    """Of the document or of a path, and of each of a path's operations."""
+    """Remove `security` and `servers` from the document or from a path, and from each of a path's operations."""
     methods = ("get", "post", "put", "patch", "delete")
     kept = {name: value for name, value in part.items() if name not in ("security", "servers")}
     return {name: _without_access(value) if name in methods else value for name, value in kept.items()}

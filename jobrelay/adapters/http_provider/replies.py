@@ -1,4 +1,4 @@
-"""A described provider's JSON, read by the paths in its settings. Pure."""
+"""Pure functions that read an HTTP provider's JSON by the paths in its settings."""
 
 from contextlib import suppress
 from typing import Any
@@ -20,7 +20,7 @@ from jobrelay.settings.http_provider import Action, ConfirmCall, FindCall
 
 
 class Asked(Struct, omit_defaults=True):
-    """Which call a reply answered. A reply does not say, and a replay must read it as it was read the first time."""
+    """Records which call a reply answered, so that a replay can read the reply as it was read the first time."""
 
     model: str
     id: str
@@ -36,7 +36,7 @@ def document_of(body: bytes) -> Any:
 
 
 def opened(document: Any) -> tuple[Asked, Any] | None:
-    """None for a webhook's body."""
+    """Unpack what `enveloped` wrote. Returns None for a webhook's body, which has no envelope."""
     with suppress(msgspec.ValidationError):
         if isinstance(document, dict) and set(document) == {"jobrelay", "reply"}:
             return msgspec.convert(document["jobrelay"], Asked), document["reply"]
@@ -44,7 +44,7 @@ def opened(document: Any) -> tuple[Asked, Any] | None:
 
 
 def text_at(path: str | None, document: Any) -> str | None:
-    """The first match."""
+    """Return the first match that is not null, as text."""
     found = matches(path, document) if path else ()
     return next((as_text(value) for _, value in found if value is not None), None)
 
@@ -99,7 +99,7 @@ def items_of(call: ConfirmCall, document: Any) -> list[Any]:
 
 
 def fits(call: ConfirmCall, item: Any, values: Values) -> bool:
-    """A rule whose placeholder has no value is passed over: the write did not set that field."""
+    """Whether the item fits `match`. A rule whose placeholder has no value is skipped: the write did not set it."""
     wanted = filled(call.match, values)
     found = {path: select(path, item) for path in wanted}
     return all(found[path] is not UNSET and _same(found[path], value) for path, value in wanted.items())

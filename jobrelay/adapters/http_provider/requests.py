@@ -1,4 +1,4 @@
-"""A described create, filled in for one order."""
+"""Builds an HTTP provider's create request for one order."""
 
 from collections.abc import AsyncIterator
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def create_request(create: CreateCall, order: Order) -> Request:
 
 
 async def hollow_request(create: CreateCall, order: Order) -> Request:
-    """With each file cut to a byte, so that the OpenAPI document can be held to a body that fits in memory."""
+    """Build the request with each file cut to one byte, so that it can be validated in memory."""
 
     async def one_byte() -> AsyncIterator[bytes]:
         yield b"-"

@@ -1,4 +1,4 @@
-"""Placeholders such as `{input.name}` in a described call. A value stays one value: it can add no path or parameter."""
+"""Fills placeholders such as `{input.name}` in a call. Values are escaped, so none can add a path or a parameter."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.text import JsonText, parse_exactly
 from jobrelay.settings.http_provider import Call, ConfirmCall
 
-Values = Mapping[str, Any]  # By placeholder. One without a value is left out.
+Values = Mapping[str, Any]  # The keys are placeholders. One without a value is left out.
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
 
@@ -40,11 +40,11 @@ def input_values(call: Call, job_input: JsonText | None) -> dict[str, Any]:
 
 
 async def job_values(call: Call, job: ProviderJob) -> Values:
-    """For a call about a job that exists."""
+    """Return the placeholders' values for a call about an existing job."""
     uses_input = any(name.startswith("input") for name in placeholders(call))
     job_input = await job.load_input() if uses_input and job.load_input else None
     if uses_input and job_input is None and isinstance(call, ConfirmCall):
-        # Its rules would be passed over, and any item would then confirm the write.
+        # Without the input, the `match` rules would be skipped, and any item would confirm the write.
         raise Rejected("The job's input is no longer known, so its write cannot be confirmed.")
     own_id = job.id.removesuffix(job.reference).removesuffix("@") if job.reference else job.id
     named = {"model": job.model, "reference": job.reference} | ({"id": own_id} if own_id else {})

@@ -11,7 +11,7 @@ from jobrelay.net.hosts import HostRules
 from jobrelay.settings import Settings
 from jobrelay.settings.http_provider import WebhookSettings
 
-# A header holds several while a key is rotated. Each costs a hash of the body.
+# A header holds several signatures while a key is rotated. Each costs a hash of the body, so they are limited.
 SIGNATURES_MAX = 4
 
 

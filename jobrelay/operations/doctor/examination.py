@@ -44,7 +44,7 @@ async def examine(settings: Settings) -> list[Finding]:
 
 
 async def _collect(name: str, check: Findings) -> list[Finding]:
-    """A server that fails halfway costs only the rest of its own check."""
+    """Collect one check's findings. If its server fails halfway, the findings so far are kept."""
     findings = []
     try:
         async with asyncio.timeout(CHECK_SECONDS_MAX):

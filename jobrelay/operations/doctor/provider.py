@@ -26,13 +26,13 @@ async def check_provider(adapter: Adapter) -> Findings:
 
 
 async def _clock(adapter: Adapter) -> Finding | None:
-    """Any answer tells the time, so this sends no key."""
+    """Compare our clock with the provider's. Any answer has a Date header, so this sends no key."""
     asked_at = datetime.now(UTC)
     try:
         reply = await adapter.api.call("HEAD", adapter.base_url, {}, bytes_max=None)
         theirs = parsedate_to_datetime(reply.headers.get("date", "")).astimezone(UTC)
     except (CallFailed, ValueError):
         return None
-    # It was stamped at some moment of the call, so only what lies outside the call counts.
+    # The header was stamped at some moment during the call, so only a time outside the call counts as skew.
     ours = min(max(theirs, asked_at), datetime.now(UTC))
     return clock_finding(f"the provider {adapter.name}", theirs - ours)

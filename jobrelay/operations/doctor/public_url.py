@@ -1,4 +1,4 @@
-"""The way from `public_url` to a receiver, tried with a signed probe that the receiver answers and drops."""
+"""Checks that `public_url` leads to a receiver, with a signed probe that the receiver answers and drops."""
 
 from jobrelay.net.hosts import HostRules
 from jobrelay.net.http import CallFailed, GuardedClient, Reply
@@ -10,7 +10,7 @@ from jobrelay.streams.receiver import PATH
 TIMEOUT_SECONDS = 10
 REPLY_BYTES_MAX = 1024 * 1024
 
-# By what the receiver's own answer holds.
+# The cause and the fix for each error code that a jobrelay process may answer.
 _CAUSES = {
     b'"token_invalid"': ("The receiver there has another secret_key.", "Give every process the same secret_key."),
     b'"provider_unknown"': ("The receiver there lacks this account.", "Restart it with the same [providers] settings."),
@@ -48,7 +48,7 @@ def _fault(reply: Reply) -> tuple[str, str] | None:
     if reply.status == 200 and b'"probe"' in reply.body:
         return None
     if 300 <= reply.status < 400:
-        # Without the rest, which may echo the token.
+        # Cut off the rest of the location, which may echo the token.
         place = reply.headers.get("location", "nowhere").partition("?")[0].partition(PATH)[0] or "another path"
         return (
             f"It redirects to {place[:200]}, and a provider may not follow.",

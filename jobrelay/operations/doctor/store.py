@@ -1,4 +1,4 @@
-"""The store: each right that we need, tried on one small object that is deleted again."""
+"""Checks each right that we need in the store, on one small object that is then deleted."""
 
 from contextlib import AsyncExitStack
 
@@ -16,7 +16,7 @@ CONTENT = b"Written by `jobrelay doctor`, and safe to delete.\n"
 class _Probe:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._folder = f"doctor/{new_id('probe')}/"  # Outside `assets/`, which the audit reads.
+        self._folder = f"doctor/{new_id('probe')}/"  # This is outside `assets/`, which the audit reads.
         self.key = f"{self._folder}probe.txt"
 
     async def put(self) -> None:
