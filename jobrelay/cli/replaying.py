@@ -23,10 +23,11 @@ from jobrelay.operations.recover import recover
 from jobrelay.operations.replay import Replayer, Selection, in_thread
 from jobrelay.runtime.loops import supervise
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import ProviderEvent
 from jobrelay.settings import Settings
 from jobrelay.storage.open import open_store
-from jobrelay.streams.publisher import check_marker
+from jobrelay.streams.fit import check_ledger
 
 FILE_BATCH_BYTES = 4 * 1024 * 1024
 
@@ -135,12 +136,12 @@ async def send_to_topic(settings: Settings, bounds: Bounds, selection: Selection
 
 async def run_recovery(settings: Settings, force: bool, as_json: bool) -> None:
     async with open_replayer(settings, Selection()) as (ledger, replayer):
-        *_, halted = await check_marker(ledger.database, settings.kafka)
-        if not halted and not force:
+        if (await check_ledger(ledger.database, settings.kafka)).verdict == "fits" and not force:
             tell("The ledger fits the topics, so nothing was done. If it was restored all the same, add --force.")
             return
         with progress_bar() as progress:
-            outcome = await recover(ledger, replayer, partial(add_stage, progress))
+            stage = partial(add_stage, progress)
+            outcome = await recover(ledger, replayer.store, replayer.adapters, new_id("command"), stage)
     if as_json:
         print_json([outcome])
     else:

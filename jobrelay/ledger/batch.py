@@ -6,7 +6,8 @@ open job with nothing due. Locks are taken in the order of job ids, so that two 
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
 import msgspec
 
@@ -18,12 +19,16 @@ from jobrelay.lifecycle.facts import Fact, RuleFailed
 from jobrelay.runtime.loops import IDLE_SECONDS
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import Outgoing, completion_event, transition_event
+from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow, TimelineEntry
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings
 
 log = logging.getLogger(__name__)
+
+# A parked event's provider job cannot be ours, may be, or names a job of ours that the ledger lacks.
+Origin = Literal["foreign", "unknown", "orphan"]
 
 OUTBOX_ROW_BYTES = 1024 * 1024
 TRANSITION_DELAY_SECONDS = 0.1
@@ -49,6 +54,7 @@ class JobBatch:
         self._stored: dict[str, JobRecord] = {}
         self.new_inputs: dict[str, JsonText] = {}
         self._events: list[Outgoing] = []
+        self._parked: list[dict[str, object]] = []
 
     async def lock(self, job_ids: Collection[str]) -> None:
         if job_ids:
@@ -99,6 +105,14 @@ class JobBatch:
         if row.erased_at and not self.jobs[row.job_id].row.erased_at:
             yield transition_event(job, entries[-1], None, keep_inputs=False)
 
+    def park(self, provider: str, seen: Observation, origin: Origin, received_at: datetime | None = None) -> None:
+        """Keep an event that belongs to no job, or to none yet."""
+        row = {"provider": provider, "provider_job_id": seen.provider_job_id, "provider_status": seen.status}
+        received_at = received_at or self.transaction.now
+        self._parked.append(
+            row | {"partial": seen.partial, "observation": seen, "origin": origin, "received_at": received_at}
+        )
+
     def write(self) -> None:
         changed: dict[str, list[Any]] = {
             name: [] for name in ("jobs", "operations", "tasks", "finished_tasks", "reviews", "assets")
@@ -122,6 +136,8 @@ class JobBatch:
         if any(changed.values()):
             values = {name: as_json(rows) for name, rows in changed.items()}
             self.transaction.run("write_changes", outbox=list(self._outbox_rows()), **values)
+        if self._parked:
+            self.transaction.run("park_events", events=as_json(self._parked))
         if erased:
             self.transaction.run("erase_contents", job_ids=erased)
 

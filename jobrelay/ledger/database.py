@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -25,6 +26,7 @@ WAIT_SECONDS = 5
 _CONNECTION_DEFAULTS = {
     "application_name": "jobrelay",
     "connect_timeout": WAIT_SECONDS,
+    "target_session_attrs": "read-write",  # Of several hosts in the URL, this picks the primary.
     "keepalives_idle": 10,
     "keepalives_interval": 5,
     "tcp_user_timeout": 20_000,
@@ -82,14 +84,17 @@ class _Borrower:
         self._connection: PipelineConnection | None = None
 
     async def use(self, work: Callable[[PipelineConnection], Awaitable[Result]], *, repeatable: bool = True) -> Result:
-        if self._connection:
-            return await work(self._connection)
-        tries_left = self._pool.max_size if repeatable else 0
+        tries_left = self._pool.max_size if repeatable and self._connection is None else 0
         while True:
-            connection = self._connection = await self._pool.getconn()
+            connection = self._connection = self._connection or await self._pool.getconn()
             try:
                 return await work(connection)
-            except psycopg.Error:
+            except psycopg.Error as error:
+                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                    # The primary was demoted, so every pooled connection leads to the wrong server.
+                    await connection.close()
+                    await self._pool.drain()
+                    raise
                 if not connection.broken or tries_left == 0:
                     raise
             await self.give_back()
@@ -114,9 +119,13 @@ class Transaction:
 
     now: datetime  # Known after `start` or `rows`.
 
-    def __init__(self, borrower: _Borrower, idle_ms: str) -> None:
+    def __init__(self, borrower: _Borrower, idle_ms: str, writer: str | None) -> None:
         self._borrower = borrower
-        self._waiting: list[Call] = [("begin", {}), ("set_up_transaction", {"idle_ms": idle_ms})]
+        self._must_be_checked = writer is not None
+        self._waiting: list[Call] = [
+            ("begin", {}),
+            ("set_up_transaction", {"idle_ms": idle_ms, "writer": writer or ""}),
+        ]
         self._has_begun = False
 
     def run(self, statement: str, /, **values: Any) -> None:
@@ -132,10 +141,18 @@ class Transaction:
 
     async def _send(self, *, repeatable: bool) -> list[Row]:
         calls, self._waiting = self._waiting, []
-        answers = await self._borrower.use(lambda connection: connection.exchange(calls), repeatable=repeatable)
+        return (await self._borrower.use(partial(self._exchange, calls), repeatable=repeatable))[-1]
+
+    async def _exchange(self, calls: list[Call], connection: PipelineConnection) -> list[list[Row]]:
+        answers = await connection.exchange(calls)
         if not self._has_begun:
-            self._has_begun, self.now = True, answers[1][0][0]
-        return answers[-1]
+            self.now, is_read_only, is_checked = answers[1][0][:3]
+            if is_read_only:
+                raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
+            if self._must_be_checked and not is_checked:
+                raise Unavailable("The ledger is being checked against Kafka, as after a restart or a failover")
+            self._has_begun = True
+        return answers
 
 
 class Database:
@@ -177,13 +194,18 @@ class Database:
                 await borrower.give_back()
 
     @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[Transaction]:
-        """If the commit raises `Unavailable`, it may have happened all the same."""
+    async def transaction(self, writer: str | None = None) -> AsyncIterator[Transaction]:
+        """If the commit raises `Unavailable`, it may have happened all the same.
+
+        A `writer` changes jobs, and is refused unless the ledger is open to it: see `fit.py`. The usual one is "".
+        """
         borrower = _Borrower(self._pool)
         with translated_errors():
             try:
-                transaction = Transaction(borrower, self._idle_ms)
+                transaction = Transaction(borrower, self._idle_ms, writer)
                 yield transaction
+                if writer is not None:
+                    await transaction.start()  # The check must be answered before the commit is sent.
                 await transaction.rows("commit")
             finally:
                 await borrower.give_back()

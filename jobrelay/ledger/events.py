@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from jobrelay.ledger.batch import as_json
+from jobrelay.ledger.batch import Origin
 from jobrelay.ledger.creation import NewJob, create_jobs
 from jobrelay.ledger.database import Database, Transaction, isolating_bad_data
 from jobrelay.ledger.ledger import Ledger
@@ -62,7 +62,7 @@ async def apply_events(ledger: Ledger, events: list[Seen], replay: Replay | None
 
 async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> list[Outcome | Exception]:
     outcomes: list[Outcome | Exception] = []
-    unmatched: list[Seen] = []
+    unmatched: set[str] = set()
     dry_run = replay == "report"
     # An event that latches an end may start its download with this commit.
     async with ledger.batch(dry_run=dry_run, hand_over=True) as batch:
@@ -71,16 +71,16 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
         for job_id, (event, seen) in zip(job_ids, events, strict=True):
             job = batch.jobs.get(job_id) if job_id else None
             if job is None or job.row.provider != event.provider:
-                unmatched.append((event, seen))
+                origin: Origin = "orphan" if event.job_id else "foreign" if event.foreign else "unknown"
+                batch.park(event.provider, seen, origin, event.received_at)
+                unmatched.add(event.provider)
                 outcomes.append(Outcome(None, []))
                 continue
             told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
             start = len(batch.timeline)
             job = batch.apply(Replayed(*told, output_changed(event, seen)) if replay else Observed(*told))
             outcomes.append(batch.rule_errors.pop() if batch.rule_errors else Outcome(job.row, batch.timeline[start:]))
-        if unmatched and not dry_run:
-            batch.transaction.run("park_events", events=as_json([_parked(*pair) for pair in unmatched]))
-    for provider in {event.provider for event, _ in unmatched}:
+    for provider in unmatched:
         ledger.signals.emit(task_topic(ADOPT, provider))
     return outcomes
 
@@ -96,16 +96,10 @@ def output_changed(event: ProviderEvent, seen: Observation) -> bool:
     return then is not None and then.state == seen.state and then.output != seen.output
 
 
-def _parked(event: ProviderEvent, seen: Observation) -> dict[str, object]:
-    return {
-        "provider": event.provider,
-        "provider_job_id": seen.provider_job_id,
-        "provider_status": seen.status,
-        "partial": seen.partial,
-        "observation": seen,
-        "origin": "orphan" if event.job_id else "foreign" if event.foreign else "unknown",
-        "received_at": event.received_at,
-    }
+async def park(ledger: Ledger, provider: str, seen: Observation, origin: Origin) -> None:
+    async with ledger.batch() as batch:
+        await batch.transaction.start()
+        batch.park(provider, seen, origin)
 
 
 async def settle_parked(ledger: Ledger, provider: str, adopt_into: str | None, limit: int) -> int:

@@ -15,7 +15,7 @@ from jobrelay.ledger.creation import Created, NewJob, create_jobs
 from jobrelay.ledger.database import Database, isolating_bad_data
 from jobrelay.ledger.signals import Signals
 from jobrelay.lifecycle.draft import Policy
-from jobrelay.lifecycle.facts import Fact
+from jobrelay.lifecycle.facts import CreateAccepted, Fact
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.runtime.watchdog import watched
 from jobrelay.schemas.errors import Refusal
@@ -35,6 +35,7 @@ class Ledger:
         self.signals = Signals(self.database)
         self.settings = settings
         self.local_loops: dict[Queue, LocalLoop] = {}
+        self.writer = ""  # A recovery works on a copy that has its own name here.
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
         self._orphan_policy = Policy(settings.timing, deadline_seconds=86_400, has_webhooks=False)
@@ -57,7 +58,7 @@ class Ledger:
         handover, committed = Handover(self.local_loops), False
         try:
             with watched("A write to the ledger"):
-                async with self.database.transaction() as transaction:
+                async with self.database.transaction(self.writer) as transaction:
                     batch = JobBatch(transaction, self.policy_of, self.settings)
                     yield batch
                     if dry_run:
@@ -84,6 +85,9 @@ class Ledger:
         async with self.batch(hand_over=True) as batch:
             await batch.lock({fact.job_id for fact in facts})
             for fact in facts:
+                if isinstance(fact, CreateAccepted) and fact.job_id not in batch.jobs:
+                    # A failover has lost the job, and this reply may be the only trace of its bill.
+                    batch.park(fact.provider, fact.observation, "orphan")
                 try:
                     results.append(batch.apply(fact) if fact.job_id in batch.jobs else no_such_job(fact.job_id))
                 except Exception as error:

@@ -1,6 +1,7 @@
 """The ledger's side of a replay or a recovery."""
 
 from collections.abc import AsyncIterator, Callable, Collection
+from copy import copy
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
-from jobrelay.lifecycle.facts import Erased, MayHaveBeenSent, Recovered, Superseded
+from jobrelay.lifecycle.facts import Displaced, Erased, MayHaveBeenSent, Recovered, Superseded
+from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.marker import Marker
 from jobrelay.schemas.records import JobRow
@@ -45,8 +47,20 @@ async def record_gap(ledger: Ledger, partition: int, lost: range) -> bool:
     return True
 
 
-async def begin(database: Database) -> None:
-    await database.rows("begin_recovery")
+async def begin(ledger: Ledger, by: str) -> Ledger:
+    """Close the ledger to everyone else, and return it as the recovery may write it."""
+    own = copy(ledger)
+    own.writer, own.local_loops = f" {by}", {}
+    how = "by itself" if by.startswith("publisher_") else "with `jobrelay recover`, which must run to its end"
+    await ledger.database.rows("begin_recovery", writer=own.writer, reason=f"the ledger is being recovered {how}")
+    return own
+
+
+async def drop_batches(ledger: Ledger, last: int) -> int:
+    """Drop the batches that Kafka has, and return how many events they held."""
+    async with ledger.database.transaction(ledger.writer) as transaction:
+        rows = await transaction.rows("drop_batches", batch=last)
+    return sum(len(msgspec.msgpack.decode(events, type=list[Outgoing])) for (events,) in rows)
 
 
 async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> set[str]:
@@ -57,7 +71,7 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
     beginnings = {job_id: JobRow(**asdict(row) | blank) for job_id, row in latest.items()}
     async with ledger.batch() as batch:
         transaction, published = batch.transaction, as_json(list(latest.values()))
-        transaction.run("displace_jobs", jobs=published)
+        displaced: dict[str, str] = dict(await transaction.rows("displace_jobs", jobs=published))
         transaction.run("undo_unpublished_ends", jobs=published)
         new = {
             job_id
@@ -66,7 +80,7 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
         for job_id in new:
             batch.add_inserted(beginnings[job_id], inputs.get(job_id))
         superseded = await transaction.rows("newly_superseded", jobs=published)
-        await batch.lock({*latest, *(job_id for job_id, _ in superseded)} - new)
+        await batch.lock({*latest, *displaced, *(job_id for job_id, _ in superseded)} - new)
         for it in transitions:
             batch.apply(Recovered(it.job_id, it.job, it.state, it.assets, it.handle, it.borrowed), announce=False)
             if it.job.erased_at:
@@ -74,6 +88,8 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
         if batch.rule_errors:
             raise batch.rule_errors[0]
         moved = {entry.job_id for entry in batch.timeline}
+        for job_id, first_id in displaced.items():
+            batch.apply(Displaced(job_id, first_id))
         for job_id, highest in superseded:
             batch.apply(Superseded(job_id, highest, may_have_been_sent=True))
     return moved
@@ -86,14 +102,13 @@ async def outbox_rows(database: Database) -> AsyncIterator[tuple[int, list[Outgo
             yield after, msgspec.msgpack.decode(events, type=list[Outgoing])
 
 
-async def drop_from_outbox(database: Database, is_stale: Callable[[Outgoing], bool]) -> int:
-    """Drop these events, and those of jobs that were displaced. Returns how many."""
+async def drop_from_outbox(ledger: Ledger, is_stale: Callable[[Outgoing], bool]) -> int:
     dropped = 0
-    async for row_id, events in outbox_rows(database):
-        known = await standings(database, {event.job_id for event in events})
-        kept = [event for event in events if event.job_id in known and not is_stale(event)]
+    async for row_id, events in outbox_rows(ledger.database):
+        kept = [event for event in events if not is_stale(event)]
         if len(kept) < len(events):
-            await database.rows("rewrite_outbox_row", id=row_id, events=msgspec.msgpack.encode(kept))
+            async with ledger.database.transaction(ledger.writer) as transaction:
+                transaction.run("rewrite_outbox_row", id=row_id, events=msgspec.msgpack.encode(kept))
             dropped += len(events) - len(kept)
     return dropped
 
@@ -109,11 +124,27 @@ async def doubt_unsent(ledger: Ledger) -> int:
     return count
 
 
-async def oldest_open_job(database: Database) -> datetime | None:
-    created_at: datetime | None = (await database.rows("oldest_open_job"))[0][0]
-    return created_at
+async def finish(ledger: Ledger, marker: Marker) -> None:
+    """Go on from Kafka's marker, and open the ledger."""
+    async with ledger.database.transaction(ledger.writer) as transaction:
+        if not await transaction.rows("finish_recovery", writer=ledger.writer, **asdict(marker)):
+            raise Unavailable("Another recovery has taken over")
 
 
-async def finish(database: Database, marker: Marker) -> None:
-    """Go on from Kafka's marker, and lift the halt."""
-    await database.rows("finish_recovery", **asdict(marker))
+async def orphans_since(database: Database, after_seconds: float) -> tuple[datetime, datetime] | None:
+    """From when the providers' lists are to be searched, and the time of the recovery that asks for it."""
+    rows = await database.rows("orphans_since", seconds=float(after_seconds))
+    return rows[0] if rows else None
+
+
+async def orphans_searched(database: Database, recovered_at: datetime) -> None:
+    await database.rows("orphans_searched", recovered_at=recovered_at)
+
+
+async def recent_models(database: Database, provider: str) -> list[str]:
+    return [model for (model,) in await database.rows("recent_models", provider=provider)]
+
+
+async def orphans(database: Database) -> list[tuple[str, str]]:
+    """The account and id of each provider job that names a job which the ledger lacks."""
+    return await database.rows("orphans")

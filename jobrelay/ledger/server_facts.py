@@ -14,7 +14,8 @@ POSTGRES_OLDEST = 15
 class ServerFacts(Struct, frozen=True):
     now: datetime
     version: int
-    is_read_only: bool
+    replicas: int
+    waits_for_replica: bool  # A commit is answered only once a replica has it.
     is_durable: bool
     closed_tables: list[str]  # The ledger's tables that this user may not read and write.
     behind_pooler: bool
@@ -28,12 +29,13 @@ async def read_server_facts(database: Database) -> ServerFacts:
         async with await database.connect() as connection:
             await connection.set_up()
             cursor = await connection.execute(SQL["server_facts"])
-            ((now, version, is_read_only, is_durable, closed_tables),) = await cursor.fetchall()
+            ((now, version, replicas, waits_for_replica, is_durable, closed_tables),) = await cursor.fetchall()
             host = connection.info.host
             return ServerFacts(
                 now,
                 version,
-                is_read_only,
+                replicas,
+                waits_for_replica,
                 is_durable,
                 closed_tables,
                 behind_pooler=connection.behind_pooler,

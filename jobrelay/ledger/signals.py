@@ -13,7 +13,8 @@ from typing import NoReturn
 
 from jobrelay.ledger.database import Database, translated_errors
 from jobrelay.ledger.pipeline import PipelineConnection
-from jobrelay.runtime.loops import Alarm, despite_outages, repeat
+from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, despite_outages, repeat
+from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.names import new_id
 
 log = logging.getLogger(__name__)
@@ -115,10 +116,12 @@ class Signals:
                     await self._read_table(connection)
                 await connection.execute("LISTEN jobrelay")
                 self._ring(list(self._alarms))  # Signals may have been sent while nobody listened.
-                async for notice in connection.notifies():
-                    sender, _, topics = notice.payload.partition(" ")
-                    if sender != self._sender:
-                        self._ring(topics.split())
+                while await (await connection.execute("SHOW transaction_read_only")).fetchall() == [("off",)]:
+                    async for notice in connection.notifies(timeout=IDLE_SECONDS):
+                        sender, _, topics = notice.payload.partition(" ")
+                        if sender != self._sender:
+                            self._ring(topics.split())
+                raise Unavailable("PostgreSQL is unavailable", "the server is no longer the primary")
         finally:
             with suppress(Exception):
                 await connection.close()

@@ -27,10 +27,12 @@ def _load() -> dict[str, str]:
         _, *parts = re.split(r"^-- name: (\w+)\n", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
         for name, text in zip(parts[::2], parts[1::2], strict=True):
             statements[name] = " ".join(re.sub(r"^--.*", "", text, flags=re.MULTILINE).split())
+
     # `{name}` includes another statement.
-    return {
-        name: re.sub(r"\{(\w+)\}", lambda it: statements.get(it[1], it[0]), text) for name, text in statements.items()
-    }
+    def expanded(text: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda it: expanded(statements[it[1]]) if it[1] in statements else it[0], text)
+
+    return {name: expanded(text) for name, text in statements.items()}
 
 
 SQL = _load()

@@ -74,6 +74,7 @@ def _apply(job: Draft, fact: facts.Fact) -> None:
             _claim(job, fact)
         case facts.CreateAccepted():
             # It needs no lease, because the reply is proof however late it comes.
+            sending.catch_up(job, fact.attempt, fact.provider)
             binding.bind(job, fact.attempt, fact.observation, "submit", "the provider's reply")
         case facts.FilesCopied():
             copying.copied(job, fact)
@@ -119,6 +120,8 @@ def _apply(job: Draft, fact: facts.Fact) -> None:
             replaying.recover(job, fact)
         case facts.MayHaveBeenSent():
             replaying.doubt_unsent(job)
+        case facts.Displaced():
+            replaying.displace(job, fact)
         case facts.RuleFailed():
             failing.rule_failed(job, fact)
         case _:

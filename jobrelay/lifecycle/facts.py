@@ -43,6 +43,7 @@ class RuleFailed(_OfJob, frozen=True):
 class CreateAccepted(_OfLease, frozen=True):
     attempt: int
     observation: Observation
+    provider: str = ""
 
 
 class CreateRefused(_OfLease, frozen=True):
@@ -187,6 +188,12 @@ class MayHaveBeenSent(_OfJob, frozen=True):
     """The ledger was restored, so its word that this job is unsent no longer counts."""
 
 
+class Displaced(_OfJob, frozen=True):
+    """A recovery has brought back the job that first had this job's key."""
+
+    first_job_id: str
+
+
 class Superseded(_OfJob, frozen=True):
     by_version: int
     may_have_been_sent: bool = False
@@ -207,6 +214,7 @@ class ReviewResolved(_OfJob, frozen=True):
 
 _OfCreate = CreateAccepted | CreateRefused | CreateNotSent | CreateUncertain | EarlierJobSeen | EarlierJobSuperseded
 _OfFiles = FilesStored | FilesCopied | Swept
+_OfRecovery = Recovered | MayHaveBeenSent | Displaced
 _OfCaller = PollRequested | CancelRequested | CallbackRequested | ReviewResolved | Superseded | KeyReused | Erased
 Report = _OfCreate | _OfFiles | LookedUp | Polled | CancelAnswered | CallbackAnswered | ProgressSent | Postponed
-Fact = Report | _OfCaller | Claimed | Observed | Replayed | AccountRefuses | Recovered | MayHaveBeenSent | RuleFailed
+Fact = Report | _OfCaller | Claimed | Observed | Replayed | AccountRefuses | RuleFailed | _OfRecovery

@@ -15,7 +15,7 @@ from msgspec import Struct
 from jobrelay.kafka.reader import Stage, whole_since
 from jobrelay.ledger import auditing, files, outbox
 from jobrelay.ledger.database import Database
-from jobrelay.ledger.recovery import standings
+from jobrelay.ledger.recovery import orphans, standings
 from jobrelay.operations.audit_evidence import Evidence, Published, announcing_topics
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord
@@ -79,6 +79,8 @@ class Audit:
         for partition, first, last, at in await auditing.log_gaps(database, since):
             lost = f"offsets {first} to {last} of partition {partition}"
             self._breach("P2", None, f"Provider events expired unread, {lost}, as noticed at {at:%Y-%m-%d %H:%M}Z.")
+        for provider, provider_job_id in await orphans(database):
+            self._breach("P1", None, f"{provider} has the job {provider_job_id}, which we sent and a failover lost.")
         if reason := await outbox.halted(database):
             self._breach("P6", None, f"The publisher is halted: {reason}")
         summary.dead_letters = await auditing.count_dead_letters(database)

@@ -1,58 +1,88 @@
-"""Brings a ledger that was restored from a backup back in step with the topics."""
+"""Brings a ledger that is behind the log back in step with it, under running processes.
+
+Until the last step, only the recovery's own transactions can change a job, so nothing is paid for or ended a second
+time. Every step is safe to repeat. A second recovery, or another failover, stops this one at its next write.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
-from datetime import datetime, timedelta
+import logging
+from collections.abc import AsyncIterator, Mapping
+from datetime import datetime
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from jobrelay.kafka.reader import Bounds, Stage, oldest_time, plan, read_in_stage
+from jobrelay.adapters.base import Adapter
+from jobrelay.kafka.reader import Stage, oldest_time, plan, read_in_stage
 from jobrelay.kafka.topics import EVENTS, TRANSITIONS, topic
 from jobrelay.kafka.transactions import TransactionalWriter, read_marker
-from jobrelay.ledger import outbox, recovery
+from jobrelay.ledger import fit, outbox, recovery
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.operations.replay import Replayer, in_thread
+from jobrelay.operations.replay import Replayer, Selection, in_thread
 from jobrelay.schemas.events import Outgoing, Transition
-from jobrelay.schemas.marker import Marker
+from jobrelay.schemas.marker import Marker, is_ahead, mismatch
 from jobrelay.schemas.states import RANK
+from jobrelay.storage.base import Store
 
-CLOCK_MARGIN = timedelta(minutes=10)
-IMPORT_BATCH = 1000
+log = logging.getLogger(__name__)
+
+BATCH = 1000
 
 _decode = msgspec.json.Decoder(Transition).decode
 
 
 class Recovery(Struct, kw_only=True):
     topics_reach_back_to: datetime | None
+    records_read: int
     jobs_imported: int
     events_already_published: int
     creates_made_uncertain: int
     events_replayed: int
 
 
-async def recover(ledger: Ledger, replayer: Replayer, stage: Stage) -> Recovery:
-    """Every step is safe to repeat, and the ledger stays halted until the last."""
+async def recover(
+    ledger: Ledger, store: Store, adapters: Mapping[str, Adapter], by: str, stage: Stage | None = None
+) -> Recovery:
+    """`by` names this run in the ledger. One that a publisher began is taken up by the next publisher."""
     database, settings, kafka = ledger.database, ledger.settings, ledger.settings.kafka
-    await recovery.begin(database)
-    own_id = (await outbox.position(database)).sealed.ledger_id
-    await asyncio.to_thread(TransactionalWriter, settings, own_id)  # Fences, so that the topics stand still.
-    marker = await asyncio.to_thread(read_marker, kafka) or Marker(own_id, 0, "")
+    ledger = await recovery.begin(ledger, by)
+    position = await outbox.position(database)
+    own_id = position.sealed.ledger_id
+    await asyncio.to_thread(TransactionalWriter, settings, own_id)  # This fences, so that the topics stand still.
+    marker = await asyncio.to_thread(read_marker, kafka)
+    # Only where the log goes on from this very ledger do its offsets and its batches' numbers mean anything there.
+    goes_on = marker is not None and (is_ahead(marker, position) or not mismatch(marker, position, position))
+    offsets, records_read = (await fit.standing(database)).log_offsets if goes_on else {}, 0
 
+    async def gap(stream: str, name: str) -> AsyncIterator[list[bytes]]:
+        nonlocal records_read
+        spans = await asyncio.to_thread(plan, kafka, [topic(kafka, stream)])
+        spans = [replace(it, start=max(it.start, offsets.get(stream, {}).get(it.partition, 0))) for it in spans]
+        async for batch in in_thread(read_in_stage(kafka, spans, stage or (lambda *_: lambda _: None), name)):
+            records_read += len(batch)
+            for start in range(0, len(batch), BATCH):
+                yield [message.value() or b"" for message in batch[start : start + BATCH]]
+
+    dropped = await recovery.drop_batches(ledger, marker.batch) if marker and goes_on else 0
+    published = {event.job_id: -1 async for _, events in recovery.outbox_rows(database) for event in events}
     imported: set[str] = set()
-    async for transitions in _transitions(ledger, stage, "Importing jobs"):
+    async for records in gap(TRANSITIONS, "Importing jobs"):
+        transitions = list(map(_decode, records))
         imported |= await recovery.import_transitions(ledger, transitions)
-    dropped = await _drop_published(ledger, stage)
+        published |= {it.job_id: RANK[it.state] for it in transitions if it.job_id in published}
+    dropped += await recovery.drop_from_outbox(ledger, lambda event: _is_published(event, published))
     doubted = await recovery.doubt_unsent(ledger)
 
-    # In place of moving the processor's offsets, which would need every process stopped.
-    if since := await recovery.oldest_open_job(database):
-        spans = await asyncio.to_thread(plan, kafka, [topic(kafka, EVENTS)], Bounds(since=since - CLOCK_MARGIN))
-        async for batch in in_thread(read_in_stage(kafka, spans, stage, "Replaying events")):
-            await replayer.replay([message.value() or b"" for message in batch], "apply")
-    await recovery.finish(database, marker)
+    # The processor has committed these events, and moving its offsets back would need every process stopped.
+    replayer = Replayer(ledger, store, adapters, Selection())
+    async for records in gap(EVENTS, "Replaying events"):
+        await replayer.replay(records, "apply")
+    await recovery.finish(ledger, marker or Marker(own_id, 0, ""))
+    log.warning("Recovered the ledger. Jobs imported: %d. Creates now uncertain: %d.", len(imported), doubted)
     return Recovery(
         topics_reach_back_to=await asyncio.to_thread(oldest_time, kafka, topic(kafka, TRANSITIONS)),
+        records_read=records_read,
         jobs_imported=len(imported),
         events_already_published=dropped,
         creates_made_uncertain=doubted,
@@ -60,27 +90,7 @@ async def recover(ledger: Ledger, replayer: Replayer, stage: Stage) -> Recovery:
     )
 
 
-async def _transitions(ledger: Ledger, stage: Stage, name: str) -> AsyncIterator[list[Transition]]:
-    kafka = ledger.settings.kafka
-    spans = await asyncio.to_thread(plan, kafka, [topic(kafka, TRANSITIONS)])
-    async for batch in in_thread(read_in_stage(kafka, spans, stage, name)):
-        for start in range(0, len(batch), IMPORT_BATCH):
-            yield [_decode(message.value() or b"") for message in batch[start : start + IMPORT_BATCH]]
-
-
-async def _drop_published(ledger: Ledger, stage: Stage) -> int:
-    """The outbox may hold events that went out after the backup was taken, or a second version of them."""
-    published_rank = {event.job_id: -1 async for _, events in recovery.outbox_rows(ledger.database) for event in events}
-    if not published_rank:
-        return 0
-    async for transitions in _transitions(ledger, stage, "Checking the outbox"):
-        for transition in transitions:
-            if transition.job_id in published_rank:
-                published_rank[transition.job_id] = RANK[transition.state]
-    ranks: dict[str, int] = {str(state): rank for state, rank in RANK.items()}
-
-    def is_stale(event: Outgoing) -> bool:
-        state = event.type.rpartition(".")[2]
-        return state in ranks and ranks[state] <= published_rank.get(event.job_id, -1)
-
-    return await recovery.drop_from_outbox(ledger.database, is_stale)
+def _is_published(event: Outgoing, published_ranks: Mapping[str, int]) -> bool:
+    """The outbox may hold events that went out after this copy of the ledger was taken."""
+    state = event.type.rpartition(".")[2]
+    return any(state == name and rank <= published_ranks.get(event.job_id, -1) for name, rank in RANK.items())

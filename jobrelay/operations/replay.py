@@ -53,13 +53,13 @@ class Replayer:
     def __init__(self, ledger: Ledger, store: Store, adapters: Mapping[str, Adapter], selection: Selection) -> None:
         self.counts: Counter[str] = Counter()
         self._ledger = ledger
-        self._store = store
-        self._adapters = adapters
+        self.store = store
+        self.adapters = adapters
         self._selection = selection
 
     async def payload_of(self, event: ProviderEvent) -> bytes:
         if event.payload_key:
-            return await read_whole(self._store, event.payload_key)
+            return await read_whole(self.store, event.payload_key)
         return (
             bytes(event.payload) if event.payload_latin1 is None else event.payload_latin1.encode("latin-1", "replace")
         )
@@ -103,7 +103,7 @@ class Replayer:
                 event = decode_event(record)
                 if provider not in (None, event.provider):
                     continue
-                adapter = self._adapters.get(event.provider)
+                adapter = self.adapters.get(event.provider)
                 if adapter is None:
                     raise Unreadable(f"No provider is named {event.provider!r} in the settings.")
                 if event.observation and event.observation.status == FORGOTTEN:
@@ -123,7 +123,7 @@ class Replayer:
         return events
 
     async def _keep_imported(self, event: ProviderEvent, subject: str, payload: bytes, mode: Replay) -> str:
-        return "not stored" if mode == "report" else await put_in_inbox(self._store, event.provider, subject, payload)
+        return "not stored" if mode == "report" else await put_in_inbox(self.store, event.provider, subject, payload)
 
     async def _choose(self, events: list[Seen], unreadable: list[Difference]) -> list[tuple[Seen, Standing | None]]:
         job_ids = await job_ids_of(self._ledger.database, events)

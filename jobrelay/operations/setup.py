@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from jobrelay.ledger import fit
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.migrate import check_migrated, migrate
 from jobrelay.settings import Settings
@@ -24,12 +25,17 @@ async def prepare_servers(settings: Settings) -> list[str]:
     """Make tables, topics and bucket, and say what was new."""
     from jobrelay.kafka.topics import create_topics
     from jobrelay.storage.open import open_store
+    from jobrelay.streams.fit import check_ledger
 
     store = open_store(settings.storage)
     try:
         migrations = await migrate(Database(settings))
         topics = await asyncio.to_thread(create_topics, settings)
         await store.prepare()
+        async with open_database(settings) as database:
+            # From then on the publisher does this, but a new ledger should not have to wait for one.
+            if (await fit.standing(database)).is_new:
+                await check_ledger(database, settings.kafka)
     finally:
         await store.close()
     return [f"Applied {name}." for name in migrations] + [f"Created the topic {name}." for name in topics]

@@ -16,6 +16,11 @@ class Position(Struct, frozen=True):
     retired: Marker
 
 
+def is_ahead(marker: Marker | None, position: Position) -> bool:
+    """Whether Kafka has batches of this same ledger that this copy of it has never sealed."""
+    return marker is not None and marker.ledger_id == position.sealed.ledger_id and marker.batch > position.sealed.batch
+
+
 def mismatch(marker: Marker | None, before: Position, after: Position) -> str | None:
     """Why the topics and the ledger do not belong together, if so. The marker was read between the two positions."""
     if marker is None:

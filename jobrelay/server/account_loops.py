@@ -1,6 +1,6 @@
 """The loops that each provider account needs, by role."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 
 from jobrelay.api.facade.services import FacadeServices
@@ -24,19 +24,11 @@ from jobrelay.workers.sweeper import sweep
 
 
 class AccountLoops:
-    def __init__(
-        self,
-        services: FacadeServices,
-        ledger: Ledger,
-        writer: FileWriter,
-        intake: Intake | None,
-        after_marker: Callable[[Loop], Loop],
-    ) -> None:
+    def __init__(self, services: FacadeServices, ledger: Ledger, writer: FileWriter, intake: Intake | None) -> None:
         self._services = services
         self._ledger = ledger
         self._writer = writer
         self._intake = intake
-        self._after_marker = after_marker
         self._notifier = Notifier(ledger.settings, ledger.database, services.predictions, services.live.outputs)
 
     def loops(self, roles: Collection[str], accounts: Iterable[Account]) -> dict[str, Loop]:
@@ -59,7 +51,7 @@ class AccountLoops:
             loops["after"] = lease_loop(
                 "after", Follower(self._services.jobs.load, self._services.waiter.wait).follow
             ).run
-            loops["submit"] = self._after_marker(lease_loop("submit", submitter.create, rate=account.creates).run)
+            loops["submit"] = lease_loop("submit", submitter.create, rate=account.creates).run
             loops["cancel"] = lease_loop("cancel", submitter.cancel, rate=account.reads).run
             loops["lookup"] = lease_loop("lookup", lookup.look_up).run
             loops["deadline"] = lease_loop("deadline", None).run
@@ -76,9 +68,7 @@ class AccountLoops:
             loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
             loops["progress"] = lease_loop("progress", notifier.tell_progress, lane_concurrency=CALLS_PER_HOST).run
         if "sweeper" in roles:
-            loops["sweep"] = self._after_marker(
-                lease_loop("sweep", partial(sweep, self._writer.store), concurrency=32).run
-            )
+            loops["sweep"] = lease_loop("sweep", partial(sweep, self._writer.store), concurrency=32).run
         if "processor" in roles:
             loops["adopt"] = partial(adopt_parked, ledger, account.name, account.adapter.account.adopt_into)
         return {f"{name} ({account.name})": loop for name, loop in loops.items()}

@@ -20,6 +20,8 @@ from jobrelay.kafka.topics import check_topics
 from jobrelay.ledger import outbox
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
+from jobrelay.operations.orphans import search_if_due
+from jobrelay.operations.recover import recover
 from jobrelay.runtime.loops import Alarm, Loop, despite_outages, repeat, supervise, until_stopped
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.server.account_loops import AccountLoops
@@ -30,7 +32,7 @@ from jobrelay.settings import Settings
 from jobrelay.storage.open import open_store
 from jobrelay.streams.intake import Intake
 from jobrelay.streams.processor import Processor
-from jobrelay.streams.publisher import Publisher, check_marker
+from jobrelay.streams.publisher import Publisher
 from jobrelay.streams.receiver import Receiver
 from jobrelay.workers.account import Account
 from jobrelay.workers.sweeper import Housekeeper
@@ -57,7 +59,6 @@ class Process:
         self._writer = FileWriter(settings, self.store)
         self._needs_ledger = self._roles != {"receiver"}
         self._cleanup = AsyncExitStack()
-        self._marker_read = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         for close in (self.store.close, self.ledger.database.close, *(it.close for it in self._adapters.values())):
@@ -130,12 +131,12 @@ class Process:
         if "processor" in roles:
             loops["processor"] = self._processor()
         if "publisher" in roles:
-            loops["publisher"] = Publisher(settings, self.ledger).run
-        if roles & {"submitter", "sweeper"}:
-            loops["marker check"] = self._watch_marker
+            loops["publisher"] = Publisher(settings, self.ledger, self._recover).run
+        if "submitter" in roles:
+            loops["lost jobs"] = self._search_for_orphans
         if "sweeper" in roles:
-            loops["retention"] = self._after_marker(Housekeeper(self.ledger, self.store).run)
-        account_loops = AccountLoops(services, self.ledger, self._writer, intake, self._after_marker)
+            loops["retention"] = Housekeeper(self.ledger, self.store).run
+        account_loops = AccountLoops(services, self.ledger, self._writer, intake)
         self._cleanup.push_async_callback(account_loops.close)
         return loops | account_loops.loops(roles, self._accounts.values())
 
@@ -154,19 +155,12 @@ class Process:
 
         return run
 
-    async def _watch_marker(self, stop: asyncio.Event) -> None:
-        """A restored ledger lists creates as unsent that were paid for, so nothing is sent before this check."""
-        check = partial(check_marker, self.ledger.database, self.settings.kafka)
-        if await until_stopped(despite_outages("The marker check", check), stop):
-            self._marker_read.set()
-        await stop.wait()
+    def _recover(self, by: str) -> Awaitable[object]:
+        return recover(self.ledger, self.store, self._adapters, by)
 
-    def _after_marker(self, loop: Loop) -> Loop:
-        async def run(stop: asyncio.Event) -> None:
-            if await until_stopped(self._marker_read.wait(), stop):
-                await loop(stop)
-
-        return run
+    async def _search_for_orphans(self, stop: asyncio.Event) -> None:
+        step = partial(search_if_due, self.ledger, self._accounts.values())
+        await repeat("The search for lost jobs", step, Alarm(), stop, endless=True)
 
     async def _fetch_signing_secrets(self, stop: asyncio.Event) -> None:
         if self.settings.public_url:

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 
 from msgspec.structs import replace
 
-from jobrelay.ledger import limits, reads, routes
+from jobrelay.ledger import fit, limits, reads, routes
 from jobrelay.ledger.ledger import Ledger, no_such_job
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.lifecycle.facts import CallbackRequested, CancelRequested, PollRequested
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.render import render_job, render_operation
@@ -32,6 +32,8 @@ class Jobs:
 
     async def _load_together(self, job_ids: list[str]) -> list[JobRecord | Exception]:
         found = await reads.load_jobs(self._database, job_ids)
+        if len(found) < len(set(job_ids)) and not await fit.is_current(self._database):
+            raise Unavailable("The ledger is being recovered, and may not have this job yet")
         return [found.get(job_id) or no_such_job(job_id) for job_id in job_ids]
 
     def load(self, job_id: str) -> Awaitable[JobRecord]:

@@ -81,7 +81,8 @@ class Lookup:
         is_provable = adapter.lists_every_job(job.row.model) and offset is not None
         if create.doubt != "unanswered":
             # A submitter that we have not heard from may begin its call for one timeout, and wait for another.
-            landed_by = max(landed_by, sent_at + 2 * self._call_time)
+            # After a restore, its claim may be as late as the failover.
+            landed_by = max(landed_by, (landed_by if create.doubt == "restored" else sent_at) + 2 * self._call_time)
             # No such bound holds behind an upload. A restored ledger may have forgotten that a fallback has the job.
             is_provable &= not adapter.takes_file_bytes(job.row.model)
             is_provable &= create.doubt == "unheard" or len(job.row.targets or ()) <= 1

@@ -69,7 +69,7 @@ class Searcher:
     async def _search(self, where: str, searches: list[Search]) -> None:
         await self._check_cover(where, [search for search in searches if search.needs_cover])
         for after, before in _merged([(search.after, search.before) for search in searches]):
-            async for page in self._pages(where, after, before):
+            async for page in self.pages(where, after, before):
                 for record in await unclaimed(self._database, self._account.name, page):
                     for search in searches:
                         if search.may_be_it(record):
@@ -79,7 +79,7 @@ class Searcher:
         if not searches:
             return
         ends = [search.before for search in searches]
-        async with aclosing(self._pages(where, min(ends), max(ends) + _ONWARDS)) as pages:
+        async with aclosing(self.pages(where, min(ends), max(ends) + _ONWARDS)) as pages:
             async for page in pages:
                 times = [record.created_at for record in page if record.created_at]
                 for search in searches:
@@ -88,7 +88,7 @@ class Searcher:
                 if is_newest_first or all(search.is_covered for search in searches):
                     return
 
-    async def _pages(self, where: str, after: datetime, before: datetime) -> AsyncGenerator[list[Record]]:
+    async def pages(self, where: str, after: datetime, before: datetime) -> AsyncGenerator[list[Record]]:
         cursor = None
         for _ in range(PAGES_MAX):
             listing = await self._account.paced(partial(self._account.adapter.find, where, after, before, cursor))

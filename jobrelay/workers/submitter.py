@@ -55,7 +55,7 @@ class Submitter:
             return facts.CreateRefused(*lease, str(refusal))
         except CallFailed as error:
             return facts.CreateUncertain(*lease, str(error))
-        return facts.CreateAccepted(*lease, row.attempt, record.observation)
+        return facts.CreateAccepted(*lease, row.attempt, record.observation, row.provider)
 
     async def cancel(self, claim: Claim) -> facts.Report:
         cancel, account = next_cancel(claim.job.operations), self._account

@@ -40,20 +40,14 @@ def request(relay, number, client=None, **script):
 
 
 @pytest.mark.long
-async def test_a_restored_ledger_halts_and_recover_brings_a_thousand_jobs_back(relay, caplog):
+async def test_recover_brings_a_thousand_jobs_back(relay):
     jobs = await relay.assert_promises([await request(relay, number) for number in range(5)])
     backup = await dump(relay)
     jobs = await relay.assert_promises(jobs + await each_at_once(lambda it: request(relay, it), range(5, 1005)))
 
     await restore(relay, backup)
-    await relay.start()
-    await eventually(lambda: halted(relay))
-    assert "jobrelay recover" in caplog.text
-    async with AsyncClient(relay.url, relay.api_key, retry_seconds=0) as impatient:
-        with pytest.raises(ApiError, match="jobrelay recover"):
-            await request(relay, 500, impatient)
-
     assert (await recover(relay))["jobs_imported"] == 1000
+    await relay.start()
     assert await each_at_once(lambda it: request(relay, it), range(1005)) == jobs
     assert (await relay.http.get(jobs[-1].output[0])).status_code == 200
     await relay.assert_promises([*jobs, await request(relay, "new")])
@@ -81,17 +75,13 @@ async def test_jobs_in_every_phase_at_the_backup_are_paid_and_announced_once(idl
     await eventually(lambda: tombstone_published(relay))
 
     await restore(relay, backup)
-    # Before any process has seen the mismatch, a lost job's request comes again.
-    await relay.start(["api"])
+    await relay.start(without("publisher"))
     repeat = ("replicate", MODEL, relay.sim.predictions[new_and_open.provider_job_id].input)
-    assert (await relay.client.submit(*repeat, key=new_and_open.request_key)).job_id != new_and_open.job_id
-    await relay.restart()
-    await eventually(lambda: halted(relay))
-    second_end = await relay.ended(ends_later)
-    assert second_end.output != announced[0].output and len(relay.sim.bills) == 6
+    async with AsyncClient(relay.url, relay.api_key, retry_seconds=0) as impatient:
+        with pytest.raises(ApiError, match="The ledger is being"):
+            await impatient.submit(*repeat, key=new_and_open.request_key)
 
-    outcome = await recover(relay)
-    assert outcome["creates_made_uncertain"] == 1 and outcome["events_already_published"] >= 5
+    await relay.start(["publisher"])
     assert await relay.all_ended(announced) == announced
     assert (await relay.client.submit(*repeat, key=new_and_open.request_key)).job_id == new_and_open.job_id
     assert (await relay.client.get(erased_later.job_id)).erased_at
@@ -136,8 +126,6 @@ async def test_routed_shadow_and_chained_jobs_come_back_and_are_paid_once(idle_r
     await relay.completions(2)
 
     await restore(relay, backup)
-    await relay.start(["api"])
-    assert (await paint("shadowed", shadow_safe=True)).job_id != shadowed.job_id
     await relay.sql("UPDATE publisher SET halted = 'restored'")
     await relay.sql("INSERT INTO rate_limits (provider, calls) VALUES ('replicate', 'create') ON CONFLICT DO NOTHING")
     await relay.sql("UPDATE rate_limits SET hold_reason = '402', held_since = now(), held_until = now()")

@@ -44,7 +44,7 @@ INSERT INTO garbage (prefix, due_at) SELECT regexp_replace(key, '[^/]*$', ''), n
 -- name: claim_garbage
 UPDATE garbage SET claims = claims + 1, due_at = now() + interval '30 seconds'
 WHERE prefix IN (
-    SELECT prefix FROM garbage WHERE due_at <= now() AND (SELECT halted IS NULL FROM publisher)
+    SELECT prefix FROM garbage WHERE due_at <= now() AND {ledger_is_open}
     ORDER BY due_at LIMIT %(limit)s FOR UPDATE SKIP LOCKED)
 RETURNING prefix, sweeps
 

@@ -3,10 +3,12 @@ UPDATE publisher SET holder = %(holder)s, held_until = now() + make_interval(sec
 WHERE holder = %(holder)s OR held_until <= now() RETURNING true
 
 -- name: publisher_position
-SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL THEN holder END FROM publisher
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL AND checked_on = {this_server} THEN holder END
+FROM publisher
 
 -- name: lock_publisher_position
-SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL THEN holder END FROM publisher FOR NO KEY UPDATE
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL AND checked_on = {this_server} THEN holder END
+FROM publisher FOR NO KEY UPDATE
 
 -- name: retire_and_seal
 -- By batch number, never by id range: a row with a lower id may commit later.

@@ -12,31 +12,26 @@ SELECT job_id, tenant, provider_job_id, provider_status, latch ->> 'state', eras
 FROM jobs WHERE job_id = ANY(%(job_ids)b::text[])
 
 -- name: begin_recovery
-UPDATE publisher SET recovering = true, halted = '`jobrelay recover` has begun, and has not finished'
+-- From here on the ledger is open only to the writer that has this name.
+UPDATE publisher SET recovering = true, halted = %(reason)s, checked_on = {this_server} || %(writer)s
+
+-- name: drop_batches
+DELETE FROM outbox WHERE batch <= %(batch)s RETURNING events
 
 -- name: displace_jobs
--- A job made since the restore, under the key or for the provider job of one that the ledger had lost.
--- Nothing of it was sent or published, because the ledger was halted. Its shadow goes with it.
+-- A job made since a restore, under the key or for the provider job of one that the ledger had lost. Only a release
+-- that did not check its server makes one. Its caller knows its id, so it stays, and gives up only its claim.
 WITH published AS (
     SELECT * FROM json_to_recordset(%(jobs)b::json)
     n(job_id text, tenant text, key_kind text, request_key text, provider text, provider_job_id text)
-), usurpers AS (
-    SELECT j.job_id FROM published n
-    JOIN jobs j ON j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key
-    WHERE j.job_id <> n.job_id
-    UNION
-    SELECT j.job_id FROM published n
-    JOIN operations o ON o.provider = n.provider AND o.resource_id = n.provider_job_id
-        AND o.kind = 'create' AND NOT o.borrowed
-    JOIN jobs j ON j.job_id = o.job_id AND j.key_kind = 'adopted'
-    WHERE j.job_id <> n.job_id AND n.key_kind <> 'correction'
-), displaced AS (
-    DELETE FROM jobs WHERE job_id IN (
-        SELECT job_id FROM usurpers UNION SELECT s.job_id FROM usurpers u JOIN jobs s ON s.shadow_of = u.job_id)
-    RETURNING job_id, tenant
+), lent AS (
+    UPDATE operations o SET borrowed = true FROM published n, jobs j
+    WHERE o.provider = n.provider AND o.resource_id = n.provider_job_id AND o.kind = 'create' AND NOT o.borrowed
+      AND j.job_id = o.job_id AND j.key_kind = 'adopted' AND j.job_id <> n.job_id AND n.key_kind NOT IN ('correction', 'retry')
 )
-INSERT INTO garbage (prefix, due_at) SELECT format('assets/%%s/%%s/', tenant, job_id), now() FROM displaced
-ON CONFLICT DO NOTHING
+UPDATE jobs j SET request_key = j.request_key || ' ' || j.job_id FROM published n
+WHERE j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key AND j.job_id <> n.job_id
+RETURNING j.job_id, n.job_id
 
 -- name: undo_unpublished_ends
 -- The restored ledger ended these jobs a second time. The end that subscribers saw is the one that stands.
@@ -67,11 +62,29 @@ SELECT job_id FROM tasks t WHERE kind IN ('after', 'submit') OR kind IN ('poll',
     WHERE j.job_id = t.job_id AND j.key_kind = 'retry' AND o.borrowed)
 LIMIT %(limit)s
 
--- name: oldest_open_job
-SELECT min(j.created_at) FROM tasks t JOIN jobs j ON j.job_id = t.job_id WHERE j.finished_at IS NULL
-
 -- name: finish_recovery
+-- A job that reached neither this ledger nor the log was made after the newest one that did, or just before.
 WITH unsealed AS (UPDATE outbox SET batch = NULL WHERE batch IS NOT NULL)
 UPDATE publisher
 SET ledger_id = %(ledger_id)s, sealed = %(batch)s, sealed_hash = %(hash)s, retired = %(batch)s, retired_hash = %(hash)s,
-    recovering = false, halted = NULL
+    recovering = false, halted = NULL, checked_on = {this_server}, lineage = {this_lineage}, recovered_at = now(),
+    log_offsets = CASE WHEN ledger_id = %(ledger_id)s AND %(batch)s >= retired AND %(batch)s > 0 THEN log_offsets END,
+    orphans_since = least(orphans_since, greatest(
+        now() - interval '1 day', (SELECT created_at FROM jobs ORDER BY job_id DESC LIMIT 1)))
+WHERE checked_on = {this_server} || %(writer)s RETURNING true
+
+-- name: orphans_since
+SELECT orphans_since, recovered_at FROM publisher
+WHERE orphans_since IS NOT NULL AND recovered_at < now() - make_interval(secs => %(seconds)s) AND {ledger_is_open}
+
+-- name: orphans_searched
+UPDATE publisher SET orphans_since = NULL WHERE recovered_at = %(recovered_at)s
+
+-- name: recent_models
+SELECT DISTINCT model FROM (
+    SELECT model FROM jobs WHERE provider = %(provider)s ORDER BY provider DESC, job_id DESC LIMIT 10000) recent
+
+-- name: orphans
+SELECT DISTINCT provider, provider_job_id FROM unmatched_events u WHERE origin = 'orphan' AND NOT EXISTS (
+    SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
+        AND o.kind = 'create' AND NOT o.borrowed)

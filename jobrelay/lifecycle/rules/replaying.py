@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
-from jobrelay.lifecycle.facts import Recovered, Replayed
+from jobrelay.lifecycle.facts import Displaced, Recovered, Replayed
 from jobrelay.lifecycle.rules import binding, canceling, sending
 from jobrelay.schemas.records import Operation, PublishedJob
 from jobrelay.schemas.states import BLOCKING, RANK, OperationState, is_end
@@ -97,6 +97,14 @@ def _recover_create(job: Draft, fact: Recovered) -> None:
             borrowed=fact.borrowed or row.key_kind == "correction",
         )
     )
+
+
+def displace(job: Draft, fact: Displaced) -> None:
+    if not job.ended and sending.is_unsent(job.create):
+        sending.end_unsent(job, "canceled", "recover", f"its key belongs to {fact.first_job_id}, which was recovered")
+    else:
+        detail = f"Its key belongs to {fact.first_job_id}, which was recovered. The provider may have billed both."
+        job.open_review("duplicate", "recover", detail, "dismiss", fact.first_job_id)
 
 
 def doubt_unsent(job: Draft) -> None:

@@ -16,7 +16,7 @@ from jobrelay.lifecycle.facts import (
     Superseded,
 )
 from jobrelay.schemas.observation import FORGOTTEN, Observation
-from jobrelay.schemas.records import Doubt, JobError, JobRecord, Operation, Task
+from jobrelay.schemas.records import Doubt, JobError, JobRecord, JobRow, Operation, Task
 from jobrelay.schemas.states import BLOCKING, EndState, Source
 
 # The first lookup waits for the provider's first webhook, which settles most uncertain creates with one read.
@@ -75,6 +75,24 @@ def next_attempt(job: Draft, source: Source) -> None:
     row.attempt += 1
     job.settle_reviews(BLOCKING, source, "a new attempt was started")
     start_attempt(job, source)
+
+
+def catch_up(job: Draft, attempt: int, provider: str) -> None:
+    """A provider job shows that a resend or a fallback was made, which a failover then made the ledger forget."""
+    row = job.row
+    if attempt <= row.attempt and provider in ("", row.provider):
+        return
+    if job.ended or job.create.resource_id:
+        # The job has gone another way since, so this attempt is only recorded, and its provider job canceled.
+        forgotten = Operation(job_id=row.job_id, kind="create", attempt=attempt, provider=row.provider, state="failed")
+        job.operations.setdefault(("create", attempt), forgotten)
+        return
+    while provider not in ("", row.provider) and len(row.targets or ()) > 1:
+        _next_target(row)
+    job.mark(job.create, "failed", "recover", "it had been given up", uncertain_since=None, provider=row.provider)
+    row.attempt = max(attempt, row.attempt)
+    job.put(Operation(job_id=row.job_id, kind="create", attempt=row.attempt, provider=row.provider))
+    become_uncertain(job, "recover", "the ledger had forgotten this send", "restored")
 
 
 def queue(job: Draft) -> None:
@@ -194,11 +212,14 @@ def _has_fallback(job: Draft) -> bool:
     return len(job.row.targets or ()) > 1 and job.row.attempt == 1
 
 
+def _next_target(row: JobRow) -> None:
+    row.targets = (row.targets or ())[1:]
+    row.provider, row.model, row.quota = row.targets[0].provider, row.targets[0].model, None
+
+
 def _fall_back(job: Draft, reason: str) -> None:
     row = job.row
-    row.targets = (row.targets or ())[1:]
-    row.provider, row.model = row.targets[0].provider, row.targets[0].model
-    row.quota = None
+    _next_target(row)
     why = f"nothing was created, so it falls back to {row.provider}: {reason}"
     job.mark(job.create, "pending", "submit", why, sent_at=None, provider=row.provider)
     job.drop("submit")

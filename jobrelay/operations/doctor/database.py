@@ -16,7 +16,7 @@ async def check_database(settings: Settings) -> Findings:
         database = Database(settings)
         facts = await read_server_facts(database)
     except JobrelayError as error:
-        fix = "Check the host, port, name, password and sslmode in database.url, and that the server runs."
+        fix = "Check the host, port, name, password and sslmode in database.url, and that the primary runs."
         yield Finding("database", "failed", str(error), fix)
         return
     now = datetime.now(UTC)
@@ -24,17 +24,26 @@ async def check_database(settings: Settings) -> Findings:
     yield Finding("database", "ok", f"PostgreSQL {facts.version}, reached {way}.")
     for finding in _faults(facts):
         yield finding
+    yield _replication(facts)
     yield clock_finding("PostgreSQL", facts.now - now)
     if not facts.closed_tables:
         yield await _ledger(database)
+
+
+def _replication(facts: ServerFacts) -> Finding:
+    window = "a failover can lose the jobs of its last moment, whose keys would then pay again"
+    if facts.waits_for_replica:
+        return Finding("replication", "ok", "Each commit waits for a replica, so a failover to it loses no job.")
+    if facts.replicas:
+        fix = "Name the replicas that may be promoted in synchronous_standby_names."
+        return Finding("replication", "warning", f"It is asynchronous, so {window}.", fix)
+    return Finding("replication", "skipped", f"PostgreSQL shows no replica. Unless its storage is mirrored, {window}.")
 
 
 def _faults(facts: ServerFacts) -> list[Finding]:
     faults = []
     if facts.version < POSTGRES_OLDEST:
         faults.append(Finding("database", "failed", "It is too old.", f"Upgrade to {POSTGRES_OLDEST} or later."))
-    if facts.is_read_only:
-        faults.append(Finding("database", "failed", "It is read-only.", "Point database.url at the primary."))
     if not facts.is_durable:
         problem = "A crash can undo a commit, and so a job can be paid for twice."
         faults.append(Finding("database", "failed", problem, "Set fsync and synchronous_commit to on."))

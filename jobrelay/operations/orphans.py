@@ -1,0 +1,64 @@
+"""After a recovery, searches the providers' lists for jobs that we paid for and that reached neither replica nor log.
+
+They are kept as unmatched events, like those that a webhook tells of. `jobrelay audit` reports both.
+"""
+
+import logging
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from jobrelay.adapters.types import ProviderJob, Record, Rejected
+from jobrelay.ledger import events, recovery
+from jobrelay.ledger.ledger import Ledger
+from jobrelay.net.http import CallFailed
+from jobrelay.net.tokens import token_in
+from jobrelay.runtime.loops import IDLE_SECONDS
+from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.names import read_reference
+from jobrelay.workers.account import Account
+from jobrelay.workers.lookup import CLOCK_SKEW
+from jobrelay.workers.search import Searcher, unclaimed
+
+log = logging.getLogger(__name__)
+
+
+async def search_if_due(ledger: Ledger, accounts: Iterable[Account]) -> float:
+    # A create that was under way at the failover may land, and be listed, only some time after it.
+    timing = ledger.settings.timing
+    if due := await recovery.orphans_since(ledger.database, timing.settle_seconds):
+        try:
+            for account in accounts:
+                await _search(ledger, account, due[0])
+        except CallFailed as error:
+            raise Unavailable("A provider's list cannot be read", error) from None
+        await recovery.orphans_searched(ledger.database, due[1])
+    return min(IDLE_SECONDS, timing.settle_seconds)
+
+
+async def _search(ledger: Ledger, account: Account, since: datetime) -> None:
+    database, adapter, searcher = ledger.database, account.adapter, Searcher(account, ledger.database)
+    try:
+        lists = {
+            adapter.where_to_find(model, None): model for model in await recovery.recent_models(database, account.name)
+        }
+        for where, model in lists.items():
+            if where is None:
+                continue
+            async for page in searcher.pages(where, since - CLOCK_SKEW, datetime.now(UTC) + CLOCK_SKEW):
+                for listed in await unclaimed(database, account.name, page):
+                    await _report(
+                        ledger, account, await account.read(ProviderJob(listed.observation.provider_job_id, model))
+                    )
+    except Rejected as error:
+        log.warning("The list of %s cannot be searched for lost jobs: %s", account.name, error)
+
+
+async def _report(ledger: Ledger, account: Account, record: Record) -> None:
+    """A record that carries no name at all may be ours, unless each of our creates carries one."""
+    token, named = token_in(record.webhook_url), read_reference(record.reference or "")
+    job_id = token.partition(".")[0] if token else named and named[0]
+    is_unnamed = record.webhook_url is None and record.reference is None
+    if job_id and not await recovery.standings(ledger.database, [job_id]):
+        await events.park(ledger, account.name, record.observation, "orphan")
+    elif is_unnamed and not account.adapter.policy.has_webhooks:
+        await events.park(ledger, account.name, record.observation, "unknown")
