@@ -64,7 +64,9 @@ LIMIT %(limit)s
 
 -- name: finish_recovery
 -- A job that reached neither this ledger nor the log was made after the newest one that did, or just before.
-WITH unsealed AS (UPDATE outbox SET batch = NULL WHERE batch IS NOT NULL)
+-- An open job may have had a copy that this ledger does not know of, so it is marked to be swept at its end.
+WITH unsealed AS (UPDATE outbox SET batch = NULL WHERE batch IS NOT NULL),
+begun AS (UPDATE jobs SET copied = '{}' WHERE state IN ('creating', 'queued', 'running') AND copied IS NULL)
 UPDATE publisher
 SET ledger_id = %(ledger_id)s, sealed = %(batch)s, sealed_hash = %(hash)s, retired = %(batch)s, retired_hash = %(hash)s,
     recovering = false, halted = NULL, checked_on = {this_server}, lineage = {this_lineage}, recovered_at = now(),

@@ -47,6 +47,7 @@ def copied(job: Draft, fact: FilesCopied) -> None:
     if task is None:
         sweep_if_ended(job)
         return
+    is_first_try = job.row.copied is None and not task.tries
     earlier = {file.path: file for file in job.row.copied.files} if job.row.copied else {}
     files = tuple(_timed(job, file, earlier.get(file.path)) if file.trouble else file for file in fact.copied.files)
     job.row.copied = replace(fact.copied, files=files)
@@ -58,7 +59,7 @@ def copied(job: Draft, fact: FilesCopied) -> None:
         if fact.is_unmapped:
             job.note("copy", "the route's mapping finds nothing in this output, which keeps the provider's shape")
         finish(job, "copy")
-        if task.tries or fact.has_orphans or job.row.attempt > 1:
+        if not is_first_try or fact.has_orphans or job.row.attempt > 1:
             sweep_if_ended(job)
 
 
