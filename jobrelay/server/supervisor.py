@@ -17,6 +17,8 @@ from prometheus_client.multiprocess import mark_process_dead
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.settings import Settings
 
+log = logging.getLogger(__name__)
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 BEAT_SECONDS = 1
@@ -40,7 +42,6 @@ class _Worker:
             )
         with suppress(OSError):  # It has died already, which the next look shows.
             self.channel.send((settings, roles))
-        self.log = logging.getLogger(f"{__name__}.{self.process.pid}")  # Its own, or two deaths would show as one.
         self.is_ready = False
         self._silent_seconds = 0.0
 
@@ -52,7 +53,7 @@ class _Worker:
                 return
         self._silent_seconds += seconds_passed
         if self.is_ready and self._silent_seconds > SILENT_SECONDS_MAX:
-            self.log.error("Worker %d is stuck. Killing it.", self.process.pid)
+            log.error("Worker %d is stuck. Killing it.", self.process.pid)
             self.process.kill()
             self._silent_seconds = 0
 
@@ -117,7 +118,7 @@ class _Parent:
             raise JobrelayError(f"{worker.ending} before it was ready.")
         if len(self._deaths) > DEATHS_PER_WORKER_MAX * self._count:
             raise JobrelayError(f"{worker.ending}. That makes {len(self._deaths)} in {DEATHS_WINDOW_SECONDS} seconds.")
-        worker.log.error("%s. Starting another.", worker.ending)
+        log.error("%s. Starting another.", worker.ending)
 
     def _stop_all(self) -> list[str]:
         """Returns the endings that were not clean."""

@@ -1,15 +1,20 @@
-"""Logging that repeats itself rarely and never shows a secret."""
+"""Sets up the log, which hides secrets, shows each distinct error, and counts repeats instead of printing them."""
 
 import json
 import logging
 import re
+import threading
+from contextlib import nullcontext
 from datetime import UTC, datetime
+from typing import TextIO
 
-from jobrelay.schemas.names import JOB_ID_PATTERN
+from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
 from jobrelay.settings import Settings
 from jobrelay.telemetry.redaction import Redactor
 
 REPEAT_SECONDS = 10
+# A message can quote a stranger's request, so one call site gets only this many distinct lines in a period.
+DISTINCT_MAX = 100
 # These libraries narrate their start-up at INFO, and each reconnect at WARNING or ERROR.
 LIBRARY_LEVELS = {
     "aiokafka": logging.CRITICAL,
@@ -23,6 +28,7 @@ LIBRARY_LEVELS = {
 }
 
 _JOB_ID = re.compile(JOB_ID_PATTERN)
+_ULID = re.compile(ULID_PATTERN)
 
 
 class _Text(logging.Formatter):
@@ -53,27 +59,57 @@ class _Json(_Text):
         return json.dumps(line)
 
 
-class _Unrepeated(logging.Filter):
-    """An outage makes one line fail many times a second. Show each such line once in a while."""
+class _CountingRepeats(logging.StreamHandler[TextIO]):
+    """Shows each distinct warning or error at once, and the number of its repeats when the period ends.
+
+    An outage makes every open job fail in the same words, so lines that differ only in our ids count as repeats.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._shown_at: dict[tuple[str, str, int], float] = {}
+        # For each call site and distinct text: how often it was repeated, and the record that would report that.
+        self._seen: dict[tuple[str, int], dict[str, tuple[int, logging.LogRecord]]] = {}
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno < logging.WARNING:
-            return True
-        origin = (record.name, record.pathname, record.lineno)
-        if record.created - self._shown_at.get(origin, 0) < REPEAT_SECONDS:
-            return False
-        self._shown_at[origin] = record.created
-        return True
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if record.levelno < logging.WARNING or not self._count(record):
+                super().emit(record)
+        except Exception:
+            self.handleError(record)
+
+    def _count(self, record: logging.LogRecord) -> int:
+        """Return how many times this period has had the line before."""
+        if not self._seen:
+            timer = threading.Timer(REPEAT_SECONDS, self._report_repeats)
+            timer.daemon = True
+            timer.start()
+        seen = self._seen.setdefault((record.pathname, record.lineno), {})
+        error = record.exc_info and record.exc_info[1]
+        text = record.getMessage() + (f" ({type(error).__name__}: {error})" if error else "")
+        kind, label = _ULID.sub("", text), "Repeats of this line"
+        if kind not in seen and len(seen) >= DISTINCT_MAX:
+            kind, label = "", "Further lines from this place"
+        count = seen[kind][0] + 1 if kind in seen else 0
+        report = f"{label}, not shown: {count}. The last: {text}"
+        seen[kind] = count, logging.LogRecord(record.name, record.levelno, "", 0, report, None, None)
+        return count
+
+    def _report_repeats(self) -> None:
+        with self.lock or nullcontext():
+            ended, self._seen = self._seen, {}
+            for count, report in (it for seen in ended.values() for it in seen.values()):
+                if count:
+                    super().emit(report)
+
+    def close(self) -> None:
+        """Python calls this at exit, so the last period's counts are not lost."""
+        self._report_repeats()
+        super().close()
 
 
 def start_logging(settings: Settings) -> None:
-    handler = logging.StreamHandler()
+    handler = _CountingRepeats()
     handler.setFormatter((_Json if settings.telemetry.log_format == "json" else _Text)(Redactor(settings)))
-    handler.addFilter(_Unrepeated())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     logging.getLogger("jobrelay").setLevel(settings.log_level.upper())

@@ -1,5 +1,6 @@
 import json
 import logging
+import time
 from urllib.parse import quote
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from jobrelay.net.tokens import WebhookTokens
 from jobrelay.schemas.names import new_id
 from jobrelay.settings import Settings
+from jobrelay.telemetry import logs
 from jobrelay.telemetry.logs import start_logging
 
 ODD = 'quote" back\\slash é HIDDEN'
@@ -53,3 +55,60 @@ def test_a_json_line_is_one_object_that_names_its_job(logged):
     assert (entry["level"], entry["logger"], entry["job_id"]) == ("error", "jobrelay.x", job_id)
     assert entry["time"].endswith("+00:00") and entry["exception"] == "KeyError: 'k'"
     assert json.loads(logged("json", "no job")).keys() == {"time", "level", "logger", "pid", "message"}
+
+
+def fail(message, error=None):
+    logging.getLogger("jobrelay.x").error("%s", message, exc_info=error)
+
+
+def lines_at_exit(capsys):
+    logging.root.handlers[0].close()
+    return [json.loads(line)["message"] for line in capsys.readouterr().err.splitlines()]
+
+
+def test_distinct_errors_from_one_place_each_show(logged, capsys):
+    logged("json", "start")
+    for message, error in [("502", None), ("503", None), ("x", KeyError(1)), ("x", KeyError(2)), ("x", OSError(2))]:
+        fail(message, error)
+    assert lines_at_exit(capsys) == ["502", "503", "x", "x", "x"]
+
+
+def test_a_flood_that_differs_in_ids_is_one_line_and_a_count(logged, capsys):
+    logged("json", "start")
+    ids = [new_id("job") for _ in range(1000)]
+    for job_id in ids:
+        fail(f"{job_id} is 100% lost with r8_12345")
+    assert lines_at_exit(capsys) == [
+        f"{ids[0]} is 100% lost with ***",
+        f"Repeats of this line, not shown: 999. The last: {ids[-1]} is 100% lost with ***",
+    ]
+
+
+def test_endless_distinct_errors_are_bounded_and_hide_no_other_place(logged, capsys):
+    logged("json", "start")
+    for number in range(1000):
+        fail(f"No provider is named {number}")
+    logging.getLogger("jobrelay.x").error("elsewhere")
+    *shown, other, report = lines_at_exit(capsys)
+    assert (len(shown), other) == (101, "elsewhere")
+    assert report == "Further lines from this place, not shown: 899. The last: No provider is named 999"
+
+
+def test_the_count_shows_after_the_flood_stops_and_the_error_can_show_again(logged, capsys, monkeypatch):
+    monkeypatch.setattr(logs, "REPEAT_SECONDS", 0.01)
+    logged("json", "start")
+    with logging.root.handlers[0].lock:  # The period cannot end between the two.
+        fail("down")
+        fail("down")
+    text = ""
+    while "not shown: 1. The last: down" not in text:
+        time.sleep(0.01)
+        text += capsys.readouterr().err
+    fail("down")
+    assert lines_at_exit(capsys) == ["down"]
+
+
+def test_a_wrong_log_call_does_not_raise(logged, capsys):
+    logged("json", "start")
+    logging.root.handlers[0].handle(logging.makeLogRecord({"levelno": logging.ERROR, "msg": "%d", "args": ("x",)}))
+    assert "Logging error" in capsys.readouterr().err
