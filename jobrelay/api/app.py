@@ -59,7 +59,7 @@ def create_app(services: Services) -> ASGIApp:
 
 
 async def _as_problem(request: Request, error: Exception) -> Response:
-    problem, extra_headers = _sorted(request, error), getattr(error, "headers", None) or {}
+    problem, extra_headers = _classified(request, error), getattr(error, "headers", None) or {}
     if request.scope["path"].startswith(ROOT):
         problem, for_sdks = in_replicates_terms(request, problem)
         extra_headers = {**extra_headers, **for_sdks}
@@ -69,7 +69,7 @@ async def _as_problem(request: Request, error: Exception) -> Response:
     return response
 
 
-def _sorted(request: Request, error: Exception) -> Refusal | Unavailable:
+def _classified(request: Request, error: Exception) -> Refusal | Unavailable:
     match error:
         case Refusal():
             return error

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from jobrelay.api.http import Text, answer, body_of, caller_of, services_of
-from jobrelay.api.openapi import described, header
+from jobrelay.api.openapi import header, route_docs
 from jobrelay.finalizer.writer import preceded_by
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow
@@ -25,7 +25,7 @@ from jobrelay.storage.base import ObjectMissing
 router = APIRouter(prefix="/v1", tags=["files"])
 
 SILENCE_SECONDS = 60
-_BYTES = described(None, statuses=(200, 206, 304, 416), headers=(header("Range", "One range."),))
+_BYTES = route_docs(None, statuses=(200, 206, 304, 416), headers=(header("Range", "One range."),))
 _BYTES_WITHOUT_KEY: dict[str, Any] = _BYTES | {"openapi_extra": _BYTES["openapi_extra"] | {"security": []}}
 _KEY = header("Idempotency-Key", "The same key and bytes return the same asset.")
 
@@ -38,7 +38,7 @@ async def get_asset(request: Request, asset_id: str) -> Response:
     return await send_asset(services, request, await services.assets.get(caller, asset_id))
 
 
-@router.post("/assets/{asset_id}/link", **described(Link, body=LinkRequest))
+@router.post("/assets/{asset_id}/link", **route_docs(Link, body=LinkRequest))
 async def create_link(request: Request, asset_id: str) -> Response:
     """A link that needs no key, and expires."""
     services, caller = await caller_of(request)
@@ -46,7 +46,7 @@ async def create_link(request: Request, asset_id: str) -> Response:
     return answer(services.assets.link(asset, (await body_of(request, LinkRequest)).expires_in_seconds))
 
 
-@router.delete("/assets/{asset_id}/link", **described(Asset))
+@router.delete("/assets/{asset_id}/link", **route_docs(Asset))
 async def revoke_links(request: Request, asset_id: str) -> Response:
     """Revoke every link to this file made so far, those that providers hold included."""
     services, caller = await caller_of(request)
@@ -63,7 +63,7 @@ async def open_link(request: Request, token: str, name: str) -> Response:
     return await send_asset(services, request, await services.assets.get_by_link(token))
 
 
-@router.post("/files", **described(Asset, body=bytes, statuses=(201, 200), headers=(_KEY,)))
+@router.post("/files", **route_docs(Asset, body=bytes, statuses=(201, 200), headers=(_KEY,)))
 async def upload_file(request: Request, name: Text = None) -> Response:
     """Store the request's body as a file, for `{"$asset": ...}` in a job's input. `name` is the file's own."""
     services, caller = await caller_of(request)
@@ -80,7 +80,7 @@ async def upload_file(request: Request, name: Text = None) -> Response:
     return answer(render_asset(asset, services.settings.api_url), 201 if is_new else 200)
 
 
-@router.delete("/assets/{asset_id}", **described(Receipt))
+@router.delete("/assets/{asset_id}", **route_docs(Receipt))
 async def erase_upload(request: Request, asset_id: str) -> Response:
     """Erase an uploaded file."""
     services, caller = await caller_of(request)

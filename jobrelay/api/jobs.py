@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, wait_seconds_of
-from jobrelay.api.openapi import PREFER, described, header
+from jobrelay.api.openapi import PREFER, header, route_docs
 from jobrelay.api.sse import event_stream, live_stream
 from jobrelay.ledger.creation import Created
 from jobrelay.ledger.reads import JobFilter
@@ -20,9 +20,9 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 
 _KEY = header("Idempotency-Key", "The same key and request return the same job. Required without `source`.")
 _LAST_EVENT = header("Last-Event-ID", "Resumes an event stream after this event.")
-_TIMELINE = described(Timeline, statuses=(200, 204), headers=(_LAST_EVENT,))
+_TIMELINE = route_docs(Timeline, statuses=(200, 204), headers=(_LAST_EVENT,))
 _TIMELINE["responses"][200]["content"]["text/event-stream"] = {}
-_LIVE = described(LiveOutput, statuses=(200, 204))
+_LIVE = route_docs(LiveOutput, statuses=(200, 204))
 _LIVE["responses"][200]["content"]["text/event-stream"] = {}
 
 
@@ -39,7 +39,7 @@ async def _created(services: Services, request: Request, created: Created) -> Re
     return answer(view, 201 if created.is_new else 200, {"location": f"/v1/jobs/{view.job_id}"})
 
 
-@router.post("/jobs", **described(Job, body=JobRequest, statuses=(201, 200), headers=(_KEY, PREFER)))
+@router.post("/jobs", **route_docs(Job, body=JobRequest, statuses=(201, 200), headers=(_KEY, PREFER)))
 async def create_job(request: Request) -> Response:
     """Record a job. 201 for a new one, 200 for a repeat, 409 if the key came with another request."""
     services, caller = await caller_of(request)
@@ -50,7 +50,7 @@ async def create_job(request: Request) -> Response:
     return await _created(services, request, created)
 
 
-@router.get("/jobs", **described(Page[Job]))
+@router.get("/jobs", **route_docs(Page[Job]))
 async def list_jobs(
     request: Request,
     state: State | None = None,
@@ -79,7 +79,7 @@ async def list_jobs(
     return answer(await services.jobs.list_jobs(caller, wanted, cursor, limit))
 
 
-@router.get("/jobs/{job_id}", **described(Job, headers=(PREFER,)))
+@router.get("/jobs/{job_id}", **route_docs(Job, headers=(PREFER,)))
 async def get_job(request: Request, job_id: str) -> Response:
     services, caller = await caller_of(request)
     return await _job(services, request, await services.jobs.get(caller, job_id))
@@ -105,42 +105,42 @@ async def get_live_output(request: Request, job_id: str) -> Response:
     return answer(await services.live.now(job))
 
 
-@router.delete("/jobs/{job_id}", **described(Receipt))
+@router.delete("/jobs/{job_id}", **route_docs(Receipt))
 async def erase_job(request: Request, job_id: str) -> Response:
     """Erase a job's input, output and files for good. An open job is canceled. A tombstone stays."""
     services, caller = await caller_of(request)
     return answer(await services.erasure.erase_job(caller, await services.jobs.get(caller, job_id)))
 
 
-@router.post("/jobs/{job_id}/resend-callback", **described(Job))
+@router.post("/jobs/{job_id}/resend-callback", **route_docs(Job))
 async def resend_callback(request: Request, job_id: str) -> Response:
     """Deliver an ended job's callback again, with the same event id."""
     services, caller = await caller_of(request)
     return await _job(services, request, await services.jobs.resend_callback(await services.jobs.get(caller, job_id)))
 
 
-@router.post("/jobs/{job_id}/cancel", **described(Job, headers=(PREFER,)))
+@router.post("/jobs/{job_id}/cancel", **route_docs(Job, headers=(PREFER,)))
 async def cancel_job(request: Request, job_id: str) -> Response:
     """Ask for a cancel. If the provider finished first, the job completes."""
     services, caller = await caller_of(request)
     return await _job(services, request, await services.jobs.cancel(await services.jobs.get(caller, job_id)))
 
 
-@router.post("/jobs/{job_id}/poll", **described(Job, headers=(PREFER,)))
+@router.post("/jobs/{job_id}/poll", **route_docs(Job, headers=(PREFER,)))
 async def poll_job(request: Request, job_id: str) -> Response:
     """Make the next status read due now."""
     services, caller = await caller_of(request)
     return await _job(services, request, await services.jobs.poll(await services.jobs.get(caller, job_id)))
 
 
-@router.post("/jobs/{job_id}/retry", **described(Job, statuses=(201, 200), headers=(PREFER,)))
+@router.post("/jobs/{job_id}/retry", **route_docs(Job, statuses=(201, 200), headers=(PREFER,)))
 async def retry_job(request: Request, job_id: str) -> Response:
     """Run a failed or canceled job again, as a new, linked job. Asking twice returns the same one."""
     services, caller = await caller_of(request)
     return await _created(services, request, await services.submission.retry(await services.jobs.get(caller, job_id)))
 
 
-@router.get("/sources/{source_id:path}/current", **described(Job))
+@router.get("/sources/{source_id:path}/current", **route_docs(Job))
 async def get_current_result(
     request: Request,
     source_id: Annotated[str, Path(pattern=r"^[^\x00]*$")],

@@ -26,7 +26,7 @@ def header(name: str, description: str) -> dict[str, Any]:
 PREFER = header("Prefer", "`wait=N` holds the answer until the job ends, for up to N seconds (300 at most).")
 
 
-def described(
+def route_docs(
     answer: Any,
     *,
     body: Any = None,

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime
 
 from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of
-from jobrelay.api.openapi import described
+from jobrelay.api.openapi import route_docs
 from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.requests import ErasureRequest, ReviewDecision, RotationRequest
 from jobrelay.schemas.views import CallbackSecret, Page, ProviderAccount, Receipt, Review, UnmatchedEvent
@@ -17,7 +17,7 @@ router = APIRouter(prefix="/v1", tags=["operations"])
 RowCursor = Annotated[int | None, Query(ge=1, lt=2**63)]
 
 
-@router.get("/reviews", **described(Page[Review]))
+@router.get("/reviews", **route_docs(Page[Review]))
 async def list_reviews(
     request: Request, resolved: bool = False, tenant: Tenant = None, cursor: Text = None, limit: Limit = 50
 ) -> Response:
@@ -26,46 +26,46 @@ async def list_reviews(
     return answer(await services.reviews.list_reviews(caller, tenant, resolved, cursor, limit))
 
 
-@router.get("/reviews/{review_id}", **described(Review))
+@router.get("/reviews/{review_id}", **route_docs(Review))
 async def get_review(request: Request, review_id: str) -> Response:
     services, caller = await caller_of(request)
     return answer(await services.reviews.get(caller, review_id))
 
 
-@router.post("/reviews/{review_id}/resolve", **described(Review, body=ReviewDecision))
+@router.post("/reviews/{review_id}/resolve", **route_docs(Review, body=ReviewDecision))
 async def resolve_review(request: Request, review_id: str) -> Response:
     """Records the key that decided, and its reason. The same decision may be sent twice."""
     services, caller = await caller_of(request)
     return answer(await services.reviews.resolve(caller, review_id, await body_of(request, ReviewDecision)))
 
 
-@router.get("/providers", **described(Page[ProviderAccount]))
+@router.get("/providers", **route_docs(Page[ProviderAccount]))
 async def list_providers(request: Request) -> Response:
     services, caller = await caller_of(request)
     return answer(await services.providers.list_accounts(caller))
 
 
-@router.post("/providers/{provider}/pause", **described(ProviderAccount))
+@router.post("/providers/{provider}/pause", **route_docs(ProviderAccount))
 async def pause_provider(request: Request, provider: str) -> Response:
     """Stop this account's creates. Its jobs are kept, and those in flight go on."""
     services, caller = await caller_of(request)
     return answer(await services.providers.set_paused(caller, provider, paused=True))
 
 
-@router.post("/providers/{provider}/resume", **described(ProviderAccount))
+@router.post("/providers/{provider}/resume", **route_docs(ProviderAccount))
 async def resume_provider(request: Request, provider: str) -> Response:
     services, caller = await caller_of(request)
     return answer(await services.providers.set_paused(caller, provider, paused=False))
 
 
-@router.get("/unmatched-events", **described(Page[UnmatchedEvent]))
+@router.get("/unmatched-events", **route_docs(Page[UnmatchedEvent]))
 async def list_unmatched_events(request: Request, cursor: RowCursor = None, limit: Limit = 50) -> Response:
     """Verified webhooks that belong to no job, newest first."""
     services, caller = await caller_of(request)
     return answer(await services.providers.unmatched(caller, cursor, limit))
 
 
-@router.get("/comparisons", **described(Page[Comparison]))
+@router.get("/comparisons", **route_docs(Page[Comparison]))
 async def compare_routes(
     request: Request, route: Text = None, since: AwareDatetime | None = None, tenant: Tenant = None
 ) -> Response:
@@ -74,14 +74,14 @@ async def compare_routes(
     return answer(Page(await services.comparisons.compare(caller, route, since, tenant)))
 
 
-@router.post("/erasures", **described(Receipt, body=ErasureRequest))
+@router.post("/erasures", **route_docs(Receipt, body=ErasureRequest))
 async def erase(request: Request) -> Response:
     """Erase a tenant's or a source's jobs, some hundreds at a time. Repeat it while `has_more` is true."""
     services, caller = await caller_of(request)
     return answer(await services.erasure.erase_many(caller, await body_of(request, ErasureRequest)))
 
 
-@router.get("/callback-secret", **described(CallbackSecret))
+@router.get("/callback-secret", **route_docs(CallbackSecret))
 async def get_callback_secret(request: Request, tenant: Tenant = None) -> Response:
     """The secret that signs this tenant's callbacks."""
     services, caller = await caller_of(request)
@@ -89,7 +89,7 @@ async def get_callback_secret(request: Request, tenant: Tenant = None) -> Respon
     return answer(await services.callback_secrets.current(visible_tenant(caller, tenant) or caller.tenant))
 
 
-@router.post("/callback-secret/rotate", **described(CallbackSecret, body=RotationRequest))
+@router.post("/callback-secret/rotate", **route_docs(CallbackSecret, body=RotationRequest))
 async def rotate_callback_secret(request: Request, tenant: Tenant = None) -> Response:
     """Make a new secret. For a day, callbacks carry a signature by the previous one too."""
     services, caller = await caller_of(request)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jobrelay.cli.options import Config, Json
+from jobrelay.cli.options import Config, Json, parse_time
 
 if TYPE_CHECKING:
     from jobrelay.operations.audit import Breach, Summary
@@ -27,7 +27,6 @@ def audit(
 
     from jobrelay.cli.output import print_fields, print_json, tell
     from jobrelay.cli.setup import settings_for_command
-    from jobrelay.cli.times import parse_time
 
     summary = asyncio.run(_run(settings_for_command(config), parse_time("--since", since), deep, as_json))
     if as_json:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jobrelay.cli.options import Json, Tenant
+from jobrelay.cli.options import Json, Tenant, parse_time
 
 if TYPE_CHECKING:
     from jobrelay.schemas.comparisons import Arm, Comparison
@@ -28,7 +28,6 @@ def compare(
 
     from jobrelay.cli.output import plain, print_json, tell
     from jobrelay.cli.remote import connect
-    from jobrelay.cli.times import parse_time
     from jobrelay.client import calls
     from jobrelay.schemas.comparisons import Thresholds, breaches
     from jobrelay.schemas.errors import JobrelayError

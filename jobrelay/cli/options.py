@@ -1,9 +1,13 @@
 """Options that several commands share."""
 
+import re
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from jobrelay.schemas.errors import JobrelayError
 
 Config = Annotated[
     Path | None,
@@ -14,3 +18,18 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON. A list is one ob
 Limit = Annotated[int, typer.Option(min=0, help="How many at most; 0 is all.")]
 Tenant = Annotated[str | None, typer.Option(help="Only this tenant's. For operators.")]
 Provider = Annotated[str | None, typer.Option(help="Only this account's.")]
+
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+
+def parse_time(option: str, text: str | None) -> datetime | None:
+    """A time without a zone is local."""
+    if text is None:
+        return None
+    if age := re.fullmatch(r"(\d{1,5})([smhd])", text):
+        return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: int(age[1])})
+    try:
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except ValueError:
+        raise JobrelayError(f"{option} takes a time such as 2030-01-31T12:00Z, or an age such as 12h.") from None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jobrelay.cli.options import Config, Json, Provider
+from jobrelay.cli.options import Config, Json, Provider, parse_time
 
 _TIME = "A time such as 2030-01-31T12:00Z, or an age such as 90m, 12h or 7d."
 
@@ -33,7 +33,6 @@ def replay(
 
     from jobrelay.cli import replaying
     from jobrelay.cli.setup import settings_for_command
-    from jobrelay.cli.times import parse_time
     from jobrelay.kafka.reader import Bounds
     from jobrelay.operations.replay import Selection
 

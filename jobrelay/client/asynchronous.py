@@ -11,8 +11,8 @@ import httpx
 
 from jobrelay.client import calls
 from jobrelay.client.lanes import LaneTransport
-from jobrelay.client.protocol import Answer, Call, Patience, Retries, connection_options, raise_for_problem
-from jobrelay.client.saving import Saving
+from jobrelay.client.partial_file import PartialFile
+from jobrelay.client.protocol import Answer, Call, Retries, WaitTimer, connection_options, raise_for_problem
 from jobrelay.schemas.views import Asset, Job, Page
 
 
@@ -33,8 +33,8 @@ class AsyncClient:
         return await self.send(calls.get(job_id))
 
     async def wait(self, job_id: str, timeout: float | None = None) -> Job:
-        patience = Patience(timeout)
-        while not patience.is_over(job := await self.send(calls.get(job_id, patience.step_seconds()))):
+        timer = WaitTimer(timeout)
+        while not timer.is_over(job := await self.send(calls.get(job_id, timer.step_seconds()))):
             pass
         return job
 
@@ -43,17 +43,17 @@ class AsyncClient:
 
     async def download(self, asset: Asset, path: str | os.PathLike[str]) -> Path:
         async def fetch() -> httpx.Response:
-            async with self._http.stream("GET", saving.url, headers=saving.headers) as response:
+            async with self._http.stream("GET", file.url, headers=file.headers) as response:
                 if not response.is_success:
                     await response.aread()
                     return response
                 async for chunk in response.aiter_bytes():
-                    await asyncio.to_thread(saving.write, chunk)
+                    await asyncio.to_thread(file.write, chunk)
             return response
 
-        with Saving(asset, path) as saving:
+        with PartialFile(asset, path) as file:
             raise_for_problem(await self._with_retries(fetch))
-        return saving.path
+        return file.path
 
     async def upload(self, path: str | os.PathLike[str], key: str | None = None) -> Asset:
         async def blocks() -> AsyncIterator[bytes]:

@@ -10,8 +10,8 @@ from typing import Any, Self, Unpack
 import httpx
 
 from jobrelay.client import calls
-from jobrelay.client.protocol import Answer, Call, Patience, Retries, connection_options, raise_for_problem
-from jobrelay.client.saving import Saving
+from jobrelay.client.partial_file import PartialFile
+from jobrelay.client.protocol import Answer, Call, Retries, WaitTimer, connection_options, raise_for_problem
 from jobrelay.schemas.views import Asset, Job, Page
 
 
@@ -34,8 +34,8 @@ class Client:
 
     def wait(self, job_id: str, timeout: float | None = None) -> Job:
         """The job at its end, whichever end that is. Raises `WaitTimeout` if the time runs out first."""
-        patience = Patience(timeout)
-        while not patience.is_over(job := self.send(calls.get(job_id, patience.step_seconds()))):
+        timer = WaitTimer(timeout)
+        while not timer.is_over(job := self.send(calls.get(job_id, timer.step_seconds()))):
             pass
         return job
 
@@ -47,17 +47,17 @@ class Client:
         """Save a file, resuming after a break, and check its SHA-256."""
 
         def fetch() -> httpx.Response:
-            with self._http.stream("GET", saving.url, headers=saving.headers) as response:
+            with self._http.stream("GET", file.url, headers=file.headers) as response:
                 if not response.is_success:
                     response.read()
                     return response
                 for chunk in response.iter_bytes():
-                    saving.write(chunk)
+                    file.write(chunk)
             return response
 
-        with Saving(asset, path) as saving:
+        with PartialFile(asset, path) as file:
             raise_for_problem(self._with_retries(fetch))
-        return saving.path
+        return file.path
 
     def upload(self, path: str | os.PathLike[str], key: str | None = None) -> Asset:
         """Store an input file, for `{"$asset": asset.asset_id}`. With a key, a repeat returns the same asset."""

@@ -131,7 +131,7 @@ class Retries:
         return wait if now + wait <= self._give_up_at else None
 
 
-class Patience:
+class WaitTimer:
     """Splits a long wait for a job into requests."""
 
     def __init__(self, timeout: float | None) -> None:

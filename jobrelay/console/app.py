@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jobrelay.console import comparisons, job, job_list, login, overview, reviews, unapplied
+from jobrelay.console import comparisons, job, job_list, login, overview, provider_events, reviews
 from jobrelay.console.context import Console, Context, SendAsset, genuine_form, go_to, render
 from jobrelay.console.templating import ROOT, STATIC
 from jobrelay.ledger.database import BadData
@@ -70,9 +70,9 @@ PAGES: list[tuple[str, str, Page]] = [
     ("GET", "/reviews/{review_id}", reviews.show),
     ("POST", "/reviews/{review_id}", reviews.resolve),
     ("GET", "/routes", comparisons.show),
-    ("GET", "/dead-letters", unapplied.show_dead_letters),
-    ("GET", "/unmatched", unapplied.show_unmatched),
-    ("POST", "/unmatched", unapplied.adopt),
+    ("GET", "/dead-letters", provider_events.show_dead_letters),
+    ("GET", "/unmatched", provider_events.show_unmatched),
+    ("POST", "/unmatched", provider_events.adopt),
 ]
 
 

@@ -17,7 +17,7 @@ from jobrelay.ledger.signals import Signals
 from jobrelay.lifecycle.draft import Policy
 from jobrelay.lifecycle.facts import CreateAccepted, Fact
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
-from jobrelay.runtime.watchdog import watched
+from jobrelay.runtime.loops import watched
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobRecord
 from jobrelay.settings import Settings

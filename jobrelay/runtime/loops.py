@@ -5,10 +5,11 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from jobrelay.runtime.watchdog import watched
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 
@@ -20,6 +21,11 @@ Loop = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 # Signals can be lost, so no loop sleeps longer than this.
 IDLE_SECONDS = 5.0
 DRAIN_SECONDS = 20.0
+
+# Above the sum of the time limits within any one step.
+STUCK_SECONDS = 120
+
+_under_way: dict[object, tuple[str, float]] = {}
 
 
 def outage_backoff_seconds(failures: int) -> float:
@@ -132,3 +138,18 @@ async def supervise(loops: Mapping[str, Loop], stop: asyncio.Event, drain_second
             raise ending
     if died:
         raise JobrelayError(f"The {died[0].get_name()} loop ended by itself.")
+
+
+@contextmanager
+def watched(name: str) -> Iterator[None]:
+    token = object()
+    _under_way[token] = name, time.monotonic()
+    try:
+        yield
+    finally:
+        del _under_way[token]
+
+
+def stuck() -> list[str]:
+    too_old = time.monotonic() - STUCK_SECONDS
+    return sorted({name for name, since in _under_way.values() if since < too_old})

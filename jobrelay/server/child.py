@@ -10,7 +10,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from jobrelay.runtime import watchdog
+from jobrelay.runtime import loops
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.server.process import Process, run_to_end
 from jobrelay.server.supervisor import BEAT_SECONDS, METRICS_VARIABLE, STOP_SIGNALS
@@ -23,7 +23,7 @@ async def _work(settings: Settings, roles: Collection[str], listener: socket.soc
 
     def beat() -> None:
         """The first one says that we are ready."""
-        if not watchdog.stuck():
+        if not loops.stuck():
             with suppress(OSError):
                 os.write(parent.fileno(), b".")
         loop.call_later(BEAT_SECONDS, beat)

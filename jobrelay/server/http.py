@@ -2,30 +2,42 @@
 
 import asyncio
 import contextlib
+import hmac
+import ipaddress
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from functools import partial
 
 import orjson
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jobrelay.api.app import create_app
 from jobrelay.api.assets import send_asset
 from jobrelay.net import asgi
 from jobrelay.net.asgi import Admission
-from jobrelay.runtime import watchdog
+from jobrelay.runtime import loops
 from jobrelay.schemas.errors import JobrelayError, Refusal
-from jobrelay.server.metrics import MetricsPage, counting_requests, counting_webhooks
 from jobrelay.service.services import Services
 from jobrelay.service.stats import Stats
 from jobrelay.settings import Settings
 from jobrelay.streams import receiver
+from jobrelay.telemetry import metrics
+from jobrelay.telemetry.gauges import Gauges
 
 # Longer than load balancers keep an idle connection, so that we are never the one to close it mid-request.
 KEEP_ALIVE_SECONDS = 75
 CLOSE_SECONDS = 10
 
 Readiness = Callable[[], Awaitable[dict[str, str]]]
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+# However often it is asked, a process reads the servers at most once in this time.
+FRESH_SECONDS = 2
+
+_PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
+_METHODS = frozenset(("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"))
 
 
 class Router:
@@ -38,8 +50,9 @@ class Router:
         stats: Stats | None,
     ) -> None:
         # Each has its own room, so that callers who wait never cost a webhook.
-        self._api = api and counting_requests(Admission(api, settings.limits))
-        self._webhooks = webhooks and counting_webhooks(Admission(webhooks, settings.limits), settings.providers)
+        self._api = api and _counting(Admission(api, settings.limits), _count_request)
+        count_webhook = partial(_count_webhook, settings.providers)
+        self._webhooks = webhooks and _counting(Admission(webhooks, settings.limits), count_webhook)
         self._readiness = readiness
         self._metrics = MetricsPage(settings, stats)
 
@@ -47,7 +60,7 @@ class Router:
         path = scope["path"]
         if path == "/healthz":
             # A loop that dies ends the process, which leaves those that hang.
-            if stuck := watchdog.stuck():
+            if stuck := loops.stuck():
                 return await asgi.respond(send, 503, orjson.dumps({"status": "stuck", "stuck": stuck}))
             return await asgi.respond(send, 200, b'{"status":"alive"}')
         if path == "/readyz":
@@ -114,3 +127,70 @@ def caller_interfaces(services: Services) -> ASGIApp:
         await (console if path == ROOT or path.startswith(below_root) else api)(scope, receive, send)
 
     return by_path
+
+
+class MetricsPage:
+    """`stats` is None in a process that has no database."""
+
+    def __init__(self, settings: Settings, stats: Stats | None) -> None:
+        self._token = settings.telemetry.metrics_token
+        self._stats = stats
+        self._page: asyncio.Task[bytes] | None = None
+        self._stale_at = 0.0
+        metrics.start_at_zero(settings.providers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if refusal := self._refusal(scope):
+            return await asgi.refuse(send, refusal)
+        if self._page is None or (self._page.done() and time.monotonic() >= self._stale_at):
+            self._page = asyncio.create_task(self._render())
+        return await asgi.respond(send, 200, await asyncio.shield(self._page), CONTENT_TYPE)
+
+    def _refusal(self, scope: Scope) -> Refusal | None:
+        if self._token:
+            scheme, _, given = (asgi.header(scope, b"authorization") or b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(given, self._token.get_secret_value().encode()):
+                return Refusal(401, "token_invalid", "Send telemetry.metrics_token as `Authorization: Bearer <token>`.")
+        elif _is_from_outside(scope):
+            detail = "To read /metrics through a proxy or from a public address, set telemetry.metrics_token."
+            return Refusal(403, "token_required", detail)
+        return None
+
+    async def _render(self) -> bytes:
+        try:
+            gauges = Gauges(await self._stats.snapshot()).render() if self._stats else b""
+            return gauges + await asyncio.to_thread(metrics.render_counts)
+        finally:
+            self._stale_at = time.monotonic() + FRESH_SECONDS
+
+
+def _is_from_outside(scope: Scope) -> bool:
+    """Providers reach this port too, through a tunnel or load balancer whose own address is private."""
+    if any(asgi.header(scope, name) is not None for name in _PROXY_HEADERS):
+        return True
+    return not scope.get("client") or ipaddress.ip_address(scope["client"][0]).is_global
+
+
+def _counting(app: ASGIApp, count: Callable[[Scope, int], None]) -> ASGIApp:
+    """Wrap an application, so that `count` gets the status of each answer."""
+
+    def counted(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        def noting(message: Message) -> Awaitable[None]:
+            if "status" in message:
+                count(scope, message["status"])
+            return send(message)
+
+        return app(scope, receive, noting)
+
+    return counted
+
+
+def _count_webhook(providers: Collection[str], scope: Scope, status: int) -> None:
+    name = scope["path"].removeprefix(receiver.PATH).partition("/")[0]
+    metrics.webhooks(name if name in providers else "(unknown)", status).inc()
+
+
+def _count_request(scope: Scope, status: int) -> None:
+    # The router leaves the route's pattern in the scope. A create bypasses the router.
+    route = "/v1/jobs" if scope["path"] == "/v1/jobs" else getattr(scope.get("route"), "path", "(none)")
+    metrics.api_requests(scope["method"] if scope["method"] in _METHODS else "(other)", route, status).inc()

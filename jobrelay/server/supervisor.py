@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 BEAT_SECONDS = 1
-LOOK_SECONDS = 0.2
+CHECK_SECONDS = 0.2
 SILENT_SECONDS_MAX = 30.0
 DEATHS_PER_WORKER_MAX = 3
 DEATHS_WINDOW_SECONDS = 60
@@ -58,7 +58,7 @@ class _Worker:
             self._silent_seconds = 0
 
     @property
-    def ending(self) -> str:
+    def outcome(self) -> str:
         code = self.process.returncode
         return f"Worker {self.process.pid} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}")
 
@@ -91,18 +91,18 @@ class _Parent:
                 self._workers.append(self._start())
             for worker in self._ended():
                 if not self._signals:
-                    self._mourn(worker)
+                    self._handle_death(worker)
             if not has_announced and sum(worker.is_ready for worker in self._workers) == self._count:
                 has_announced = True
                 on_ready()
 
     def _ended(self) -> list[_Worker]:
         start = time.monotonic()
-        wait([worker.channel for worker in self._workers], LOOK_SECONDS)
+        wait([worker.channel for worker in self._workers], CHECK_SECONDS)
         time.sleep(0.01)  # A channel is readable from the moment that its worker begins to exit.
         for worker in self._workers:
             # Time in which we were suspended too does not count against it.
-            worker.listen(min(time.monotonic() - start, 2 * LOOK_SECONDS))
+            worker.listen(min(time.monotonic() - start, 2 * CHECK_SECONDS))
         ended = [worker for worker in self._workers if worker.process.poll() is not None]
         for worker in ended:
             self._workers.remove(worker)
@@ -110,15 +110,15 @@ class _Parent:
             mark_process_dead(worker.process.pid, self._metrics)  # type: ignore[no-untyped-call]
         return ended
 
-    def _mourn(self, worker: _Worker) -> None:
+    def _handle_death(self, worker: _Worker) -> None:
         """Where replacing it cannot help, end as a lone process would, so that whoever runs us notices."""
         now = time.monotonic()
         self._deaths = [*(it for it in self._deaths if it > now - DEATHS_WINDOW_SECONDS), now]
         if not worker.is_ready and worker.process.returncode > 0:
-            raise JobrelayError(f"{worker.ending} before it was ready.")
+            raise JobrelayError(f"{worker.outcome} before it was ready.")
         if len(self._deaths) > DEATHS_PER_WORKER_MAX * self._count:
-            raise JobrelayError(f"{worker.ending}. That makes {len(self._deaths)} in {DEATHS_WINDOW_SECONDS} seconds.")
-        log.error("%s. Starting another.", worker.ending)
+            raise JobrelayError(f"{worker.outcome}. That makes {len(self._deaths)} in {DEATHS_WINDOW_SECONDS} seconds.")
+        log.error("%s. Starting another.", worker.outcome)
 
     def _stop_all(self) -> list[str]:
         """Returns the endings that were not clean."""
@@ -130,7 +130,7 @@ class _Parent:
                 for worker in self._workers:
                     worker.process.kill()
             ended = self._ended()
-            failures += [it.ending for it in ended if it.is_ready and it.process.returncode and not is_forced]
+            failures += [it.outcome for it in ended if it.is_ready and it.process.returncode and not is_forced]
         return failures
 
 

@@ -26,7 +26,7 @@ READS_AT_ONCE = 2
 Effect = Literal["won", "moved", "duplicate", "unchanged", "late", "partial", "conflict", "old_attempt", "unapplied"]
 
 
-class Heard(Struct, frozen=True):
+class JudgedEvent(Struct, frozen=True):
     event: ProviderEvent
     seen: Observation
     effect: Effect
@@ -41,7 +41,7 @@ class Announcement(Struct, frozen=True):
 
 
 class Evidence(Struct, frozen=True):
-    heard: list[Heard]
+    heard: list[JudgedEvent]
     is_whole: bool
     announcement: Announcement | None
 
@@ -91,7 +91,7 @@ def _decoded(reads: list[Found]) -> Iterator[ProviderEvent]:
                 yield decode_event(message.value() or b"")
 
 
-def judged(row: JobRow, timeline: list[JobEvent], events: Iterable[ProviderEvent]) -> Iterator[Heard]:
+def judged(row: JobRow, timeline: list[JobEvent], events: Iterable[ProviderEvent]) -> Iterator[JudgedEvent]:
     """The ledger names the source of each move. Events apply in the log's order, so that source's first one made it."""
     moves = {(entry.state, entry.source) for entry in timeline if entry.state and not is_end(entry.state)}
     if row.latch:
@@ -103,7 +103,7 @@ def judged(row: JobRow, timeline: list[JobEvent], events: Iterable[ProviderEvent
             if effect in ("won", "moved") and seen.state:
                 moves.remove((seen.state, event.source))
                 reached = RANK[seen.state]
-            yield Heard(event, seen, effect)
+            yield JudgedEvent(event, seen, effect)
 
 
 def _effect(

@@ -29,8 +29,8 @@ class Piece(NamedTuple):
     text: str
 
 
-class _Told:
-    """How far a watcher has been told. The provider's stream, its status and the end all repeat the same text."""
+class _Cursor:
+    """How far a watcher has been cursor. The provider's stream, its status and the end all repeat the same text."""
 
     def __init__(self) -> None:
         self._output_chars = 0
@@ -74,19 +74,19 @@ class LiveJobs:
 
         Only text comes as `output`; files are in the ended job. It stops short if the process is stopping.
         """
-        told, streaming, spoke_at = _Told(), None, 0.0
+        cursor, streaming, spoke_at = _Cursor(), None, 0.0
         tokens: asyncio.Queue[tuple[int, str]] = asyncio.Queue(TOKENS_QUEUED_MAX)
         try:
             while not self._waiter.stopped:
                 job = await self._jobs.load(job_id)
                 if job.row.finished_at:
                     has_files = any(asset.position is not None for asset in job.assets)
-                    for piece in told.of_output(None if has_files else await self._assets.whole_output(job)):
+                    for piece in cursor.of_output(None if has_files else await self._assets.whole_output(job)):
                         yield piece
                     yield job
                     return
                 shown = await self.outputs.of(job)
-                for piece in told.of_status(shown):
+                for piece in cursor.of_status(shown):
                     yield piece
                 if time.monotonic() - spoke_at > QUIET_SECONDS:
                     spoke_at = time.monotonic()
@@ -99,7 +99,7 @@ class LiveJobs:
                 tick_at = time.monotonic() + TICK_SECONDS
                 with suppress(TimeoutError):
                     while True:
-                        for piece in told.of_token(*await asyncio.wait_for(tokens.get(), tick_at - time.monotonic())):
+                        for piece in cursor.of_token(*await asyncio.wait_for(tokens.get(), tick_at - time.monotonic())):
                             yield piece
         finally:
             if streaming:

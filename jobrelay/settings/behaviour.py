@@ -2,10 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-)
+from pydantic import BeforeValidator, Field
 
 from jobrelay.settings.fields import (
     MIB,

@@ -51,7 +51,7 @@ def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> T
     if isinstance(accounts := tables.get("providers"), dict):
         for name, account in accounts.items():
             if isinstance(account, dict):
-                accounts[name] = _completed(name, account, path.parent if path else Path())
+                accounts[name] = _with_defaults(name, account, path.parent if path else Path())
     return tables
 
 
@@ -62,7 +62,7 @@ def plugin_kinds() -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group="jobrelay.adapters")}
 
 
-def _completed(name: str, account: Table, folder: Path) -> Table:
+def _with_defaults(name: str, account: Table, folder: Path) -> Table:
     presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("adapters", "presets").iterdir()}
     if not {"kind", "preset"} & set(account) and name in (*ACCOUNT_SHAPES, *presets):
         account["preset" if name in presets else "kind"] = name

@@ -3,12 +3,7 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    SecretStr,
-    field_validator,
-)
+from pydantic import BeforeValidator, Field, SecretStr, field_validator
 
 from jobrelay.settings.behaviour import (
     CallbackSettings,
@@ -19,12 +14,7 @@ from jobrelay.settings.behaviour import (
     TimingSettings,
 )
 from jobrelay.settings.facade import FacadeSettings
-from jobrelay.settings.fields import (
-    HttpUrl,
-    Name,
-    Section,
-    is_loopback,
-)
+from jobrelay.settings.fields import HttpUrl, Name, Section, is_loopback
 from jobrelay.settings.http_provider import HttpProviderSettings
 from jobrelay.settings.providers import (
     CogSettings,

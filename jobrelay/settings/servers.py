@@ -2,20 +2,10 @@
 
 from typing import Annotated, Self
 
-from pydantic import (
-    Field,
-    SecretStr,
-    model_validator,
-)
+from pydantic import Field, SecretStr, model_validator
 
 from jobrelay.schemas.kafka_security import KafkaSecurity
-from jobrelay.settings.fields import (
-    Count,
-    HttpUrl,
-    Positive,
-    Section,
-    shaped,
-)
+from jobrelay.settings.fields import Count, HttpUrl, Positive, Section, shaped
 
 
 class ServerSettings(Section):

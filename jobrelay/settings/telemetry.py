@@ -5,11 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from jobrelay.settings.fields import (
-    HttpUrl,
-    Section,
-    shaped,
-)
+from jobrelay.settings.fields import HttpUrl, Section, shaped
 
 
 def _fits_a_header(value: SecretStr) -> SecretStr:

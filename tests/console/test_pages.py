@@ -76,7 +76,7 @@ async def test_lists_search_and_bulk_retry(relay, monkeypatch):
     await eventually(lambda: len(relay.calls("create")) == 9)
 
 
-async def test_one_jobs_story_and_stray_events(idle_relay, monkeypatch):
+async def test_one_jobs_page_and_the_events_that_moved_no_job(idle_relay, monkeypatch):
     relay = idle_relay
     relay.configure({**NO_POLLS, "callbacks.private_hosts": "127.0.0.1"})
     relay.sim.faults.update({"missing_webhook": 1})

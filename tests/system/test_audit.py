@@ -40,7 +40,7 @@ async def test_a_sound_installation_passes_while_jobs_run_and_are_erased(relay):
 
 async def test_each_broken_promise_is_listed_by_job(relay):
     jobs = await relay.assert_promises(await relay.submit_many(7))
-    missing, changed, strayed, repeated, unannounced, paid_twice, _ = jobs
+    missing, changed, with_orphan, repeated, unannounced, paid_twice, _ = jobs
     forgotten = await relay.held()
 
     # The audit excuses a job while its events are in the outbox, where the last batch stays for a moment.
@@ -52,7 +52,7 @@ async def test_each_broken_promise_is_listed_by_job(relay):
     store = relay.folder / "store"
     (store / missing.output_assets[0].key).unlink()
     (store / changed.output_assets[0].key).write_bytes(b"other bytes")
-    (store / strayed.output_assets[0].key).with_name("stray").write_bytes(b"")
+    (store / with_orphan.output_assets[0].key).with_name("orphan").write_bytes(b"")
     producer = Producer({"bootstrap.servers": relay.settings.kafka.bootstrap_servers})
     [event] = [it for it in await relay.records("completions") if it.key().decode() == repeated.job_id]
     producer.produce(event.topic(), event.value(), event.key(), headers=event.headers())
@@ -73,7 +73,7 @@ async def test_each_broken_promise_is_listed_by_job(relay):
         ("P3", unannounced.job_id),
         ("P4", forgotten.job_id),
         ("P5", missing.job_id),
-        ("P5", strayed.job_id),
+        ("P5", with_orphan.job_id),
         ("P6", repeated.job_id),
         ("P6", unannounced.job_id),
         ("P6", "job_of_nobody"),

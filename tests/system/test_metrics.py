@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jobrelay.local.ports import free_port
-from jobrelay.server.metrics import MetricsPage
+from jobrelay.server.http import MetricsPage
 from jobrelay.service.stats import Stats
 from tests.deployment.test_workers import two_workers
 from tests.support.metrics import ALERTS, DASHBOARD, Page, scrape
@@ -86,11 +86,11 @@ async def test_who_may_scrape_and_what_an_outage_hides(idle_relay, monkeypatch):
 
     reads, snapshot = [], Stats.snapshot
     monkeypatch.setattr(Stats, "snapshot", lambda self: reads.append(self) or snapshot(self))
-    monkeypatch.setattr("jobrelay.server.metrics.FRESH_SECONDS", 3600)
+    monkeypatch.setattr("jobrelay.server.http.FRESH_SECONDS", 3600)
     await asyncio.gather(*(scrape(http) for _ in range(20)))
     await scrape(http)
     assert len(reads) == 1
-    monkeypatch.setattr("jobrelay.server.metrics.FRESH_SECONDS", 0)
+    monkeypatch.setattr("jobrelay.server.http.FRESH_SECONDS", 0)
 
     relay.configure({"telemetry.metrics_token": TOKEN})
     healthy = dict(relay.variables)

@@ -11,7 +11,7 @@ from confluent_kafka import Producer
 from jobrelay.kafka.reader import committed_and_first, plan
 from jobrelay.ledger.leases import INPUT_BYTES_MAX
 from jobrelay.net import asgi
-from jobrelay.runtime import watchdog
+from jobrelay.runtime import loops
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.settings import MIB
 from jobrelay.streams.processor import Processor, RecordsSkipped
@@ -150,7 +150,7 @@ async def test_the_processor_takes_no_record_that_follows_a_skipped_one(idle_rel
 
 
 async def test_a_loop_that_hangs_fails_healthz_until_it_moves(relay, monkeypatch):
-    monkeypatch.setattr(watchdog, "STUCK_SECONDS", 0.5)
+    monkeypatch.setattr(loops, "STUCK_SECONDS", 0.5)
 
     async def health(status):
         response = await relay.http.get("/healthz")

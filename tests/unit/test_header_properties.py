@@ -96,7 +96,7 @@ def test_retry_after_reads_the_same_as_seconds_and_as_a_date(seconds):
 
 
 @given(pieced("1", "9" * 400, "9" * 5000, "٣", "²", "-", "."))
-def test_the_client_never_waits_past_its_patience_whatever_a_proxy_asks(value):
+def test_the_client_never_waits_past_its_retry_time_whatever_a_proxy_asks(value):
     wait = Retries(60).after_response(httpx.Response(503, headers=[(b"retry-after", value.encode())]))
     assert wait is None or 0 <= wait <= 60
 

@@ -26,7 +26,7 @@ _BARE_MODEL = {
 }
 
 
-async def _described(request: Request, name: str, bare: dict[str, Any]) -> Response:
+async def _description_or(request: Request, name: str, bare: dict[str, Any]) -> Response:
     services, caller = await tenant_of(request)
     description = await services.catalog.describe(caller.tenant, name, request.scope["path"].removeprefix(ROOT))
     return answer(Raw(description) if description else bare)
@@ -34,18 +34,18 @@ async def _described(request: Request, name: str, bare: dict[str, Any]) -> Respo
 
 @router.get("/models/{owner}/{name}")
 async def get_model(request: Request, owner: Slug, name: Slug) -> Response:
-    return await _described(request, f"{owner}/{name}", {"owner": owner, "name": name, **_BARE_MODEL})
+    return await _description_or(request, f"{owner}/{name}", {"owner": owner, "name": name, **_BARE_MODEL})
 
 
 @router.get("/models/{owner}/{name}/versions/{version}")
 async def get_version(request: Request, owner: Slug, name: Slug, version: VersionId) -> Response:
-    return await _described(request, f"{owner}/{name}:{version}", {"id": version, **_BARE_VERSION})
+    return await _description_or(request, f"{owner}/{name}:{version}", {"id": version, **_BARE_VERSION})
 
 
 @router.get("/deployments/{owner}/{name}")
 async def get_deployment(request: Request, owner: Slug, name: Slug) -> Response:
     bare = {"owner": owner, "name": name, "current_release": None}
-    return await _described(request, f"deployments/{owner}/{name}", bare)
+    return await _description_or(request, f"deployments/{owner}/{name}", bare)
 
 
 @router.get("/account")

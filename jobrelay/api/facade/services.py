@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from jobrelay.api.facade.descriptions import Catalog
-from jobrelay.api.facade.lookups import Facade
+from jobrelay.api.facade.lookups import Catalog, Facade
 from jobrelay.api.facade.views import Predictions
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.ledger import Ledger

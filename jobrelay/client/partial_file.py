@@ -10,7 +10,7 @@ from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.views import Asset
 
 
-class Saving:
+class PartialFile:
     def __init__(self, asset: Asset, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         # By id, never by the event's URL, so that the API key goes to the client's own server only.
