@@ -42,7 +42,7 @@ def create_app(services: Services) -> ASGIApp:
         app.add_exception_handler(kind, _as_problem)
 
     async def with_shortcut(scope: Scope, receive: Receive, send: Send) -> None:
-        """Every job starts with this route, whose own work costs less than FastAPI's way to it."""
+        """Send a create straight to its handler, because FastAPI's routing costs more than the handler does."""
         if scope["path"] != "/v1/jobs" or scope["method"] != "POST":
             return await app(scope, receive, send)
         scope["app"] = app

@@ -72,7 +72,7 @@ async def upload_file(request: Request, name: Text = None) -> Response:
     if declared.lower().startswith("multipart/"):
         raise Refusal(415, "multipart_not_taken", "Send the file's bytes as the body, as `curl --data-binary` does.")
     if declared == "application/x-www-form-urlencoded":
-        declared = ""  # What curl says of any body.
+        declared = ""  # curl sends this type for any body, so it says nothing about the file.
     length = int(headers.get("content-length", 0))
     asset, is_new = await services.uploads.upload(
         caller, body_chunks(request), headers.get("idempotency-key"), declared, length, name
@@ -151,7 +151,11 @@ def _headers(asset: AssetRow) -> dict[str, str]:
 
 
 def requested_span(range_header: str, size: int) -> range | None:
-    """The bytes asked for: None for all, empty if there are none such. Several ranges get the whole file."""
+    """Return the bytes that a Range header asks for.
+
+    None means the whole file, which is also the answer to several ranges. An empty range means that the file has no
+    such bytes.
+    """
     asked = _RANGE.fullmatch(range_header.strip())
     if not asked:
         return None

@@ -59,7 +59,7 @@ async def body_of(request: Request, shape: type[Body]) -> Body:
 
 
 def wait_seconds_of(request: Request) -> int:
-    """RFC 7240's `Prefer: wait=N`."""
+    """Read the seconds of `Prefer: wait=N`, as RFC 7240 defines it."""
     asked = _PREFER_WAIT.search(",".join(request.headers.getlist("prefer")))
     return min(int(asked[1] or WAIT_SECONDS_DEFAULT), WAIT_SECONDS_MAX) if asked else 0
 

@@ -34,7 +34,7 @@ async def _job(services: Services, request: Request, job: JobRecord) -> Response
 async def _created(services: Services, request: Request, created: Created) -> Response:
     wait_seconds = wait_seconds_of(request)
     job = await services.jobs.settled(created.job, wait_seconds)
-    # A job made this instant has nothing to explain, which spares every create a query.
+    # A job that was just made is rendered without `explain`, which saves every create a query.
     view = services.jobs.render(job) if created.is_new and not wait_seconds else (await services.jobs.explain([job]))[0]
     return answer(view, 201 if created.is_new else 200, {"location": f"/v1/jobs/{view.job_id}"})
 

@@ -33,7 +33,7 @@ def route_docs(
     statuses: tuple[int, ...] = (200,),
     headers: tuple[dict[str, Any], ...] = (),
 ) -> dict[str, Any]:
-    """Keyword arguments for a route. `answer` is None for one that sends bytes."""
+    """Build the keyword arguments that document a route. `answer` is None for a route that sends bytes."""
     content = _content(answer) if answer else {"content": {"*/*": {}}}
     responses: dict[int | str, Any] = {status: {} if status in _EMPTY else content for status in statuses}
     responses["default"] = {

@@ -19,7 +19,7 @@ KEEP_ALIVE = b": waiting\n\n"
 
 def event_stream(services: Services, job: JobRecord, last_event_id: str | None) -> Response:
     if last_event_id == END:
-        return Response(status_code=204)  # The one answer after which a browser stops reconnecting.
+        return Response(status_code=204)  # A browser stops reconnecting when it gets a 204.
     return streamed(_timeline_frames(services.jobs.follow(job.row.job_id, position(last_event_id))))
 
 
@@ -43,7 +43,10 @@ def live_stream(services: Services, job: JobRecord, last_event_id: str | None) -
 async def resumed(
     services: Services, job_id: str, chars_known: int
 ) -> AsyncIterator[tuple[int, Piece | JobRecord | None]]:
-    """What `follow` yields, less the output that the caller has, and how many characters of it the caller has then."""
+    """Follow a job's live output, skipping the first `chars_known` characters, which the caller has already.
+
+    Each item comes with the number of characters that the caller has once it gets that item.
+    """
     chars = 0
     async for item in services.live.follow(job_id):
         if isinstance(item, Piece) and item.kind == "output":

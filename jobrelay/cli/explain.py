@@ -1,4 +1,4 @@
-"""A job's story, for people."""
+"""Prints a job and its timeline for a person to read."""
 
 import msgspec
 

@@ -33,7 +33,7 @@ def check_file(path: Path, defaults: Mapping[str, Any]) -> int:
         try:
             line = _parse(number, text, defaults)
             digest = request_hash(line.request)
-            referenced_assets(json_text(line.request.input))  # Refuses a malformed one.
+            referenced_assets(json_text(line.request.input))  # This raises if a file reference is malformed.
             check_after_marks(json_text(line.request.input), has_after=line.request.after is not None)
             first, first_digest = first_with_key.setdefault(request_key(line.request, line.key), (number, digest))
             if first_digest != digest:
@@ -83,14 +83,14 @@ def _parse(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
 
 
 def _filled_in(fields: dict[str, msgspec.Raw], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A route stands in place of a provider and a model, so a line's own choice of either displaces the other."""
+    """Apply the options as defaults. A line's route overrides a default provider and model, and the reverse."""
     given = {name for name, value in fields.items() if bytes(value) != b"null"}
     displaced = {"provider", "model"} if "route" in given else {"route"} if given & {"provider", "model"} else set()
     return {name: value for name, value in defaults.items() if name not in displaced} | fields
 
 
 def _quote_at(text: str, complaint: str) -> str:
-    """Nobody can count to byte 149, and `NaN` or a curly quote explains itself."""
+    """Quote the text at the byte offset in msgspec's error, which is easier to find than the offset."""
     place = re.search(r"\(byte (\d+)\)", complaint)
     rest = text.encode()[int(place[1]) :].decode(errors="ignore").rstrip("\n") if place else ""
     return f", at {rest[:20]!r}" if rest else ""

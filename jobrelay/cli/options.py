@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share, and the parsing of times."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -24,7 +24,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 def parse_time(option: str, text: str | None) -> datetime | None:
-    """A time without a zone is local."""
+    """Parse a time, or an age such as 12h. A time without a zone is local."""
     if text is None:
         return None
     if age := re.fullmatch(r"(\d{1,5})([smhd])", text):

@@ -25,19 +25,19 @@ def plain(value: object) -> str:
 
 
 def tell(line: str) -> None:
-    """For people. Standard output is for data."""
+    """Print a message for a person, on standard error. Standard output is kept for data."""
     print(line, file=sys.stderr, flush=True)
 
 
 def print_json(items: Iterable[Any]) -> None:
-    """In UTF-8, whatever the locale."""
+    """Print one JSON object a line, in UTF-8 whatever the locale."""
     for item in items:
         sys.stdout.buffer.write(msgspec.json.encode(item) + b"\n")
         sys.stdout.flush()
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "", indent: str = "") -> None:
-    """Ids are never wrapped or cut, so they can be copied."""
+    """Print aligned columns. Nothing is wrapped or cut, so ids can be copied."""
     lines = [[plain(cell) for cell in row] for row in rows]
     if not lines:
         if empty:

@@ -26,7 +26,7 @@ def listed(call: Call[Page[Item]], limit: int) -> Iterator[Item]:
 
 
 def find_job(client: Client, any_id: str) -> Job:
-    """By our id or the provider's."""
+    """Find a job by our id or by the provider's."""
     try:
         return client.get(any_id)
     except ApiError as error:

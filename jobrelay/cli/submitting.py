@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 SUBMITS_AT_ONCE = 32
-# These answers would meet every line, so they end the run. Any other is about its own line.
+# Every line would get these errors, so they end the run. Any other error concerns only its own line.
 _RUN_STATUSES = (401, 429, 503)
 _RUN_CODES = ("key_read_only", "role_not_here", "not_found")
 
@@ -68,7 +68,7 @@ def submit_file(path: Path, defaults: dict[str, Any], *, wait: bool, as_json: bo
 
 
 def _is_about_the_line(error: ApiError) -> bool:
-    if error.code == "unknown":  # A proxy's answer, which concerns the line only if it is about its size.
+    if error.code == "unknown":  # A proxy answered. That concerns this line only if it is about its size.
         return error.status == 413
     return error.status not in _RUN_STATUSES and error.code not in _RUN_CODES
 
@@ -99,7 +99,7 @@ class _Run:
         )
 
     async def _submit_some(self, lines: Iterator[Line], bar: "TaskID") -> None:
-        """After a failure no line is begun, and those under way finish, so that their jobs are reported."""
+        """Submit lines until none are left or one fails. Lines under way finish, so that their jobs are reported."""
         try:
             while self._failure is None and (line := next(lines, None)):
                 self._last_taken = line.number

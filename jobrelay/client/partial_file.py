@@ -1,4 +1,4 @@
-"""Writes a download to disk: whole and with the right hash, or not at all."""
+"""Writes a download to a temporary file, and gives it its name only if its SHA-256 is right."""
 
 import hashlib
 import os
@@ -13,7 +13,8 @@ from jobrelay.schemas.views import Asset
 class PartialFile:
     def __init__(self, asset: Asset, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        # By id, never by the event's URL, so that the API key goes to the client's own server only.
+        # The URL is built from the id and not taken from the event, so the API key goes only to the client's own
+        # server.
         self.url = f"/v1/assets/{segment(asset.asset_id)}"
         self._asset = asset
         self._draft = self.path.with_name(f".{self.path.name}.{os.urandom(4).hex()}.part")
@@ -25,7 +26,7 @@ class PartialFile:
 
     @property
     def headers(self) -> dict[str, str]:
-        """After a break, they ask for the rest."""
+        """Ask for only the missing bytes, if an earlier try broke off."""
         return {"Range": f"bytes={self._file.tell()}-"} if self._file.tell() else {}
 
     def write(self, chunk: bytes) -> None:

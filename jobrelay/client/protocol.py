@@ -18,7 +18,7 @@ Answer = TypeVar("Answer")
 
 DEFAULT_URL = "http://127.0.0.1:8700"
 ANSWER_SECONDS = 30
-# Under the idle limit of most proxies.
+# This is under the idle limit of most proxies.
 WAIT_STEP_SECONDS = 25
 _RETRIED_STATUSES = (429, 502, 503, 504)
 
@@ -132,7 +132,7 @@ class Retries:
 
 
 class WaitTimer:
-    """Splits a long wait for a job into requests."""
+    """Splits a long wait for a job into short requests, and raises when the timeout has passed."""
 
     def __init__(self, timeout: float | None) -> None:
         self._ends_at = float("inf") if timeout is None else time.monotonic() + timeout

@@ -43,7 +43,7 @@ class Subscriber:
         refusals = self._refusals
 
         def note(error: "KafkaError") -> None:
-            """librdkafka would try a wrong password for good, and tell only this callback."""
+            """Keep a login error. librdkafka retries a wrong password forever, and reports it only here."""
             if refusal := refusal_in(error.str()):
                 refusals.append(refusal)
 

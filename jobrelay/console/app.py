@@ -22,7 +22,7 @@ from jobrelay.service.services import Services
 log = logging.getLogger(__name__)
 
 OpenPage = Callable[[Console, Request], Awaitable[Response]]
-Page = Callable[..., Awaitable[Response]]  # Takes the context, and the path's parameters by name.
+Page = Callable[..., Awaitable[Response]]  # A page takes the context, and the path's parameters by name.
 
 _HEADERS = {
     "content-security-policy": (
@@ -39,7 +39,7 @@ async def _static_file(console: Console, request: Request) -> Response:
     name = request.path_params["name"]
     if name not in STATIC:
         raise HTTPException(404)
-    # Its URL names its content.
+    # The URL holds a hash of the content, so browsers may cache it for good.
     return Response(STATIC[name], 200, {"cache-control": "max-age=31536000"}, mimetypes.guess_type(name)[0])
 
 
@@ -89,7 +89,8 @@ def create_console(services: Services, send_asset: SendAsset) -> Starlette:
     app = Starlette(
         routes=routes, exception_handlers=dict.fromkeys((JobrelayError, HTTPException, Exception), _failure)
     )
-    app.router.redirect_slashes = False  # That redirect is built from the Host header.
+    # Starlette would build that redirect from the Host header, which a caller can forge.
+    app.router.redirect_slashes = False
     return app
 
 
@@ -120,7 +121,7 @@ def _guarded(response: Response) -> Response:
 
 
 async def _failure(request: Request, error: Exception) -> Response:
-    """A page that needs nothing of the ledger, which may be what failed."""
+    """Render an error page without using the ledger, which may be what failed."""
     status, detail = 500, "Something failed on our side. The log has the details."
     if isinstance(error, HTTPException):
         status, detail = error.status_code, "The console has no such page."

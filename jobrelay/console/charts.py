@@ -30,7 +30,7 @@ class Chart(NamedTuple):
 
 
 def _round_above(value: float, least: float) -> float:
-    """The top of an axis: round, and with a round half."""
+    """Choose the top of an axis: a round number whose half is round too."""
     while least * 10 < value:
         least *= 10
     return next(least * times for times in (2, 4, 6, 10) if least * times >= value)

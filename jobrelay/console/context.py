@@ -1,4 +1,4 @@
-"""One request to the console: who makes it, what it asks, and the page that answers it."""
+"""Holds what a page needs about one request: the caller, the query or form, and the way to render an answer."""
 
 import hmac
 from collections.abc import Awaitable, Callable
@@ -27,7 +27,7 @@ FORM_BYTES_MAX = 64 * 1024
 
 
 class Console:
-    """What all requests share."""
+    """The services that all of the console's requests share."""
 
     def __init__(self, services: Services, send_asset: SendAsset) -> None:
         self.services = services
@@ -83,14 +83,14 @@ def checked(fields: dict[str, Any], shape: type[Shape]) -> Shape:
 
 
 async def genuine_form(console: Console, request: Request, cookie: str) -> QueryParams:
-    """The posted fields, if one of our pages gave the form to the holder of this cookie."""
+    """Return the posted fields, after checking that the form came from one of our pages for this cookie."""
     try:
         body = await asgi.read_body(request.scope, request.receive, FORM_BYTES_MAX)
     except Refusal as refusal:
         too_large = Refusal(413, "form_too_large", f"The form is over {FORM_BYTES_MAX} bytes.")
         raise (too_large if refusal.status == 413 else refusal) from None
     form = QueryParams(parse_qsl(body.decode(errors="replace")))
-    # A neighbouring subdomain can plant a cookie whose token it knows, but the browser names it here.
+    # A neighbouring subdomain can plant a cookie whose token it knows, but this header gives it away.
     is_ours = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
     token = console.logins.form_token(cookie)
     if not (cookie and is_ours and hmac.compare_digest(form.get("csrf", "").encode(), token.encode())):

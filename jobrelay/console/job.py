@@ -1,4 +1,4 @@
-"""One job: its story, its files, and what can be done to it."""
+"""The page of one job: its timeline, its files, and the actions that it allows."""
 
 import re
 from contextlib import suppress
@@ -67,7 +67,7 @@ def _steps(events: list[JobEvent]) -> list[Step]:
 
 
 def _last_reasons(events: list[JobEvent]) -> dict[str, str]:
-    """By operation, as the timeline names it: `create (attempt 1)`."""
+    """Return the timeline's last reason for each operation, under a name such as `create (attempt 1)`."""
     decisions = (_DECISION.fullmatch(event.detail) for event in events if event.kind == "operation")
     return {decision[1]: decision[2] for decision in decisions if decision}
 
@@ -101,7 +101,7 @@ async def show(context: Context, job_id: str) -> Response:
 
 
 async def show_events(context: Context, job_id: str) -> Response:
-    """Apart from the job's page, which so stays quick, and works while Kafka is away."""
+    """Show the job's records in Kafka. They load separately, so the job's page is quick and works without Kafka."""
     jobs = context.services.jobs
     record = await jobs.get(context.caller, job_id)
     evidence = await context.console.event_reader.evidence(record, (await jobs.timeline(record)).events)

@@ -91,7 +91,7 @@ async def search(context: Context) -> Response:
 
 
 async def preview_retry(context: Context) -> Response:
-    """The form names each job, so what is paid for is what was counted, whatever fails meanwhile."""
+    """Show what a bulk retry would do. The form lists each job, so jobs that fail later are not retried with them."""
     require_writer(context.caller)
     filters, chosen = context.query(Filters), context.request.query_params.getlist("job")
     job_ids = await context.browsing.retryable(context.caller, filters.selection(), chosen or None)

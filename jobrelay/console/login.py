@@ -13,9 +13,9 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.service.logins import SESSION_SECONDS
 
 SESSION_COOKIE = "jobrelay_session"
-# Before there is a session, the login form is tied to this.
+# Before there is a session, the login form's CSRF token is tied to this cookie.
 LOGIN_COOKIE = "jobrelay_login"
-# No dots and no escapes in the path, so that it cannot climb out of the console.
+# The path may hold no dots or escapes, so that a redirect cannot leave the console.
 _OUR_PAGE = re.compile(rf"{ROOT}(/[\w-]+)*(\?[\w%&=+.~-]*)?", re.ASCII)
 
 
@@ -79,7 +79,7 @@ def _with_cookie(
 
 
 def _came_by_https(console: Console, request: Request) -> bool:
-    """TLS ends at a proxy. A false claim of it only makes the claimant's own cookie stricter."""
+    """Guess from the proxy's headers whether TLS was used. A false claim only makes the caller's cookie stricter."""
     settings, headers = console.services.settings, request.headers
     ours = [urlsplit(address) for address in (settings.public_url, settings.server.url) if address]
     return (

@@ -23,7 +23,7 @@ class Period(Struct, frozen=True):
 
 
 async def _fitting_span(context: Context) -> Span:
-    """An hour, unless every job is so new that it would fall in that chart's last bars."""
+    """Choose an hour, or five minutes if every job is newer than that."""
     edge = first_id_at("job", datetime.now(UTC) - timedelta(seconds=SPANS["5m"]))
     return "1h" if (await context.services.jobs.list_jobs(context.caller, JobFilter(), edge, 1)).items else "5m"
 

@@ -1,4 +1,4 @@
-"""Events that moved no job: those that could not be applied, and those that belong to none."""
+"""The pages of provider events that moved no job: dead letters, and events that match no job."""
 
 import hashlib
 from typing import Annotated
@@ -17,7 +17,7 @@ class RowPaging(Struct, frozen=True):
 
 
 def adoption_key(provider: str, provider_job_id: str) -> str:
-    """A provider's id may be longer than a key."""
+    """Derive a key from a hash, because a provider's id may be longer than a key may be."""
     return "adopt-" + hashlib.sha256(f"{provider}:{provider_job_id}".encode()).hexdigest()[:16]
 
 

@@ -16,7 +16,7 @@ STATIC = {path.name: path.read_bytes() for path in files(__package__).joinpath("
 _STATIC_VERSION = hashlib.sha256(b"".join(STATIC[name] for name in sorted(STATIC))).hexdigest()[:12]
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86_400, "7d": 7 * 86_400}
-# A URL only picks one of these, so that a link cannot put its own words on a page.
+# A URL can only pick one of these notices, so a link cannot put its own words on a page.
 NOTICES = {
     "cancel": "The cancel is requested. If the provider finishes first, the job completes.",
     "poll": "A status read is due now.",
@@ -87,7 +87,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def excerpt(document: str | bytes | msgspec.Raw) -> str:
-    """Indented if it is JSON, with numbers as they were written, and cut where it is too long for a page."""
+    """Format a document for a page: indent JSON without changing its numbers, and cut what is too long."""
     text = document if isinstance(document, str) else bytes(document).decode(errors="backslashreplace")
     if len(text) > EXCERPT_CHARS:
         return f"{text[:EXCERPT_CHARS]}… (cut short)"

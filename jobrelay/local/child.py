@@ -1,4 +1,4 @@
-"""One child process at a time, with a log and a record that outlives a killed parent."""
+"""Runs a server as a child process. Its id is recorded on disk, so the next run can stop it if this one is killed."""
 
 import json
 import os
@@ -118,7 +118,7 @@ def _end_family(leader: psutil.Process, first_signal: signal.Signals) -> None:
     try:
         with suppress(psutil.NoSuchProcess):
             leader.send_signal(first_signal)
-            leader.resume()  # a paused process would never act on the signal
+            leader.resume()  # A paused process would never act on the signal.
         _wait_until_gone([leader])
     finally:
         for member in family:

@@ -32,13 +32,13 @@ def fetch_jars(name: str, coordinates: str, report: Report = report_nothing) -> 
 
 
 def _fetch_once(kind: str, spec: str, folder: Path, report: Report) -> Path:
-    # A conda prefix cannot be renamed into place, so a marker tells whole from partial.
+    # A conda prefix cannot be renamed into place, so this file shows that the download finished.
     marker = folder / ".complete"
     if marker.exists():
         return folder
     if not folder.parent.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        folder.parent.chmod(0o755)  # whatever the umask, since root runs PostgreSQL as another user
+        folder.parent.chmod(0o755)  # The umask must not apply, because root runs PostgreSQL as another user.
     with folder.with_name(f"{folder.name}.lock").open("w") as lock:
         report(f"Fetching {folder.name} into {folder.parent} (first use only)")
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -52,7 +52,7 @@ def _fetch_once(kind: str, spec: str, folder: Path, report: Report) -> Path:
 
 
 def _download(kind: str, spec: str, folder: Path, lock: int) -> None:
-    # In a process of its own, a download ends at once on Ctrl-C. It shares the lock, as it may outlive us.
+    # The download has its own process, so Ctrl-C ends it at once. It shares the lock, because it may outlive us.
     download = subprocess.run(
         [sys.executable, "-P", "-m", "jobrelay.local.download", kind, spec, folder],
         stdin=subprocess.DEVNULL,

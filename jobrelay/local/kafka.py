@@ -56,7 +56,7 @@ broker.session.timeout.ms=2000
 broker.heartbeat.interval.ms=500
 """
 
-# A booting broker refuses requests, which is no news.
+# A broker refuses requests while it boots, so the probe's errors are not logged.
 _probe_log = logging.Logger("probe", logging.CRITICAL)
 
 
@@ -71,8 +71,8 @@ class LocalKafka(LocalServer):
 
     @cached_property
     def cluster_id(self) -> str:
-        """For a first start."""
-        return uuid.uuid4().hex[:21] + "A"  # 16 bytes as base64, and never with a leading dash
+        """Make the id that a new data directory is formatted with."""
+        return uuid.uuid4().hex[:21] + "A"  # This is 16 bytes in base64, and never starts with a dash.
 
     def properties(self, logs: str) -> str:
         return PROPERTIES.format(host=LOOPBACK, logs=logs, **self._ports)

@@ -18,7 +18,7 @@ def free_port() -> int:
 
 def is_free(port: int) -> bool:
     with socket.socket() as probe:
-        # As the servers do, so that a stopped server's closing connections do not count.
+        # The servers set this too, so a stopped server's closing connections do not make its port look taken.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((LOOPBACK, port))

@@ -35,7 +35,7 @@ SERVER_OPTIONS = (f"--listen_addresses={LOOPBACK}", "--unix_socket_directories="
 
 class LocalPostgres(LocalServer):
     name = "PostgreSQL"
-    stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave
+    stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave.
 
     _programs: Path | None = None
 
@@ -92,7 +92,7 @@ class LocalPostgres(LocalServer):
         draft.rename(self._cluster)
 
     def _remove_stale_lock(self) -> None:
-        """PostgreSQL takes any process with its old id for itself, even a zombie or another program."""
+        """Remove a dead server's lock file. PostgreSQL would refuse to start if any process had reused that id."""
         lock = self._cluster / "postmaster.pid"
         with suppress(FileNotFoundError, ValueError, psutil.NoSuchProcess):
             holder = psutil.Process(int(lock.read_text().partition("\n")[0]))

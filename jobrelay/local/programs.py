@@ -1,4 +1,4 @@
-"""Java and PostgreSQL: an installed one that will do, or else a fetched one."""
+"""Finds a suitable installed Java or PostgreSQL, or else fetches one."""
 
 import os
 import re
@@ -50,7 +50,7 @@ def _installed_postgres_folders() -> Iterator[Path]:
 
 
 def _major_version(command: Command, pattern: str, account: Mapping[str, Any]) -> int:
-    """Zero for a program that does not run."""
+    """Return a program's major version, or 0 if it does not run."""
     try:
         result = subprocess.run(command, capture_output=True, text=True, cwd="/", **account)
     except OSError:

@@ -37,7 +37,7 @@ class LocalServers:
 
 @contextmanager
 def _locked(directory: Path) -> Iterator[None]:
-    """Children do not inherit the lock, so it ends with this process, however that ends."""
+    """Lock the directory. Children do not inherit the lock, so it is released however this process ends."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (directory / "lock").open("w")

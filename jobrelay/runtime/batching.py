@@ -1,4 +1,8 @@
-"""Many callers, one commit."""
+"""Lets concurrent callers share one commit.
+
+A batcher runs one batch at a time, in the order of arrival, and gives each caller its own result. A caller that is
+canceled does not cancel the batch, so its item may still be committed.
+"""
 
 import asyncio
 import math
@@ -12,12 +16,12 @@ Result = TypeVar("Result")
 # The gap grows with the fourth power of the rate, and is longest from this many jobs a second on.
 BUSY_JOBS_PER_SECOND = 400
 GAP_SECONDS_MAX = 0.120
-CALLER_GAP_SECONDS = 0.050  # Where a caller holds a connection open for the answer.
+CALLER_GAP_SECONDS = 0.050  # This is the longest gap while a caller waits for its answer.
 RATE_WINDOW_SECONDS = 0.5
 
 
 class Pacer:
-    """Spaces batches by the load: not at all when it is light, so that only a busy system trades latency for size."""
+    """Waits between batches when the load is high, so that they grow. Under a light load it does not wait."""
 
     def __init__(self, items_per_job: float = 1, gap_seconds_max: float = GAP_SECONDS_MAX) -> None:
         self._busy_rate = BUSY_JOBS_PER_SECOND * items_per_job
@@ -42,7 +46,7 @@ class Pacer:
 
 
 class Batcher(Generic[Item, Result]):
-    """Hands waiting items to `handle` together. It answers each with a result or an exception, in order."""
+    """Passes the waiting items to `handle` together. It must return a result or an exception for each, in order."""
 
     def __init__(
         self,

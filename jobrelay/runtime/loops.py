@@ -1,4 +1,9 @@
-"""Background loops: how they sleep, wake, fail and stop."""
+"""Runs background loops, and notices those that die or hang.
+
+A loop waits out an outage, but any other error stops the whole process, so no role is ever silently missing. A step
+that hangs, such as a query to a frozen server, is reported by `stuck`. A wake-up that arrives during a step is kept, so
+the loop does not sleep through new work.
+"""
 
 import asyncio
 import contextlib
@@ -22,7 +27,7 @@ Loop = Callable[[asyncio.Event], Coroutine[Any, Any, None]]
 IDLE_SECONDS = 5.0
 DRAIN_SECONDS = 20.0
 
-# Above the sum of the time limits within any one step.
+# This is more than the sum of the time limits within any one step.
 STUCK_SECONDS = 120
 
 _under_way: dict[object, tuple[str, float]] = {}
@@ -142,6 +147,7 @@ async def supervise(loops: Mapping[str, Loop], stop: asyncio.Event, drain_second
 
 @contextmanager
 def watched(name: str) -> Iterator[None]:
+    """Count the block as stuck if it runs for longer than `STUCK_SECONDS`."""
     token = object()
     _under_way[token] = name, time.monotonic()
     try:

@@ -34,7 +34,7 @@ class Pairs(Struct, kw_only=True):
 class Comparison(Struct, kw_only=True):
     route: str
     since: datetime
-    arms: list[Arm]  # The busiest first. The others are held to it.
+    arms: list[Arm]  # The busiest comes first, and the others are compared with it.
     shadows: list[Pairs]
 
 
@@ -82,7 +82,7 @@ def _worse(base: Arm, arm: Arm, limits: Thresholds) -> Iterator[str]:
 
 
 def _ratio(one: float | None, other: float | None) -> float:
-    """The larger over the smaller."""
+    """Divide the larger by the smaller."""
     if one is None or other is None or one == other:
         return 1
     return max(one, other) / min(one, other) if min(one, other) else float("inf")

@@ -7,7 +7,7 @@ import msgspec
 from jobrelay.schemas.events import Completion, Transition
 from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
 
-# Topic, its event, the record's key, and who writes it.
+# Each row holds a topic, its event type, its records' key and a description.
 TOPICS: tuple[tuple[str, type, str, str], ...] = (
     ("completions", Completion, "The job's id", "Exactly one for each job. Read with isolation.level=read_committed."),
     ("transitions", Transition, "The job's id", "Every state change. Read with isolation.level=read_committed."),
@@ -16,7 +16,7 @@ TOPICS: tuple[tuple[str, type, str, str], ...] = (
 
 
 def documents() -> dict[str, dict[str, Any]]:
-    """By file name."""
+    """Return each document by its file name."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     schemas = {f"{topic}.schema.json": dialect | msgspec.json.schema(event) for topic, event, _, _ in TOPICS}
     return schemas | {"asyncapi.json": _asyncapi()}

@@ -14,7 +14,7 @@ from jobrelay.schemas.states import Source, State
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import Job
 
-# Under a broker's default limit of 1 MiB, with room for the key and headers.
+# This is under a broker's default limit of 1 MiB, with room for the key and headers.
 EVENT_BYTES_MAX = 900_000
 INLINE_BYTES_MAX = 256 * 1024
 
@@ -45,8 +45,8 @@ class Transition(Struct, kw_only=True, gc=False):
     source: Source
     at: datetime
     job: PublishedJob
-    input: JsonText | None = None  # With `creating`, unless it is too big.
-    assets: tuple[AssetRow, ...] | None = ()  # With an end. None if they are too many.
+    input: JsonText | None = None  # Only a `creating` event has it, and only if it is small enough.
+    assets: tuple[AssetRow, ...] | None = ()  # An end lists its files here, or has None if they are too many.
     handle: str | None = None
     borrowed: bool = False  # The provider job is an earlier job's.
 
@@ -65,7 +65,7 @@ class Outgoing(Struct, array_like=True, gc=False):
 def transition_event(
     job: JobRecord, entry: TimelineEntry, job_input: JsonText | None, *, keep_inputs: bool
 ) -> Outgoing:
-    """Of a state entry, or of the entry that records an erasure."""
+    """Build the event for a change of state, or for an erasure."""
     # The published fields come first in a row.
     row = PublishedJob(**dict(zip(PublishedJob.__struct_fields__, astuple(job.row), strict=False)))
     state = entry.state or row.state

@@ -1,4 +1,7 @@
-"""A file's own name, made safe for a link, a header and a disk. The tables are ours, so every machine agrees."""
+"""Makes a file's name safe for a link, a header and a disk.
+
+The table of types is our own and not the system's, so that every machine gives a file the same name.
+"""
 
 import re
 import unicodedata
@@ -45,7 +48,8 @@ _EXTENSIONS = {
 }
 _TYPES = {extension: media_type for media_type, listed in _EXTENSIONS.items() for extension in listed.split()}
 _USUAL = {media_type: listed.partition(" ")[0] for media_type, listed in _EXTENSIONS.items()} | {"text/html": "html"}
-# Providers mislabel these, and the next model goes by the name. Their signatures leave no doubt.
+# Providers often give these types the wrong extension, and the next model trusts it. Their first bytes are unambiguous,
+# so the extension is corrected.
 _CORRECTED = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 _UNSAFE = re.compile(r"[^\w .()+-]+")
@@ -60,7 +64,7 @@ def type_by_name(name: str) -> str | None:
 
 
 def safe_name(given: str | None, content_type: str, fallback: str) -> str:
-    """The last part of `given`, or else `fallback`. It gets an extension if it has none, or the wrong image's."""
+    """Clean the last part of `given`, or use `fallback`. A missing or wrong image extension is put right."""
     last_part = (given or "")[-1000:].replace("\\", "/").rpartition("/")[2]
     cleaned = _UNSAFE.sub("_", unicodedata.normalize("NFC", last_part)).rstrip(" .")
     stem, extension = _EXTENSION.fullmatch(cleaned).groups()  # type: ignore[union-attr]

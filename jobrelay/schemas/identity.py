@@ -1,4 +1,8 @@
-"""What makes two requests the same job."""
+"""Decides when two requests are the same job.
+
+The key finds the job, and the hash tells a repeat of its request from a different request under the same key. Both are
+stored, so a release must never change how they are computed.
+"""
 
 import hashlib
 import re
@@ -29,7 +33,7 @@ def check_caller_key(key: str) -> str:
 
 def request_key(request: JobRequest, header: str | None) -> tuple[KeyKind, str]:
     if request.source:
-        # Escaped, so that no source id and action can spell another pair's key.
+        # The parts are escaped, so that two different sources can never produce the same key.
         parts = (request.source.id, request.action or DEFAULT_ACTION, str(request.source.version))
         return "source", ":".join(part.replace("%", "%25").replace(":", quote(":")) for part in parts)
     if header is not None:
@@ -40,7 +44,7 @@ def request_key(request: JobRequest, header: str | None) -> tuple[KeyKind, str]:
 
 
 def request_hash(request: JobRequest) -> str:
-    """Of the request as the caller gave it, whatever its spacing, escapes and order of keys."""
+    """Hash the request as the caller gave it, ignoring its spacing, escapes and order of keys."""
     try:
         return hashlib.sha256(_sorted_json(parse_exactly(msgspec.json.encode(request)))).hexdigest()
     except msgspec.ValidationError:
@@ -50,7 +54,7 @@ def request_hash(request: JobRequest) -> str:
 
 
 def same_json(one: bytes | str, other: bytes | str) -> bool:
-    """Equal as values, since a provider may rewrite 1.0 as 1."""
+    """Compare two documents by value, because a provider may rewrite 1.0 as 1."""
     try:
         return bool(msgspec.json.decode(one) == msgspec.json.decode(other))
     except (msgspec.DecodeError, RecursionError):

@@ -1,4 +1,7 @@
-"""Marks in a job's input: `{"$asset": id}` is one of our files, `{"$after": path}` a part of the earlier job."""
+"""Fills in the placeholders of a job's input.
+
+`{"$asset": id}` stands for one of our files, and `{"$after": path}` for a part of the earlier job.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -22,7 +25,7 @@ _PLAIN_PATH = re.compile(r"\$(\.(\w+|\*)|\[(-?\d+|\*|'[^'\\]*')\])*")
 
 def referenced_assets(job_input: JsonText) -> list[str]:
     asset_ids: list[str] = []
-    if "asset" in job_input:  # Not the whole mark, whose `$` may be escaped.
+    if "asset" in job_input:  # This quick test leaves out the `$`, which JSON may escape.
         _replaced(parse_exactly(job_input), ASSET, lambda mark: asset_ids.append(_asset_id(mark)))
     return asset_ids
 
@@ -45,7 +48,7 @@ def with_earlier_result(job_input: JsonText, earlier: JobRecord) -> JsonText:
     view = render_job(earlier, "")
     document, files = parse_exactly(msgspec.json.encode(view)), {it.url: it.asset_id for it in view.output_assets}
     if view.output_url:
-        del document["output"]  # It is a file of its own, and the view's null must not be sent in its place.
+        del document["output"]  # The output is stored as a file, so the null in the view must not be sent in its place.
 
     def with_files(value: Any) -> Any:
         if isinstance(value, dict):

@@ -38,7 +38,7 @@ class KafkaSecurity(BaseModel):
 
     @property
     def uses_tls(self) -> bool:
-        """A password travels unencrypted only if that is asked for."""
+        """TLS is on whenever there is a login or a certificate, unless `tls` is set to false."""
         return bool(self.username or self.ca_file or self.cert_file) if self.tls is None else self.tls
 
     @property
@@ -50,7 +50,7 @@ class KafkaSecurity(BaseModel):
         if self.uses_tls:
             options |= {
                 "ssl.endpoint.identification.algorithm": "https",
-                # Python's own authorities, which aiokafka trusts, rather than those that librdkafka would guess.
+                # Use Python's certificate authorities, as aiokafka does, so that both clients trust the same.
                 "ssl.ca.location": self.ca_file or ssl.get_default_verify_paths().cafile,
                 "ssl.certificate.location": self.cert_file,
                 "ssl.key.location": self.key_file,
@@ -66,7 +66,7 @@ class KafkaSecurity(BaseModel):
 
 
 def read_security(given: Mapping[str, Any], environ: Mapping[str, str]) -> KafkaSecurity:
-    """For an application, which has no settings file: what is given, or else the variables that jobrelay reads."""
+    """Read a subscriber's settings from its arguments or, given none, from the `JOBRELAY_KAFKA__` variables."""
     variables = {name: environ.get(f"JOBRELAY_KAFKA__{name.upper()}") for name in KafkaSecurity.model_fields}
     try:
         return KafkaSecurity.model_validate(given or {name: value for name, value in variables.items() if value})
@@ -75,7 +75,7 @@ def read_security(given: Mapping[str, Any], environ: Mapping[str, str]) -> Kafka
         raise SettingsError(f"The Kafka settings are wrong: {'; '.join(map(str.strip, problems))}.") from None
 
 
-# What librdkafka says when trying again cannot help, and the settings to look at.
+# librdkafka has no codes for these causes, so its words are matched. Trying again cannot fix any of them.
 _REFUSALS = {
     "certificate verify failed": "Kafka's certificate is not trusted, or is for another host name. "
     "Check kafka.ca_file and the names in kafka.bootstrap_servers",
@@ -89,6 +89,6 @@ _REFUSALS = {
 
 
 def refusal_in(complaint: str) -> str | None:
-    """The cause and the fix, if one of librdkafka's complaints means that a setting is wrong."""
+    """Return the cause and the fix, if this error of librdkafka's means that a setting is wrong."""
     advice = next((advice for sign, advice in _REFUSALS.items() if sign in complaint.lower()), None)
     return advice and f"{advice}. ({complaint})"

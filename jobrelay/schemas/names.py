@@ -10,7 +10,7 @@ NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
 ULID_PATTERN = r"[0-9A-HJKMNP-TV-Z]{26}"
 JOB_ID_PATTERN = f"job_{ULID_PATTERN}"
 ASSET_ID_PATTERN = f"ast_{ULID_PATTERN}"
-# Printable ASCII, and short enough for an index entry.
+# A provider's id must be printable ASCII, and short enough for an index entry.
 PROVIDER_JOB_ID_PATTERN = r"[!-~]{1,256}"
 
 _CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
@@ -19,12 +19,12 @@ _SHIFTS = range(120, -1, -10)
 
 
 def new_id(prefix: str) -> str:
-    """A ULID with 80 fresh random bits: ids sort by time, and one never gives away the next."""
+    """Make a ULID with 80 fresh random bits. Ids sort by time, and one never gives away the next."""
     return _spelled(prefix, time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10)))
 
 
 def first_id_at(prefix: str, moment: datetime) -> str:
-    """Every id made from then on sorts after it."""
+    """Return an id that sorts before every id made from this moment on."""
     return _spelled(prefix, max(0, int(moment.timestamp() * 1000)) << 80)
 
 
@@ -33,7 +33,7 @@ def _spelled(prefix: str, number: int) -> str:
 
 
 def reference(job_id: str, attempt: int) -> str:
-    """Names an attempt in a provider's records, where it has a field for that. It authorizes nothing."""
+    """Name an attempt, for providers that store a caller's reference. The name is not a secret or a credential."""
     return f"{job_id}-{attempt}"
 
 
@@ -47,5 +47,8 @@ def job_prefix(tenant: str, job_id: str) -> str:
 
 
 def inbox_prefix(provider: str, subject: str) -> str:
-    """A folder for each provider job, so that erasure finds it. Where no provider id can be read, our job's id."""
+    """Return the folder for a provider job's large payloads, where erasure can find them.
+
+    `subject` is the provider's id, or our job's id if the payload names none.
+    """
     return f"inbox/{hashlib.sha256(f'{provider} {subject}'.encode()).hexdigest()}/"

@@ -9,7 +9,7 @@ from jobrelay.schemas.states import State
 from jobrelay.schemas.text import JsonText
 
 SCHEMA_VERSION = 1
-# Stands for the status of a job that its provider no longer knows.
+# This status is recorded for a job that its provider no longer knows.
 FORGOTTEN = "(forgotten)"
 
 

@@ -34,13 +34,13 @@ def is_singular(path: str) -> bool:
 
 
 def matches(path: str, document: Any) -> list[tuple[tuple[str | int, ...], Any]]:
-    """Each match's place and value."""
+    """Return the location and the value of each match."""
     if not isinstance(document, dict | list):
         return [((), document)] if path == "$" else []  # The library would parse a string as JSON.
     return [(tuple(match.parts), match.obj) for match in _compiled(path).finditer(document)]
 
 
 def select(path: str, document: Any) -> Any:
-    """One value, or a list for a path that can match several. UNSET where nothing matches."""
+    """Return one value, or a list if the path can match several, or UNSET if nothing matches."""
     values = [value for _, value in matches(path, document)]
     return UNSET if not values else values[0] if is_singular(path) else values

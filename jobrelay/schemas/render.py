@@ -1,4 +1,4 @@
-"""Records turned into views."""
+"""Turns the ledger's records into the views that callers and subscribers see."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The words that jobs are described in."""
+"""The states, sources and reasons that describe a job. They are stored, and older releases read them strictly."""
 
 from typing import Literal, TypeGuard
 
@@ -15,7 +15,7 @@ RANK: dict[State, int] = {
     "canceled": 3,
 }
 
-# Who told us, or who decided.
+# A source says who reported a change, or who decided on it.
 Source = Literal[
     "api",
     "submit",
@@ -67,7 +67,8 @@ ReviewReason = Literal[
     "replay_differs",
 ]
 
-# Reviews that the job waits on. Its end settles them; the others inform, and stay until someone reads them.
+# A job waits on a review with one of these reasons, and its end closes the review. Other reviews only inform, and stay
+# open until someone resolves them.
 BLOCKING: tuple[ReviewReason, ...] = (
     "no_proof",
     "several_candidates",

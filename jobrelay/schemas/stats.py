@@ -20,13 +20,13 @@ class ProviderStats(Struct, kw_only=True):
     provider: str
     open_jobs: dict[State, int]  # Has each of `OPEN_STATES`.
     oldest_open: JobTime | None = None
-    # Among files not yet copied whose provider names a time. Negative once that time has passed.
+    # This covers files that are not yet copied and have a known expiry. It is negative once that has passed.
     nearest_expiry: JobTime | None = None
     task_lag_seconds: dict[TaskKind, float]  # How long the most overdue task of each kind has waited for a worker.
     status: AccountStatus = "active"
     # These two are None in a tenant's snapshot, since tenants may share an account.
     status_reason: str | None = None
-    last_webhook_at: datetime | None = None  # The last that moved one of the account's newest jobs.
+    last_webhook_at: datetime | None = None  # This is the last webhook that moved one of the account's newest jobs.
 
     @property
     def poll_lag_seconds(self) -> float:
@@ -34,12 +34,12 @@ class ProviderStats(Struct, kw_only=True):
 
 
 class Backlogs(Struct, frozen=True):
-    """What belongs to no one tenant."""
+    """Figures for the whole installation, which only operators see."""
 
-    outbox_age_seconds: float  # Of the oldest event not known to be in Kafka.
+    outbox_age_seconds: float  # This is the age of the oldest event not known to be in Kafka.
     dead_letters: int
     unmatched_events: int
-    halted: str | None  # The reason.
+    halted: str | None  # This holds the reason for a halt, if there is one.
 
 
 class LedgerStats(Struct, frozen=True, kw_only=True):

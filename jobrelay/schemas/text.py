@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-# JSON kept as text. Parsing and writing it again would round numbers, and jsonb refuses \u0000.
+# JSON is kept as text, because parsing and writing it again would round numbers, and jsonb refuses NUL characters.
 JsonText = str
 
 MESSAGE_CHARS_MAX = 2000
@@ -19,9 +19,9 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # 1 and -1, as signed bytes
 _BLOCK_BYTES = 64 * 1024
-# Half of a surrogate pair, as a model that cuts its text mid-character leaves.
+# This matches half of a surrogate pair, which a model leaves when it cuts its text inside a character.
 _HALF_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})")
-# Everything up to the next run of brackets that is outside a string.
+# This matches everything up to the next run of brackets outside a string.
 _NEXT_BRACKETS = re.compile(rb'(?:[^"\[\]{}]++|"[^"]*+"?)*+([\[{]+|[\]}]+|\Z)')
 
 # Floats stay as they were written, so a document survives a round trip unchanged.
@@ -42,7 +42,7 @@ _lenient = json.JSONDecoder(parse_float=_float, parse_int=_whole_number, parse_c
 
 
 def parse_leniently(text: JsonText, depth_max: int) -> Any:
-    """Like `parse_exactly`, but an odd value costs only itself, as `parse_mending` describes."""
+    """Parse like `parse_exactly`, but replace a value that cannot be read instead of refusing the document."""
     document = text.encode()
     if not nests_deeper_than(document, depth_max):
         with suppress(msgspec.DecodeError):
@@ -63,7 +63,7 @@ def parse_mending(document: bytes, depth_max: int) -> Any:
 
 
 def with_whole_characters(document: bytes) -> bytes:
-    """JSON with U+FFFD for each broken character, and no byte order mark."""
+    """Replace each broken character with U+FFFD, and remove a byte order mark."""
     mended = bytearray(document)
     for half in _HALF_PAIR.finditer(_masked(document)):
         mended[half.start() : half.end()] = b"\\ufffd"
@@ -71,7 +71,7 @@ def with_whole_characters(document: bytes) -> bytes:
 
 
 def _masked(document: bytes) -> bytes:
-    """An escaped backslash starts no escape, and an escaped quote ends no string. Masking them moves no byte."""
+    """Blank out escaped backslashes and quotes, so that a scan can ignore them. Every byte keeps its offset."""
     return document.replace(b"\\\\", b"__").replace(b'\\"', b"__")
 
 
@@ -97,7 +97,7 @@ def clean_message(text: str, chars_max: int = MESSAGE_CHARS_MAX) -> str:
 
 
 def json_text(raw: msgspec.Raw) -> JsonText:
-    """The same JSON on one line."""
+    """Return the same JSON on one line."""
     return msgspec.json.format(bytes(raw), indent=-1).decode()
 
 
@@ -109,7 +109,7 @@ def nests_deeper_than(document: bytes, depth_max: int) -> bool:
         document.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
     )
     depth = in_string = 0
-    # In blocks, since an object for each of millions of strings would take gigabytes.
+    # The scan goes in blocks, because splitting millions of strings at once would take gigabytes.
     for start in range(0, len(structure), _BLOCK_BYTES):
         parts = structure[start : start + _BLOCK_BYTES].split(b'"')
         depths = list(accumulate(memoryview(b"".join(parts[in_string::2])).cast("b"), initial=depth))

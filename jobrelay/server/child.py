@@ -1,4 +1,7 @@
-"""One worker of `serve --workers`. The supervisor passes it two descriptors: its channel, and the listener."""
+"""One worker process of `serve --workers`. It stops by itself if its supervisor dies.
+
+The supervisor passes it two file descriptors: a pipe for settings and heartbeats, and the listening socket.
+"""
 
 import asyncio
 import os
@@ -22,7 +25,7 @@ async def _work(settings: Settings, roles: Collection[str], listener: socket.soc
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def beat() -> None:
-        """The first one says that we are ready."""
+        """Send a heartbeat, unless a loop is stuck. The first one tells the supervisor that this worker is ready."""
         if not loops.stuck():
             with suppress(OSError):
                 os.write(parent.fileno(), b".")
@@ -32,11 +35,12 @@ async def _work(settings: Settings, roles: Collection[str], listener: socket.soc
         loop.remove_reader(parent.fileno())
         stop.set()
 
-    # A service manager may signal us as well as the parent, so here a second signal does not end the wait.
+    # A service manager may signal both this worker and its parent, so a second signal does not force an exit here.
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
     os.set_blocking(parent.fileno(), False)
-    loop.add_reader(parent.fileno(), orphaned)  # The parent writes no more, so only its end makes this readable.
+    # The parent sends nothing more, so the pipe becomes readable only when the parent dies.
+    loop.add_reader(parent.fileno(), orphaned)
     async with Process(settings, roles) as process:
         await process.run(listener, stop, beat)
 
@@ -53,8 +57,8 @@ def main(channel: int, listener: int) -> None:
         sys.exit(f"Error: {error}")
     finally:
         for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # Or a late one would make a clean end look like a crash.
-        if parent.poll():  # It was killed, and could not clean up.
+            signal.signal(number, signal.SIG_IGN)  # A late signal would make a clean exit look like a crash.
+        if parent.poll():  # The parent was killed, and could not remove the metrics folder.
             shutil.rmtree(os.environ[METRICS_VARIABLE], ignore_errors=True)
 
 

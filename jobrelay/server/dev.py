@@ -24,7 +24,7 @@ from jobrelay.settings.loading import PREFIX, find_file, load_settings, read_tab
 from jobrelay.telemetry.logs import start_logging
 
 TENANT = "default"
-# Marks what a run added to its `env` file, as opposed to what the user had set.
+# This variable lists what a run added to its `env` file, so that the next run can tell that from the user's own.
 ADDED = "JOBRELAY_ADDED_BY_DEV"
 _NOT_YET_RUNNING = {
     "JOBRELAY_DATABASE__URL": "postgresql://",
@@ -58,7 +58,7 @@ def local_installation(
     users_own = set(variables)
     given = read_tables(config, variables)
     own = {} if "storage" in given else {"JOBRELAY_STORAGE__URL": (directory / "store").as_uri()}
-    # Checked and bound first, so that a typo or a taken port is refused before any server starts.
+    # Check the settings and bind the port first, so that a mistake is reported before any server starts.
     stand_ins = _NOT_YET_RUNNING | ({} if "secret_key" in given else {"JOBRELAY_SECRET_KEY": "x" * 32})
     draft = load_settings(config, variables | own | stand_ins)
     open_adapters(draft)

@@ -1,4 +1,4 @@
-"""A process's HTTP port: health, metrics, and the webhook receiver and the API, each only where its role runs."""
+"""Serves a process's HTTP port: health checks, metrics, and the receiver and the API where those roles run."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ from jobrelay.streams import receiver
 from jobrelay.telemetry import metrics
 from jobrelay.telemetry.gauges import Gauges
 
-# Longer than load balancers keep an idle connection, so that we are never the one to close it mid-request.
+# This is longer than load balancers keep an idle connection, so we never close one that they are about to use.
 KEEP_ALIVE_SECONDS = 75
 CLOSE_SECONDS = 10
 
@@ -49,7 +49,7 @@ class Router:
         settings: Settings,
         stats: Stats | None,
     ) -> None:
-        # Each has its own room, so that callers who wait never cost a webhook.
+        # Each has its own limit on requests, so API callers that wait cannot crowd out webhooks.
         self._api = api and _counting(Admission(api, settings.limits), _count_request)
         count_webhook = partial(_count_webhook, settings.providers)
         self._webhooks = webhooks and _counting(Admission(webhooks, settings.limits), count_webhook)
@@ -59,7 +59,7 @@ class Router:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         if path == "/healthz":
-            # A loop that dies ends the process, which leaves those that hang.
+            # A loop that dies ends the process, so only loops that hang need to be reported here.
             if stuck := loops.stuck():
                 return await asgi.respond(send, 503, orjson.dumps({"status": "stuck", "stuck": stuck}))
             return await asgi.respond(send, 200, b'{"status":"alive"}')
@@ -87,7 +87,7 @@ def listen(host: str, port: int) -> socket.socket:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # The process stops all its loops together.
+        yield  # uvicorn must not handle signals, because the process stops all its loops together.
 
 
 async def serve_http(app: ASGIApp, listener: socket.socket, stop: asyncio.Event) -> None:
@@ -115,7 +115,7 @@ async def serve_http(app: ASGIApp, listener: socket.socket, stop: asyncio.Event)
 
 
 def caller_interfaces(services: Services) -> ASGIApp:
-    # A tenth of a second to import, which other roles need not pay.
+    # The console takes a tenth of a second to import, which other roles need not pay.
     from jobrelay.console.app import create_console
     from jobrelay.console.templating import ROOT
 
@@ -130,7 +130,7 @@ def caller_interfaces(services: Services) -> ASGIApp:
 
 
 class MetricsPage:
-    """`stats` is None in a process that has no database."""
+    """Serves `/metrics`. `stats` is None in a process that has no database."""
 
     def __init__(self, settings: Settings, stats: Stats | None) -> None:
         self._token = settings.telemetry.metrics_token
@@ -165,7 +165,7 @@ class MetricsPage:
 
 
 def _is_from_outside(scope: Scope) -> bool:
-    """Providers reach this port too, through a tunnel or load balancer whose own address is private."""
+    """Whether a request may be from the internet. A proxy's own address is private, so its headers count too."""
     if any(asgi.header(scope, name) is not None for name in _PROXY_HEADERS):
         return True
     return not scope.get("client") or ipaddress.ip_address(scope["client"][0]).is_global

@@ -1,4 +1,8 @@
-"""`serve --workers`: several processes on one port, under a parent that only watches them."""
+"""Runs `serve --workers`: several processes on one port, under a parent that replaces those that die or hang.
+
+uvicorn's supervisor cannot do this job, because it runs only an HTTP server in each worker and answers health checks
+from a thread, which would miss a stuck event loop; `multiprocessing` starts processes but does not watch them.
+"""
 
 import logging
 import os
@@ -38,15 +42,18 @@ class _Worker:
                 env=os.environ | {METRICS_VARIABLE: metrics},
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C reaches it through us.
+                start_new_session=True,  # Ctrl-C must reach only the parent, which then stops the workers.
             )
-        with suppress(OSError):  # It has died already, which the next look shows.
+        with suppress(OSError):  # If the worker has died already, the next check finds that out.
             self.channel.send((settings, roles))
         self.is_ready = False
         self._silent_seconds = 0.0
 
     def listen(self, seconds_passed: float) -> None:
-        """Kill it if it has gone silent. No probe of the shared port could tell which worker hangs."""
+        """Read the worker's heartbeats, and kill it if they have stopped.
+
+        A probe of the shared port could not tell which worker hangs.
+        """
         with suppress(OSError):
             if self.channel.poll() and os.read(self.channel.fileno(), 4096):
                 self.is_ready, self._silent_seconds = True, 0
@@ -76,7 +83,7 @@ class _Parent:
         try:
             self._keep_running(on_ready)
         finally:
-            listener.close()  # Or new connections would queue where nobody takes them.
+            listener.close()  # Otherwise new connections would queue up with no worker to accept them.
             failures = self._stop_all()
         if failures:
             raise JobrelayError(f"{', '.join(failures)} while stopping.")
@@ -101,7 +108,7 @@ class _Parent:
         wait([worker.channel for worker in self._workers], CHECK_SECONDS)
         time.sleep(0.01)  # A channel is readable from the moment that its worker begins to exit.
         for worker in self._workers:
-            # Time in which we were suspended too does not count against it.
+            # Time in which the parent was suspended too does not count as the worker's silence.
             worker.listen(min(time.monotonic() - start, 2 * CHECK_SECONDS))
         ended = [worker for worker in self._workers if worker.process.poll() is not None]
         for worker in ended:
@@ -111,7 +118,7 @@ class _Parent:
         return ended
 
     def _handle_death(self, worker: _Worker) -> None:
-        """Where replacing it cannot help, end as a lone process would, so that whoever runs us notices."""
+        """Log the death, or raise if a replacement would only die too, so that the service manager notices."""
         now = time.monotonic()
         self._deaths = [*(it for it in self._deaths if it > now - DEATHS_WINDOW_SECONDS), now]
         if not worker.is_ready and worker.process.returncode > 0:
@@ -121,7 +128,7 @@ class _Parent:
         log.error("%s. Starting another.", worker.outcome)
 
     def _stop_all(self) -> list[str]:
-        """Returns the endings that were not clean."""
+        """Stop every worker, and describe each that did not exit cleanly."""
         failures = []
         for worker in self._workers:
             worker.process.terminate()

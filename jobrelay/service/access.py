@@ -1,4 +1,4 @@
-"""Who is calling, and what they may see."""
+"""Authenticates callers, and decides which tenants they may see."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ REMEMBER_SECONDS = 1
 class Authenticator:
     def __init__(self, database: Database) -> None:
         self._database = database
-        # Lookups, not their results, so that callers who come while one is under way share it.
+        # The cache holds tasks, so that concurrent requests with one key share one query.
         self._recent: dict[str, asyncio.Task[ApiKey | None]] = {}
         self._forget_at = 0.0
 
@@ -41,7 +41,7 @@ def may_see(caller: ApiKey, tenant: str) -> bool:
 
 
 def visible_tenant(caller: ApiKey, wanted: str | None) -> str | None:
-    """The tenant that a list is limited to. None is all of them."""
+    """Return the tenant that a list is limited to, or None for all tenants."""
     if wanted is not None and not may_see(caller, wanted):
         raise Refusal(403, "operator_required", "Only an operator's key sees other tenants.")
     return caller.tenant if caller.role == "tenant" else wanted

@@ -1,4 +1,4 @@
-"""Stored files, for those who may have them."""
+"""Gives stored files to their tenant, and to whoever holds a valid signed link."""
 
 import re
 import time

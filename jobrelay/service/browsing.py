@@ -56,11 +56,11 @@ class Browsing:
         }
 
     async def nth_newest(self, caller: ApiKey, selection: Selection, count: int) -> datetime | None:
-        """When the job was made that has this many newer ones."""
+        """Return the creation time of the job that has `count` newer ones."""
         return await browsing.nth_newest(self._database, _scoped(caller, selection), count)
 
     async def search(self, caller: ApiKey, text: str) -> list[Job] | AssetRow:
-        """The jobs that an id of any kind leads to, or the upload that it names."""
+        """Find the jobs that an id of any kind belongs to, or the upload that it names."""
         jobs = self._services.jobs
         with suppress(Refusal):
             if ours := _OF_A_JOB.fullmatch(text):
@@ -73,7 +73,7 @@ class Browsing:
         return [found[job_id] for job_id in sorted(found, reverse=True)]
 
     async def retryable(self, caller: ApiKey, selection: Selection, job_ids: list[str] | None) -> list[str]:
-        """Jobs whose retry would be a new job, newest first, and one more than `RETRIES_MAX` at most."""
+        """List the jobs that can be retried and have no retry yet, newest first, up to `RETRIES_MAX` + 1."""
         return await browsing.retryable(self._database, _scoped(caller, selection), job_ids, RETRIES_MAX + 1)
 
     async def successors(self, job: JobRecord) -> dict[str, str]:

@@ -30,7 +30,7 @@ class Comparisons:
     async def compare(
         self, caller: ApiKey, route: str | None = None, since: datetime | None = None, tenant: str | None = None
     ) -> list[Comparison]:
-        """Of one route or of all, over the jobs created since then."""
+        """Compare the targets of one route, or of all, over the jobs created since `since`."""
         names = self.route_names(caller)
         if route is not None and route not in names:
             raise Refusal(404, "route_unknown", f"No route is named {route[:80]!r}.")
@@ -38,7 +38,7 @@ class Comparisons:
         return [await routes.compare(self._database, name, tenant, since) for name in names if route in (None, name)]
 
     async def recent_pairs(self, caller: ApiKey, route: str, limit: int) -> list[tuple[JobRecord, JobRecord]]:
-        """Jobs and their shadows, newest first."""
+        """Return pairs of a job and its shadow, newest first."""
         wanted = JobFilter(tenant=visible_tenant(caller, None), route=route, shadows=True)
         shadow_ids = await reads.list_job_ids(self._database, wanted, None, limit)
         shadows = await reads.load_jobs(self._database, shadow_ids)

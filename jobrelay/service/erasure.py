@@ -1,4 +1,4 @@
-"""Erasure on request."""
+"""Erases jobs and uploads on request. A repeat is safe, and the stored objects are deleted after the commit."""
 
 from datetime import UTC, datetime
 

@@ -17,7 +17,7 @@ from jobrelay.schemas.views import JobEvent
 from jobrelay.settings import Settings
 from jobrelay.streams.processor import NotAnEvent, decode_event
 
-# A record is stamped by its sender's clock, and before the ledger hears of it.
+# Searches start this much earlier, because a record's time is by its sender's clock and precedes the ledger's.
 MARGIN = timedelta(seconds=10)
 # Providers repeat a webhook for a while after the end.
 AFTERMATH = timedelta(hours=1)
@@ -54,7 +54,7 @@ class EventReader:
 
     async def evidence(self, job: JobRecord, timeline: list[JobEvent]) -> Evidence:
         if job.row.erased_at:
-            return Evidence([], True, None)  # Kafka's copies outlast an erasure, and are not for showing.
+            return Evidence([], True, None)  # Kafka's copies outlast an erasure, so they must not be shown.
         async with self._turns:
             reads, announcement = await asyncio.gather(
                 asyncio.to_thread(self._provider_events, job), asyncio.to_thread(self._announcement, job.row)
@@ -92,7 +92,11 @@ def _decoded(reads: list[Found]) -> Iterator[ProviderEvent]:
 
 
 def judged(row: JobRow, timeline: list[JobEvent], events: Iterable[ProviderEvent]) -> Iterator[JudgedEvent]:
-    """The ledger names the source of each move. Events apply in the log's order, so that source's first one made it."""
+    """Work out what each event did to the job.
+
+    The timeline names the source of each change of state. Events are applied in the log's order, so the first event
+    from that source with that state caused the change.
+    """
     moves = {(entry.state, entry.source) for entry in timeline if entry.state and not is_end(entry.state)}
     if row.latch:
         moves.add((row.latch.state, row.latch.source))

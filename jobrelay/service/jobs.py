@@ -1,4 +1,4 @@
-"""Reading and steering jobs that exist. Another tenant's job does not exist."""
+"""Reads and steers existing jobs. A job of another tenant gets the same 404 as one that does not exist."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Sequence
@@ -37,7 +37,7 @@ class Jobs:
         return [found.get(job_id) or no_such_job(job_id) for job_id in job_ids]
 
     def load(self, job_id: str) -> Awaitable[JobRecord]:
-        """Whoever's it is."""
+        """Load a job without checking its tenant. Concurrent calls share one query."""
         return self._loads.submit(job_id)
 
     async def get(self, caller: ApiKey, job_id: str) -> JobRecord:
@@ -47,7 +47,7 @@ class Jobs:
         return job
 
     async def settled(self, job: JobRecord, wait_seconds: float) -> JobRecord:
-        """The job at its end, or as it is when the time is up."""
+        """Wait for the job's end, for up to `wait_seconds`, and return the job as it is then."""
         if job.row.finished_at or not wait_seconds:
             return job
         await self._waiter.wait(job.row.job_id, wait_seconds)
@@ -57,7 +57,7 @@ class Jobs:
         return render_job(job, self._api_url)
 
     async def explain(self, jobs: Sequence[JobRecord]) -> list[Job]:
-        """Like `render`, and names the account as the cause where it holds an unsent job back."""
+        """Render jobs, and name a paused or held account as what an unsent job waits on."""
         views = [self.render(job) for job in jobs]
         if unsent := [pair for pair in zip(jobs, views, strict=True) if pair[0].task("submit")]:
             stops, holds = await limits.stopped_accounts(self._database), await limits.held_quotas(self._database)
@@ -78,7 +78,10 @@ class Jobs:
         return Timeline(events, [render_operation(operation) for operation in job.operations], job.row.duplicates)
 
     async def follow(self, job_id: str, after: int) -> AsyncIterator[JobEvent | Job | None]:
-        """The timeline after an entry, as it grows, and last the ended job. None says that all is quiet."""
+        """Yield the timeline's entries after `after` as they come, and then the ended job.
+
+        None means that nothing has happened for a while, so that the caller can send a keep-alive.
+        """
         while not self._waiter.stopped:
             job = await self.load(job_id)
             events = await reads.timeline(self._database, job_id, after)
@@ -106,7 +109,7 @@ class Jobs:
         return await self._ledger.apply(PollRequested(job.row.job_id))
 
     async def current(self, caller: ApiKey, source_id: str, action: str, tenant: str | None) -> JobRecord:
-        """Never an older version's result, even while the highest has none."""
+        """Return the result of the source's highest version. An older version is never returned in its place."""
         job_id = await reads.current_job_id(
             self._database, visible_tenant(caller, tenant) or caller.tenant, source_id, action
         )

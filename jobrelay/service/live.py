@@ -1,4 +1,4 @@
-"""A job's text, logs and progress as they grow."""
+"""Streams a running job's text, logs and progress. Each character of the output is sent once, in order."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 
 class _Cursor:
-    """How far a watcher has been cursor. The provider's stream, its status and the end all repeat the same text."""
+    """Remembers what a reader has been sent, since the provider's stream, status and result repeat the same text."""
 
     def __init__(self) -> None:
         self._output_chars = 0
@@ -70,9 +70,9 @@ class LiveJobs:
         return LiveOutput(msgspec.Raw(shown.output or "null"), shown.logs, shown.progress)
 
     async def follow(self, job_id: str) -> AsyncIterator[Piece | JobRecord | None]:
-        """Pieces from the job's start, and last the ended job. None says that all is quiet.
+        """Yield the job's pieces from its start, and then the ended job. None asks for a keep-alive.
 
-        Only text comes as `output`; files are in the ended job. It stops short if the process is stopping.
+        Only text comes as `output`; files are in the ended job. The stream ends early if the process is stopping.
         """
         cursor, streaming, spoke_at = _Cursor(), None, 0.0
         tokens: asyncio.Queue[tuple[int, str]] = asyncio.Queue(TOKENS_QUEUED_MAX)
@@ -106,7 +106,7 @@ class LiveJobs:
                 streaming.cancel()
 
     async def _read_stream(self, job: JobRecord, url: str, tokens: asyncio.Queue[tuple[int, str]]) -> None:
-        """If it breaks off, status reads bring the rest."""
+        """Queue the provider's tokens. If its stream breaks, status reads supply the rest of the text."""
         start = 0
         with suppress(CallFailed):
             async for token in self.outputs.accounts[job.row.provider].adapter.tokens(url):

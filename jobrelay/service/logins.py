@@ -1,4 +1,4 @@
-"""Who is at the console. A session stands for an API key, and ends with it."""
+"""Manages console sessions. A session stands for an API key, and ends when that key is revoked."""
 
 import hmac
 import re
@@ -15,7 +15,7 @@ from jobrelay.settings import Settings
 
 SESSION_SECONDS = 12 * 3600
 LINK_SECONDS = 15 * 60
-# The shape of our other tokens, so that whatever scrubs those from a log scrubs this too.
+# A login link has the same shape as our other tokens, so the log's redaction removes it too.
 _LINK = re.compile(rf"(key_{ULID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
 
 
@@ -26,7 +26,7 @@ class Logins:
         self._form_key = derived_key(settings.secret_key.get_secret_value(), "console forms")
 
     async def start(self, key_id: str, link: str | None = None) -> str:
-        """The new session's token."""
+        """Start a session, and return its token."""
         token = secrets.token_urlsafe(32)
         if not await logins.start(self._database, token, key_id, link, SESSION_SECONDS):
             raise Refusal(401, "login_spent", "This link has been used, or its key is revoked.")
@@ -41,7 +41,7 @@ class Logins:
         return await self.start(parts[1], link)
 
     def link(self, key_id: str, expires_at: int | None = None) -> str:
-        """A token that starts one session as this key."""
+        """Make a token that can start one session as this key."""
         claim = f"{key_id}.{expires_at or int(time.time()) + LINK_SECONDS}"
         return f"{claim}.{hmac.digest(self._link_key, claim.encode(), 'sha256')[:16].hex()}"
 
@@ -52,5 +52,5 @@ class Logins:
         await logins.end(self._database, token)
 
     def form_token(self, cookie: str) -> str:
-        """What a form must send with this cookie. Another site can make a browser send the cookie, but not this."""
+        """Return the CSRF token for a cookie. Another site can make a browser send the cookie, but not this token."""
         return hmac.digest(self._form_key, cookie.encode(), "sha256").hex()

@@ -1,4 +1,4 @@
-"""Provider accounts, as callers and operators meet them."""
+"""Lists, pauses and reads from provider accounts, on behalf of callers and operators."""
 
 import asyncio
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class Providers:
         self._accounts = accounts
 
     def account(self, name: str, tenant: str | None) -> Account:
-        """An account that is closed to a tenant does not exist for it. None stands for an operator."""
+        """Find an account, unless it is closed to this tenant. A tenant of None is an operator, who may use any."""
         usable = self._usable_by(tenant)
         if name not in usable:
             known = f"Use one of: {', '.join(usable)}." if usable else "None is set up for this tenant."
@@ -36,7 +36,7 @@ class Providers:
         return [name for name, it in self._accounts.items() if tenant is None or it.adapter.account.serves(tenant)]
 
     async def read(self, name: str, job: ProviderJob) -> Observation:
-        """A status read that a person is waiting for."""
+        """Read a provider job's status with a short time limit, because a caller is waiting."""
         try:
             async with asyncio.timeout(READ_SECONDS):
                 return (await self.account(name, None).read(job)).observation

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 Figures = TypeVar("Figures")
 
-# Well inside the ten seconds that Prometheus gives a scrape.
+# This is well inside the ten seconds that Prometheus gives a scrape.
 ANSWER_SECONDS = 4
 
 
@@ -24,7 +24,7 @@ class Stats:
         self._ledger = ledger
 
     async def snapshot(self, tenant: str | None = None) -> Snapshot:
-        """Read afresh. With a tenant, it holds only what that tenant may see. An outage is in it, not raised."""
+        """Read the figures, for one tenant or for all. A server that fails is listed in `unavailable`."""
         accounts = [name for name, it in self._ledger.settings.providers.items() if not tenant or it.serves(tenant)]
         ledger, lag = await asyncio.gather(
             _if_answered("PostgreSQL", read_stats(self._ledger.database, accounts, tenant, ANSWER_SECONDS)),

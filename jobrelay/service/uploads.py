@@ -1,4 +1,9 @@
-"""Input files. An upload's folder is garbage until its commit, so a killed upload leaves nothing for good."""
+"""Stores input files.
+
+An upload's folder is scheduled for deletion before its first byte, and the commit that records the file cancels that.
+So a killed upload leaves nothing behind. If two uploads race with one key, the first commit wins and the other is
+deleted.
+"""
 
 import asyncio
 import re
@@ -19,7 +24,7 @@ from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
 
-# Long, because losing it costs the caller the whole upload, and keeping it costs only a late sweep.
+# The lease is long, because losing it costs the caller the whole upload, and keeping it only delays a cleanup.
 LEASES_PER_UPLOAD = 4
 
 
@@ -39,7 +44,7 @@ class Uploads:
         length: int,
         name: str | None,
     ) -> tuple[AssetRow, bool]:
-        """The asset, and whether it is new. `length` is what the caller announced, or 0."""
+        """Store a file, and return its asset and whether it is new. `length` is the announced size, or 0."""
         try:
             if length > self._writer.bytes_max:
                 raise FileTooLarge(self._writer.bytes_max)

@@ -1,4 +1,8 @@
-"""Holds callers until their jobs end. However many wait, one query asks for all of them."""
+"""Holds callers until their jobs end. One query checks on all the jobs that are waited for.
+
+A job may end between a caller's read and its wait, so every new wait triggers a check. A signal from another process
+may be lost, so the check also repeats every second.
+"""
 
 import asyncio
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Settings, a module to a subject."""
+"""All settings, with one module for each subject."""
 
 from jobrelay.settings.behaviour import CallbackSettings, FileSettings, LimitSettings, TimingSettings
 from jobrelay.settings.fields import MIB, is_loopback

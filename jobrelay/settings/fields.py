@@ -51,7 +51,7 @@ def _not_a_switch(value: object) -> object:
 
 
 def _split_list(value: object) -> object:
-    """Take a list as one string too, as an environment variable must give it."""
+    """Accept a list written as one string, which is the only way an environment variable can give it."""
     return re.findall(r"""[^\s,\[\]"']+""", value) if isinstance(value, str) else value
 
 

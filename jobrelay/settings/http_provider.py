@@ -1,4 +1,4 @@
-"""`kind = "http"`: a provider's API, described in settings alone."""
+"""The settings of `kind = "http"`, which define a provider's API without any code."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ from jobrelay.settings.providers import ProviderSettings
 
 
 def _as_list(value: object) -> object:
-    """Not split at spaces or commas, which a status or a path may hold."""
+    """Wrap a single value in a list. It is not split, because a status or a path may hold spaces and commas."""
     return [value] if isinstance(value, str | int) else value
 
 
@@ -72,7 +72,7 @@ class ReplyPaths(Section):
 
 
 class Action(Section):
-    """With `status` it starts a job. With `confirm` it is a write that answers at once."""
+    """One thing that a provider can do: a job if it has `status`, or an immediate write if it has `confirm`."""
 
     create: CreateCall | None = None
     status: StatusCall | None = None

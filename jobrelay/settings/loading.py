@@ -1,4 +1,8 @@
-"""Reads settings: `jobrelay.toml`, overridden by `JOBRELAY_SECTION__NAME` variables."""
+"""Reads settings from `jobrelay.toml`, overridden by `JOBRELAY_SECTION__NAME` variables.
+
+The merge is our own because pydantic-settings, which would be a new dependency, cannot match a variable to a name such
+as `my-account` or override one item of a list in the file.
+"""
 
 import difflib
 import os
@@ -34,7 +38,7 @@ def find_file(path: Path | None, environ: Mapping[str, str] = os.environ) -> Pat
 
 
 def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> Table:
-    """The file and the environment merged, not yet checked."""
+    """Merge the file, the environment and the presets. The result is not yet validated."""
     tables = _read_file(path) if path else {}
     for variable, value in sorted(environ.items()):
         if value and _is_setting(variable):
@@ -56,13 +60,14 @@ def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> T
 
 
 def plugin_kinds() -> dict[str, str]:
-    """Where each installed third-party adapter is."""
+    """Map the kind of each installed third-party adapter to its import path."""
     from importlib.metadata import entry_points
 
     return {point.name: point.value for point in entry_points(group="jobrelay.adapters")}
 
 
 def _with_defaults(name: str, account: Table, folder: Path) -> Table:
+    """Infer an account's kind from its name if it has none, and fill in the values of its preset."""
     presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("adapters", "presets").iterdir()}
     if not {"kind", "preset"} & set(account) and name in (*ACCOUNT_SHAPES, *presets):
         account["preset" if name in presets else "kind"] = name
@@ -127,7 +132,7 @@ def _override(tables: Table, variable: str, value: str) -> None:
                 raise SettingsError(f"{variable} is not a setting: that list has {len(table)}, numbered from 0.")
             table = table[int(section)]
         elif isinstance(table, dict):
-            # A variable's name holds only capitals, digits and `_`, unlike an account's or a route's.
+            # A variable's name cannot hold `-` or `.`, so match it to the name as the file spells it.
             spelled = next((key for key in table if re.sub(r"\W", "_", key.lower()) == section), section)
             table = table.setdefault(spelled, {})
     if not isinstance(table, dict):
@@ -139,6 +144,6 @@ def check(model: type[Model], tables: Table, section: tuple[str, ...] = ()) -> M
     try:
         return model.model_validate(tables)
     except ValidationError as error:
-        # Without the values, which may be secrets.
+        # The values are left out, because they may be secrets.
         problems = [explain(section, problem, tables) for problem in error.errors(include_input=False)]
         raise SettingsError("The settings are wrong:\n" + "\n".join(f"  {line}" for line in problems)) from None

@@ -18,7 +18,7 @@ BACKSLASH = " Between double quotes a backslash starts an escape. Write a path w
 
 
 def toml_hint(text: str, complaint: str) -> str:
-    """The likely cause of the parser's complaint."""
+    """Guess the mistake behind a TOML error. tomllib gives the position only in its message."""
     place = re.search(r"line (\d+), column (\d+)", complaint)
     if not place:
         return ""
@@ -39,7 +39,7 @@ def toml_hint(text: str, complaint: str) -> str:
 
 
 def unexpanded(tables: Table, section: tuple[str, ...] = ()) -> Iterator[str]:
-    """Taken as it stands, `${SECRET_KEY}` would be a secret that anyone can guess."""
+    """Report values such as `${SECRET_KEY}`. Nothing expands them, so they would be secrets that anyone can guess."""
     for name, value in tables.items():
         place = (*section, name)
         if isinstance(value, dict):
@@ -74,7 +74,7 @@ def explain(section: tuple[str, ...], problem: ErrorDetails, tables: Table) -> s
 
 
 def _suggest(place: tuple[str, ...], tables: Table) -> str:
-    """In TOML, a setting written below a [section] header silently joins that section."""
+    """Suggest where an unknown setting belongs. In TOML, a line below a [section] header joins that section."""
     *section, name = place
     if section and name in Settings.model_fields:
         return " It belongs at the top of the file, above the first [section]."

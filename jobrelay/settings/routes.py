@@ -35,7 +35,7 @@ def _reading_something(template: JsonValue) -> JsonValue:
 
 
 def _as_targets(given: object) -> object:
-    """Variables number the targets, and single brackets give one."""
+    """Make a list of the targets, which variables give by number and single brackets give as one table."""
     if not isinstance(given, dict):
         return given
     return [given[number] for number in sorted(given, key=int)] if all(map(str.isdecimal, given)) else [given]
@@ -56,7 +56,7 @@ class TargetSettings(MappedSettings):
     @model_validator(mode="before")
     @classmethod
     def _fallback_only_unless_weighted(cls, given: Any) -> Any:
-        with suppress(ValidationError):  # The field reports it.
+        with suppress(ValidationError):  # The field's own validation reports a bad value.
             if isinstance(given, dict) and _SWITCH.validate_python(given.get("fallback", False)):
                 return {"weight": 0} | given
         return given

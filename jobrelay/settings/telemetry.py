@@ -1,4 +1,4 @@
-"""What jobrelay tells about itself."""
+"""The settings of logs, metrics and traces."""
 
 import re
 from typing import Annotated, Literal

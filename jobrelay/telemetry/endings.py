@@ -1,4 +1,4 @@
-"""Tells metrics, the log and the tracer of the completions that Kafka has committed."""
+"""Counts, logs and traces each completion once Kafka has committed it."""
 
 import logging
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class _Job(Struct, gc=False):
 
 
 class _Completion(Struct, gc=False):
-    """Only the fields needed here: the decoder skips the rest without making objects of it."""
+    """The fields of a completion that are needed here. The decoder skips the rest, which is much cheaper."""
 
     time: datetime
     data: _Job

@@ -1,4 +1,4 @@
-"""A snapshot as Prometheus gauges. They describe the whole installation, so every process reports the same."""
+"""Turns a snapshot into Prometheus gauges. They cover the whole installation, so all processes report the same."""
 
 from collections.abc import Iterator
 

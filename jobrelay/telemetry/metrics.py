@@ -26,7 +26,7 @@ def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
     return Histogram(f"jobrelay_{name}", meaning, labels, buckets=_BUCKET_SECONDS, registry=_registry)
 
 
-# Each takes its labels' values and returns the series. `labels` itself costs several times an increment.
+# Each of these takes label values and returns a series. They are cached, because `labels` costs several increments.
 webhooks = cache(_counter("webhooks_total", "Webhooks answered.", "provider", "status").labels)
 api_requests = cache(_counter("api_requests_total", "API requests answered.", "method", "route", "status").labels)
 tasks = cache(_counter("tasks_total", "Tasks whose report is committed.", "provider", "kind", "outcome").labels)
@@ -36,7 +36,7 @@ traces = cache(_counter("traces_total", "Jobs chosen for tracing.", "outcome").l
 
 
 def start_at_zero(providers: Iterable[str]) -> None:
-    """Prometheus cannot see the increase that brings a series into being, such as the first failure."""
+    """Create series at zero. Prometheus would otherwise miss their first increase, such as the first failure."""
     for provider in providers:
         job_seconds(provider)
         for state in get_args(EndState):
@@ -46,7 +46,7 @@ def start_at_zero(providers: Iterable[str]) -> None:
 
 
 def render_counts() -> bytes:
-    """Workers that share a port also share a folder, so whichever is asked answers for all. Blocks."""
+    """Render the counters of all the workers on this port, which share them through a folder. This call blocks."""
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
         return generate_latest(_registry)
     return generate_latest(MultiProcessCollector(None))  # type: ignore[no-untyped-call]

@@ -10,18 +10,18 @@ from pydantic import BaseModel, SecretStr
 from jobrelay.net.tokens import without_issued_secrets
 from jobrelay.settings import Settings
 
-# Hiding a shorter one would show where it is an ordinary word.
+# A shorter secret may be an ordinary word, and hiding that word everywhere would give it away.
 SECRET_CHARS_MIN = 8
 
 _URL_PASSWORD = re.compile(r"(?<=://)([^:/@\s]*):([^@\s]+)@")
-# A password in a connection string, and the credential in a header's value.
+# This finds a password in a connection string, or the credential in a header's value.
 _INNER = re.compile(r"password\s*=\s*'((?:\\.|[^'])*)'|password\s*=\s*([^\s&]+)|^(?:Bearer|Basic) (.+)")
 
 
 class Redactor:
     def __init__(self, settings: Settings) -> None:
         secrets = {part for secret in _secrets_in(settings) for part in _parts(secret) if len(part) >= SECRET_CHARS_MIN}
-        # Longest first, since one may hold another.
+        # The longest are replaced first, because one secret may contain another.
         self._spellings = sorted({it for secret in secrets for it in _spellings(secret)}, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
@@ -48,7 +48,7 @@ def _parts(secret: str) -> list[str]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it is, and as it looks inside JSON, a `repr` or a URL that a message quotes."""
+    """Return the secret as it is, and as it looks when escaped for JSON, a `repr` or a URL."""
     raw = secret.encode(errors="backslashreplace")
     quoted = (json.dumps(secret), json.dumps(secret, ensure_ascii=False), repr(secret), repr(raw)[1:])
     return {secret, quote(raw), quote(raw, safe=""), *(text[1:-1] for text in quoted)}

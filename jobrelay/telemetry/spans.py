@@ -35,7 +35,8 @@ class SpanSender:
             headers={name: value.get_secret_value() for name, value in settings.otlp_headers.items()},
             timeout=EXPORT_SECONDS,
         )
-        # Gathered and sent in one call, so that we learn of a failure, and a dead collector delays a stop once.
+        # Spans are gathered and sent in one call, so that a failure is seen and a dead collector delays a stop only
+        # once.
         self._finished = InMemorySpanExporter()
         resource = Resource.create({"service.name": "jobrelay", "service.version": version("jobrelay")})
         provider = TracerProvider(DEFAULT_ON, resource, shutdown_on_exit=False)
@@ -43,7 +44,7 @@ class SpanSender:
         self._tracer = provider.get_tracer("jobrelay")
 
     def send(self, lives: Sequence[Life]) -> int:
-        """Returns how many were sent, which leaves out those whose caller's trace is not sampled. Blocks."""
+        """Send the traces that their callers sampled, and return how many. This call blocks."""
         self._finished.clear()
         sampled = sum(self._record(*life) for life in lives)
         if sampled and self._exporter.export(self._finished.get_finished_spans()) != SpanExportResult.SUCCESS:

@@ -1,4 +1,4 @@
-"""Traces, made from the ledger once a job is announced: its life spans hours, processes and restarts."""
+"""Builds each job's trace from the ledger after its end, because a job can span hours, processes and restarts."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from jobrelay.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
-# Spans are made under the same interpreter lock as jobs, so their share of it is bounded.
+# Making spans takes CPU time from jobs, so the number in each round is limited.
 JOBS_PER_ROUND = 100
 ROUND_SECONDS = 0.5
 WAITING_MAX = 10_000
@@ -44,7 +44,7 @@ class Tracer:
                 metrics.traces("dropped").inc()
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Makes one last round after `stop`. No failure here may stop the publisher, so a trace can be lost."""
+        """Send traces in rounds, with a last one after `stop`. A failure drops them and never stops the publisher."""
         while not stop.is_set():
             await pause(stop, ROUND_SECONDS)
             announced = dict(self._waiting.popleft() for _ in range(min(JOBS_PER_ROUND, len(self._waiting))))

@@ -15,7 +15,8 @@ router = APIRouter(prefix=ROOT, include_in_schema=False)
 Slug = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,119}$")]
 VersionId = Annotated[str, Path(pattern=f"^{VERSION_PATTERN}$")]
 
-# The least that the Python SDK takes. With a `cog_version` below 0.3.9 it would treat every list as an iterator.
+# These are the fewest fields that the Python SDK accepts. With a `cog_version` below 0.3.9 it would treat every list as
+# an iterator.
 _BARE_VERSION = {"created_at": "1970-01-01T00:00:00Z", "cog_version": "0.3.9", "openapi_schema": {}}
 _BARE_MODEL = {
     "url": "",

@@ -95,7 +95,10 @@ def _check_size(size: int, bytes_max: int) -> None:
 
 
 async def _form(request: Request, bytes_max: int) -> FormData:
-    """A part over a mebibyte waits in a temporary file, since `metadata` may follow it and be refused."""
+    """Parse the whole form before anything is stored, because invalid `metadata` may come after the file.
+
+    A part over a mebibyte waits in a temporary file.
+    """
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise Refusal(415, "multipart_required", "Send multipart/form-data, with the file in a part named `content`.")
     _check_size(int(request.headers.get("content-length", 0)) - FRAMING_BYTES_MAX, bytes_max)
@@ -116,7 +119,7 @@ async def _form(request: Request, bytes_max: int) -> FormData:
 
 
 async def _metadata(part: UploadFile | str | None) -> JsonText:
-    """One SDK sends it as a field, and another as a file."""
+    """Read the metadata, which one SDK sends as a field and another as a file."""
     given = await part.read(METADATA_BYTES_MAX + 1) if isinstance(part, UploadFile) else (part or "{}").encode()
     try:
         if len(given) <= METADATA_BYTES_MAX and isinstance(msgspec.json.decode(given), dict):
@@ -127,7 +130,10 @@ async def _metadata(part: UploadFile | str | None) -> JsonText:
 
 
 async def _key_of(content: UploadFile, header: str | None) -> str | None:
-    """A client sends a create's key with each of its files too, and a repeat must get the same URLs for them."""
+    """Derive an upload's key from the header and the bytes.
+
+    A client sends the same key with a create and with each of its files, and a repeat must get the same URLs.
+    """
     if header is None:
         return None
     digest = hashlib.sha256(f"{check_caller_key(header)}\n".encode())

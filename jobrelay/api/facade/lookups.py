@@ -1,4 +1,4 @@
-"""Replicate's names and ids, turned into ours. Every key is held to its own tenant here, an operator's too."""
+"""Turns Replicate's names and ids into ours. Here every API key, even an operator's, sees only its own tenant."""
 
 import asyncio
 import re
@@ -67,7 +67,7 @@ class Facade:
         return self._routes_by_version.get(versioned[1]) if versioned else None
 
     def replicate_accounts(self, tenant: str) -> list[Account]:
-        """`facade.provider` first."""
+        """List the Replicate accounts that this tenant may use, with `facade.provider` first."""
         ours = [it for it in self._accounts.values() if it.adapter.account.kind == "replicate"]
         usable = (it for it in ours if it.adapter.account.serves(tenant))
         return sorted(usable, key=lambda it: it.name != self._settings.facade.provider)
@@ -88,7 +88,7 @@ class Facade:
         return {"provider": accounts[0].name, "model": name}
 
     def with_own_files(self, job_input: Raw) -> Raw:
-        """Our URLs as `$asset` marks: the tenant is then checked, and no lasting link is stored or sent on."""
+        """Replace URLs of our own files with `$asset`, so that their tenant is checked and no lasting link leaks."""
         if b"ast_" not in bytes(job_input):
             return job_input
         fields = parse_exactly(job_input)
@@ -98,7 +98,7 @@ class Facade:
         return Raw(msgspec.json.encode(fields))
 
     async def find(self, caller: ApiKey, known_as: str, *, is_training: bool) -> JobRecord:
-        """By our id, or by the id that Replicate gave before the move."""
+        """Find a job by our id, or by the id that Replicate gave it before the application moved to jobrelay."""
         job = None
         if _JOB_ID.fullmatch(known_as):
             job = (await reads.load_jobs(self._database, [known_as])).get(known_as)
@@ -129,7 +129,8 @@ class Facade:
     async def current(self, job: JobRecord, known_as: str) -> Prediction:
         shown = await self._outputs.of(job)
         if shown == Live() and job.row.provider_job_id and not job.row.finished_at:
-            # It may have just ended and lost its partial output. An SDK that saw that shrink would repeat it.
+            # The job may have just ended and lost its partial output. An SDK that saw the output shrink would repeat
+            # it.
             job = await self._jobs.load(job.row.job_id)
         if job.row.finished_at:
             return await self._predictions.ended(job, known_as)
@@ -138,7 +139,7 @@ class Facade:
     async def page(
         self, tenant: str, span: tuple[datetime | None, datetime | None], cursor: str | None, *, trainings: bool
     ) -> tuple[list[Prediction], str | None]:
-        """And the next page's cursor."""
+        """Return one page of predictions, and the cursor of the next."""
         job_ids = await facade.prediction_ids(self._database, tenant, span, cursor, PAGE_SIZE + 1, trainings=trainings)
         found = await reads.load_jobs(self._database, job_ids[:PAGE_SIZE])
         listed = await self._predictions.listed([found[job_id] for job_id in job_ids if job_id in found])
@@ -146,12 +147,17 @@ class Facade:
 
 
 class Catalog:
+    """Reads Replicate's descriptions of models, versions and deployments, which its SDKs ask for around a create."""
+
     def __init__(self, facade: Facade) -> None:
         self._facade = facade
         self._versions: dict[tuple[str, str], JsonText] = {}
 
     async def describe(self, tenant: str, name: str, path: str) -> JsonText | None:
-        """None where Replicate cannot say and the name may still run: an SDK would raise with its job under way."""
+        """Return Replicate's description, or None if it has none to give but the name may still run.
+
+        An error in that case would make an SDK raise while its job is already running.
+        """
         account = next(iter(self._facade.replicate_accounts(tenant)), None)
         if account is None:
             return None

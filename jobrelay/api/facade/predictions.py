@@ -35,7 +35,7 @@ async def list_predictions(
     cursor: Text = None,
 ) -> Response:
     services, caller = await tenant_of(request)
-    if source:  # Runs from Replicate's website, which no job is.
+    if source:  # This filter asks for runs from Replicate's website, and no job is one.
         return page(request, [], None)
     span = _zoned(created_after), _zoned(created_before)
     return page(request, *await services.facade.page(caller.tenant, span, cursor, trainings=_is_training(request)))

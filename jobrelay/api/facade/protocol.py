@@ -17,7 +17,7 @@ def services_of(request: Request) -> FacadeServices:
 
 
 async def tenant_of(request: Request) -> tuple[FacadeServices, ApiKey]:
-    """Older clients write `Token` for `Bearer`."""
+    """Authenticate the caller. Older clients write `Token` in place of `Bearer`."""
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     _, caller = await caller_of(request, f"Bearer {key}" if scheme.lower() == "token" else None)
     return services_of(request), caller
@@ -31,7 +31,10 @@ def page(request: Request, results: Sequence[object], cursor: str | None) -> Res
 
 
 def in_replicates_terms(request: Request, error: Refusal | Unavailable) -> tuple[Refusal | Unavailable, dict[str, str]]:
-    """The error, and its extra headers. One SDK resends a POST after a 408, 409 or 5xx unless it is told not to."""
+    """Adapt an error for Replicate's SDKs, and return it with its extra headers.
+
+    One SDK sends a POST again after a 408, 409 or 5xx, unless a header tells it not to.
+    """
     is_create = request.method == "POST" and request.scope["path"].endswith(("/predictions", "/trainings"))
     if isinstance(error, Refusal):
         error.status = 422 if error.status == 400 else error.status

@@ -1,4 +1,4 @@
-"""A prediction's output as Replicate's server-sent events. The URL is its own key: one SDK sends no other."""
+"""Streams a prediction's output as Replicate's events. The URL is the credential, since one SDK sends no key."""
 
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -54,7 +54,7 @@ async def _frames(services: FacadeServices, job_id: str, chars: int) -> AsyncIte
                 return
             elif item.kind != "progress":
                 yield _frame(chars, item.kind, item.text)
-    # The SDKs never reconnect, and would take half a text for all of it.
+    # The SDKs never reconnect, so without an error they would take part of the text for all of it.
     yield _error(chars, CUT_SHORT)
 
 

@@ -68,11 +68,11 @@ class Predictions:
         return self._api_url + self._signer.path(asset, expires_at)
 
     def starting(self, job: JobRecord, job_input: JsonText) -> Prediction:
-        """It asks no server, so a create that is recorded can always be answered."""
+        """Render a new job without any I/O, so that a recorded create can always be answered."""
         return self._begun(job.row, job_input)
 
     async def so_far(self, job: JobRecord, shown: Live, known_as: str | None = None) -> Prediction:
-        """As an open job, even if it has ended."""
+        """Render the job as still open, even if it has ended."""
         return self._running(job, await self._beginning(job), shown, known_as)
 
     async def ended(self, job: JobRecord, known_as: str | None = None) -> Prediction:
@@ -80,7 +80,7 @@ class Predictions:
         return view | self._end(job, await whole_output(self._store, job))
 
     async def listed(self, jobs: Sequence[JobRecord]) -> list[Prediction]:
-        """One query, and no call to a provider or the store: so no partial output, and no big input or output."""
+        """Render jobs with one query. Partial output and large inputs and outputs are left out, as they need more."""
         begun = await beginnings(self._database, [job.row.job_id for job in jobs], INLINE_BYTES_MAX)
         return [
             self._running(job, begun[job.row.job_id], Live(), None)
