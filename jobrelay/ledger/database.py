@@ -188,8 +188,11 @@ class Database:
         borrower = _Borrower(self._pool)
         with translated_errors():
             try:
-                cursor = await borrower.use(lambda it: it.execute(SQL[statement], values, prepare=False))
-                return await cursor.fetchall() if cursor.rownumber is not None else []
+                while True:
+                    # It runs at the server's default level, which a pooler would not let us change for a session.
+                    with suppress(psycopg.errors.SerializationFailure):
+                        cursor = await borrower.use(lambda it: it.execute(SQL[statement], values, prepare=False))
+                        return await cursor.fetchall() if cursor.rownumber is not None else []
             finally:
                 await borrower.give_back()
 

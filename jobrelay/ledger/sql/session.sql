@@ -44,13 +44,20 @@ SELECT clock_timestamp(), current_setting('server_version_num')::int / 10000,
 -- name: lock_migrations
 SELECT pg_advisory_xact_lock(hashtextextended('jobrelay migrations', 0));
 CREATE TABLE IF NOT EXISTS migrations (
-    number integer PRIMARY KEY, name text NOT NULL, applied_at timestamptz NOT NULL DEFAULT now())
+    number integer PRIMARY KEY, name text NOT NULL, applied_at timestamptz NOT NULL DEFAULT now());
+CREATE TABLE IF NOT EXISTS additions (LIKE migrations INCLUDING ALL)
 
 -- name: has_migrations
-SELECT to_regclass('migrations') IS NOT NULL
+SELECT to_regclass('migrations') IS NOT NULL, to_regclass('additions') IS NOT NULL
 
--- name: last_migration
-SELECT coalesce(max(number), 0) FROM migrations
+-- name: applied_migrations
+SELECT number FROM migrations
+
+-- name: applied_additions
+SELECT number FROM additions
 
 -- name: record_migration
 INSERT INTO migrations (number, name) VALUES (%(number)s, %(name)s)
+
+-- name: record_addition
+INSERT INTO additions (number, name) VALUES (%(number)s, %(name)s)
