@@ -124,6 +124,10 @@ class Copied(Struct, frozen=True, omit_defaults=True, gc=False):
     document: AssetRow | None = None  # Holds the output if that is too big for the ledger.
 
     @property
+    def has_no_output(self) -> bool:
+        return self.output is None and self.document is None
+
+    @property
     def assets(self) -> tuple[AssetRow, ...]:
         """Numbered in order. The document has no number, and comes last."""
         kept = (file.asset for file in self.files if file.asset)

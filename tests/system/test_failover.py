@@ -95,7 +95,7 @@ async def test_without_the_check_the_same_failover_pays_twice(idle, postgres, mo
 
     await asyncio.to_thread(replica.fail_over, postgres)
     second = await relay.ended(await request(relay, 1))
-    assert second.job_id != first.job_id and len(relay.sim.bills) == 2
+    assert "billed 2 times" in (await relay.breaches([second], settle_seconds=0))["P1"][0]
 
     # Recovery then keeps both jobs, gives the key to the first, and says so.
     monkeypatch.undo()

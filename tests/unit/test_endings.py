@@ -3,9 +3,11 @@
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from jobrelay.lifecycle import facts
-from jobrelay.lifecycle.decide import decide
+from jobrelay.lifecycle.decide import adopt, decide
+from jobrelay.lifecycle.rules.sending import result_to_refetch
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, Copied, FileCopy
 from jobrelay.schemas.render import render_job
@@ -137,3 +139,15 @@ def test_the_grace_time_stands_still_during_an_outage_and_a_review_closes_itself
 
     job = story.look_up_until(lambda job: job.reviews).look_up(is_absent=True).job
     assert (job.row.attempt, job.reviews[0].resolution.by, job.task("submit") is None) == (2, "jobrelay", False)
+
+
+@pytest.mark.parametrize(
+    ("read", "attempt"),
+    [(DONE, 1), (RUNNING, 2), (Observation("p1", "succeeded", "completed", output_removed=True), 2)],
+)
+def test_a_retry_after_the_deadline_takes_a_result_that_came_since_and_otherwise_pays(read, attempt):
+    overdue = Story(deadline_seconds=5).accepted().claim("deadline").job
+    row = replace(new_job().job.row, key_kind="retry", retry_of="job_old")
+    retry = adopt(row, result_to_refetch(overdue, POLICY), "api", POLICY).job
+    retry = decide(retry, facts.Observed(JOB, read, "poll", 1), START, POLICY).job
+    assert (retry.row.attempt, [task.kind for task in retry.tasks]) == (attempt, ["copy" if attempt == 1 else "submit"])

@@ -53,7 +53,7 @@ def copied(job: Draft, fact: FilesCopied) -> None:
     job.row.copied = replace(fact.copied, files=files)
     if waiting := [file for file in files if _is_worth_trying(job, file)]:
         _try_again(job, task, waiting)
-    elif sending.is_refetching(job) and _latch(job).state == "completed" and any(map(_is_gone, files)):
+    elif sending.is_refetching(job) and (fact.copied.has_no_output or any(map(_is_gone, files))):
         sending.pay_again(job, "copy")
     else:
         if fact.is_unmapped:
@@ -112,8 +112,7 @@ def finish(job: Draft, source: Source, cause: JobError | None = None) -> None:
     counts += f", lost: {len(lost)}" * bool(lost) + "; some links were left as they were" * bool(links)
     # `completed` promises a result to use. Any other end of the provider's keeps its state and its own error.
     needed = next((_as_lost(file) for file in lost if not file.is_incidental), None)
-    has_no_output = copied.output is None and copied.document is None
-    if latch.state == "completed" and (has_no_output or (needed and not kept) or source == "review"):
+    if latch.state == "completed" and (copied.has_no_output or (needed and not kept) or source == "review"):
         error = cause or (needed and JobError(needed.code, needed.message))
         if source == "cancel":
             job.end("canceled", source, "canceled while its files could not be copied")

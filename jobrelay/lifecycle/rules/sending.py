@@ -61,9 +61,9 @@ def is_refetching(job: Draft) -> bool:
 
 
 def pay_again(job: Draft, source: Source) -> None:
-    """The result that a retry came for is gone, so its second attempt is an ordinary create."""
+    """The result that a retry came for is not there, so its second attempt is an ordinary create."""
     row = job.row
-    job.note(source, f"the result of {row.retry_of} is gone, so this job is sent")
+    job.note(source, f"the provider has no result for {row.retry_of}, so this job is sent")
     row.latch = row.copied = row.provider_job_id = row.provider_status = None
     job.drop("poll", "copy")
     next_attempt(job, source)

@@ -31,6 +31,8 @@ def track(job: Draft, attempt: int, seen: Observation, source: Source) -> None:
             _confirm(job, attempt, seen, source, "which comes too late to move the job")
     elif seen.partial and source not in STATUS_READS:
         job.make_due("poll")
+    elif sending.is_refetching(job) and (seen.state != "completed" or seen.output_removed):
+        sending.pay_again(job, source)  # One that still runs may be the very job that hung.
     elif is_end(seen.state):
         _latch(job, seen.state, seen, source)
     else:
@@ -75,9 +77,6 @@ def _confirm(job: Draft, attempt: int, seen: Observation, source: Source, effect
 def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> None:
     job.row.provider_status = seen.status
     _confirm(job, job.row.attempt, seen, source, "and that end stands")
-    if sending.is_refetching(job) and (state != "completed" or seen.output_removed):
-        sending.pay_again(job, source)
-        return
     error = None
     if state == "failed":
         message = seen.error or f"The provider reports {seen.status}."
