@@ -4,8 +4,10 @@
 groups:
   - name: jobrelay
     rules:
+      # After a failover the ledger is halted for seconds, and recovers by itself.
       - alert: JobrelayHalted
         expr: max by (job) (jobrelay_halted) == 1
+        for: 2m
         labels: {severity: critical}
         annotations:
           summary: Nothing is sent or published, because the ledger and Kafka do not fit. See `jobrelay recover`.
@@ -37,6 +39,20 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No process can read figures from {{ $labels.server }}, so the alerts on them are blind.
+
+      - alert: JobrelayStoreDown
+        expr: max by (job) (jobrelay_store_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No process reaches the store, so no file is copied or served, and providers may remove theirs.
+
+      - alert: JobrelayJobsLost
+        expr: max by (job) (jobrelay_lost_jobs) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Paid provider jobs that a failover lost: {{ $value }}. See `jobrelay audit`."
 
       - alert: JobrelayNotScraped
         expr: absent(jobrelay_server_up)

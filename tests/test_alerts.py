@@ -40,6 +40,16 @@ CASES = {
         {"severity": "critical", "server": "kafka"},
         "No process can read figures from kafka, so the alerts on them are blind.",
     ),
+    "StoreDown": (
+        {"store_up{}": (1, 0)},
+        {"severity": "critical"},
+        "No process reaches the store, so no file is copied or served, and providers may remove theirs.",
+    ),
+    "JobsLost": (
+        {"lost_jobs{}": (0, 2)},
+        {"severity": "warning"},
+        "Paid provider jobs that a failover lost: 2. See `jobrelay audit`.",
+    ),
     "OldOpenJob": (
         {'oldest_open_job_age_seconds{provider="a",}': (3000, 7200)},
         {"severity": "warning", **A},
@@ -113,6 +123,13 @@ def test_each_alert_is_quiet_in_health_and_fires_once_for_all_processes(promtool
     assert set(re.findall(r"alert: Jobrelay(\w+)", ALERTS.read_text())) == set(CASES)
     tests = [rule_test(name, *case) for name, case in CASES.items()]
     promtool("test", "rules", document={"rule_files": [str(ALERTS)], "tests": tests})
+
+
+def test_a_recovery_that_ends_within_a_minute_pages_nobody(promtool):
+    series = [{"series": 'jobrelay_halted{job="relay"}', "values": "0 0 1 1 1 1 0 0"}]
+    checks = [{"eval_time": f"{15 * step}s", "alertname": "JobrelayHalted", "exp_alerts": []} for step in range(8)]
+    tests = [{"interval": "15s", "input_series": series, "alert_rule_test": checks}]
+    promtool("test", "rules", document={"rule_files": [str(ALERTS)], "evaluation_interval": "15s", "tests": tests})
 
 
 def test_the_dashboards_queries_parse_and_add_up_no_gauge(promtool):

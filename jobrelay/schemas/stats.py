@@ -40,6 +40,7 @@ class Backlogs(Struct, frozen=True):
     dead_letters: int
     unmatched_events: int
     halted: str | None  # This holds the reason for a halt, if there is one.
+    lost_jobs: int  # Provider jobs that we paid for, and whose job a failover lost.
 
 
 class LedgerStats(Struct, frozen=True, kw_only=True):
@@ -60,3 +61,4 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     ledger: LedgerStats | None  # None if PostgreSQL did not answer.
     consumer_lag: ConsumerLag | None  # None if Kafka did not answer, and in a tenant's snapshot.
     unavailable: tuple[Literal["database", "kafka"], ...]
+    store_is_up: bool | None = None  # None if it was not asked.

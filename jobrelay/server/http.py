@@ -19,6 +19,7 @@ from jobrelay.net import asgi
 from jobrelay.net.asgi import Admission
 from jobrelay.runtime import loops
 from jobrelay.schemas.errors import JobrelayError, Refusal
+from jobrelay.server.readiness import Readiness
 from jobrelay.service.services import Services
 from jobrelay.service.stats import Stats
 from jobrelay.settings import Settings
@@ -29,8 +30,6 @@ from jobrelay.telemetry.gauges import Gauges
 # This is longer than load balancers keep an idle connection, so we never close one that they are about to use.
 KEEP_ALIVE_SECONDS = 75
 CLOSE_SECONDS = 10
-
-Readiness = Callable[[], Awaitable[dict[str, str]]]
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 # However often it is asked, a process reads the servers at most once in this time.
@@ -64,8 +63,8 @@ class Router:
                 return await asgi.respond(send, 503, orjson.dumps({"status": "stuck", "stuck": stuck}))
             return await asgi.respond(send, 200, b'{"status":"alive"}')
         if path == "/readyz":
-            checks = await self._readiness()
-            return await asgi.respond(send, 200 if set(checks.values()) <= {"ok"} else 503, orjson.dumps(checks))
+            is_ready, verdicts = await self._readiness()
+            return await asgi.respond(send, 200 if is_ready else 503, orjson.dumps(verdicts))
         if path == "/metrics":
             return await self._metrics(scope, receive, send)
         role, app = ("receiver", self._webhooks) if path.startswith(receiver.PATH) else ("api", self._api)

@@ -17,15 +17,15 @@ from jobrelay.adapters.registry import open_adapters
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.kafka.topics import check_topics
-from jobrelay.ledger import outbox
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
 from jobrelay.operations.orphans import search_if_due
 from jobrelay.operations.recover import recover
 from jobrelay.runtime.loops import Alarm, Loop, despite_outages, repeat, supervise, until_stopped
-from jobrelay.schemas.errors import JobrelayError, Unavailable
+from jobrelay.schemas.errors import Unavailable
 from jobrelay.server.account_loops import AccountLoops
 from jobrelay.server.http import Router, caller_interfaces, listen, serve_http
+from jobrelay.server.readiness import Readiness, why_closed
 from jobrelay.server.roles import ROLES
 from jobrelay.service.stats import Stats
 from jobrelay.settings import Settings
@@ -95,21 +95,9 @@ class Process:
             elif ending:
                 raise ending
 
-    async def _readiness(self) -> dict[str, str]:
-        async def verdict(check: Callable[[], Awaitable[None]]) -> str:
-            try:
-                await check()
-            except JobrelayError as error:
-                log.warning("Not ready: %s", error)
-                return "failing"
-            return "ok"
-
-        checks = self._checks()
-        verdicts = dict(zip(checks, await asyncio.gather(*map(verdict, checks.values())), strict=True))
-        if verdicts.get("database") == "ok" and self._roles & {"submitter", "publisher"}:
-            with suppress(Unavailable):
-                verdicts["publisher"] = "halted" if await outbox.halted(self.ledger.database) else "ok"
-        return verdicts
+    def _readiness(self) -> Readiness:
+        of_ledger = {"publisher": partial(why_closed, self.ledger.database)} if self._needs_ledger else {}
+        return Readiness(self._roles, {**self._checks(), **of_ledger})
 
     def _loops(self, listener: socket.socket) -> dict[str, Loop]:
         settings, roles = self.settings, self._roles
@@ -126,8 +114,8 @@ class Process:
             loops["waiter"] = services.waiter.run
         if "api" in roles:
             api = caller_interfaces(services)
-        stats = Stats(self.ledger) if self._needs_ledger else None
-        loops["http"] = partial(serve_http, Router(api, webhooks, self._readiness, settings, stats), listener)
+        stats = Stats(self.ledger, self.store) if self._needs_ledger else None
+        loops["http"] = partial(serve_http, Router(api, webhooks, self._readiness(), settings, stats), listener)
         if "processor" in roles:
             loops["processor"] = self._processor()
         if "publisher" in roles:

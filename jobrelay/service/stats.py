@@ -10,6 +10,7 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.stats import read_stats
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.stats import ConsumerLag, Snapshot
+from jobrelay.storage.base import Store
 
 log = logging.getLogger(__name__)
 
@@ -20,20 +21,28 @@ ANSWER_SECONDS = 4
 
 
 class Stats:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, store: Store | None = None) -> None:
         self._ledger = ledger
+        self._store = store
 
     async def snapshot(self, tenant: str | None = None) -> Snapshot:
         """Read the figures, for one tenant or for all. A server that fails is listed in `unavailable`."""
         accounts = [name for name, it in self._ledger.settings.providers.items() if not tenant or it.serves(tenant)]
-        ledger, lag = await asyncio.gather(
+        ledger, lag, store_answers = await asyncio.gather(
             _if_answered("PostgreSQL", read_stats(self._ledger.database, accounts, tenant, ANSWER_SECONDS)),
             _if_answered("Kafka", self._consumer_lag(tenant)),
+            _if_answered("the store", self._check_store()),
         )
         unavailable: list[Literal["database", "kafka"]] = [] if ledger else ["database"]
         if lag is None and tenant is None:
             unavailable.append("kafka")
-        return Snapshot(ledger=ledger, consumer_lag=lag, unavailable=tuple(unavailable))
+        store_is_up = bool(store_answers) if self._store else None
+        return Snapshot(ledger=ledger, consumer_lag=lag, unavailable=tuple(unavailable), store_is_up=store_is_up)
+
+    async def _check_store(self) -> bool:
+        if self._store:
+            await self._store.check()
+        return True
 
     async def _consumer_lag(self, tenant: str | None) -> ConsumerLag | None:
         return None if tenant else await asyncio.to_thread(processor_lag, self._ledger.settings.kafka, ANSWER_SECONDS)

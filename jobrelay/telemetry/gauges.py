@@ -9,6 +9,7 @@ from jobrelay.schemas.stats import Backlogs, ProviderStats, Snapshot
 
 MEANINGS = {
     "server_up": "Whether the server gave its figures. Those of one that did not are left out.",
+    "store_up": "Whether the store answers.",
     "open_jobs": "Jobs that have not ended.",
     "oldest_open_job_age_seconds": "Age of the oldest job that has not ended.",
     "nearest_file_expiry_seconds": "Time until the provider may remove a file that is not yet copied.",
@@ -20,7 +21,8 @@ MEANINGS = {
     "outbox_age_seconds": "Age of the oldest event not known to be in Kafka.",
     "dead_letters": "Provider events that could not be applied, up to 10,000.",
     "unmatched_events": "Verified provider events that belong to no job, up to 10,000.",
-    "halted": "Whether sending and publishing have stopped because the ledger and Kafka do not fit.",
+    "lost_jobs": "Provider jobs that we paid for, and whose job a failover lost, up to 10,000.",
+    "halted": "Whether creates, sending and publishing have stopped because the ledger is not known to fit Kafka.",
     "consumer_lag_records": "Provider events that the processor has not committed.",
     "consumer_lag_seconds": "Age of the oldest provider event that the processor has not committed.",
 }
@@ -45,6 +47,8 @@ class Gauges(Collector):
 def _samples(snapshot: Snapshot) -> Iterator[Sample]:
     for server in ("database", "kafka"):
         yield "server_up", {"server": server}, server not in snapshot.unavailable
+    if snapshot.store_is_up is not None:
+        yield "store_up", {}, snapshot.store_is_up
     if lag := snapshot.consumer_lag:
         yield "consumer_lag_records", {}, lag.records
         yield "consumer_lag_seconds", {}, lag.seconds
@@ -76,4 +80,5 @@ def _of_backlogs(backlogs: Backlogs) -> Iterator[Sample]:
     yield "outbox_age_seconds", {}, backlogs.outbox_age_seconds
     yield "dead_letters", {}, backlogs.dead_letters
     yield "unmatched_events", {}, backlogs.unmatched_events
+    yield "lost_jobs", {}, backlogs.lost_jobs
     yield "halted", {}, backlogs.halted is not None

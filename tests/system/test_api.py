@@ -125,4 +125,5 @@ async def test_openapi_and_health(tenant):
     assert create["requestBody"]["content"]["application/json"]["schema"]["$ref"].endswith("/JobRequest")
     assert {"Job", "Problem", "Review"} <= set(document["components"]["schemas"])
     assert (await tenant.http.get("/healthz")).status_code == 200
-    assert (await tenant.http.get("/readyz")).json() == {"kafka": "ok", "storage": "ok", "database": "ok"}
+    ready = await tenant.http.get("/readyz")
+    assert ready.status_code == 200 and set(ready.json()) == {"kafka", "storage", "database", "publisher"}

@@ -12,6 +12,7 @@ from jobrelay.ledger.statements import SQL
 from jobrelay.local.ports import free_port
 from jobrelay.local.postgres import LocalPostgres
 from tests.support import replica
+from tests.support.metrics import scrape
 from tests.support.pgbouncer import LocalPgBouncer
 from tests.support.relay import MODEL, Cluster, Relay, without
 from tests.support.waiting import each_at_once, eventually
@@ -141,6 +142,7 @@ async def test_a_job_that_reached_neither_replica_nor_log_is_found_and_reported(
         return {it.provider_job_id async for it in relay.client.each(calls.unmatched_events())} == lost
 
     await eventually(all_are_listed)
+    assert (await scrape(relay.http)).total("lost_jobs") == 2
     report = (await relay.command("audit", expect=1)).stdout
     assert all(f"{it}, which we sent and a failover lost" in report for it in lost)
 

@@ -59,7 +59,10 @@ SELECT coalesce((SELECT extract(epoch FROM now() - created_at)::float8 FROM outb
                SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
                    AND o.kind = 'create' AND NOT o.borrowed)
            LIMIT 10000) events),
-       (SELECT halted FROM publisher)
+       (SELECT coalesce(halted, CASE WHEN checked_on IS DISTINCT FROM {this_server}
+                                THEN 'no publisher has checked the ledger against Kafka on this server' END)
+        FROM publisher),
+       (SELECT count(*) FROM ({orphans} LIMIT 10000) lost)
 
 -- name: state_entries
 SELECT job_id, at, kind, state, source, '' FROM timeline
