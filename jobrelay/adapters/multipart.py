@@ -1,33 +1,31 @@
-"""A multipart body that streams its files. httpx's own reads them with blocking calls."""
+"""A multipart body that streams its files, with a known length.
+
+httpx reads files with blocking calls, and aiohttp gives a streamed part no length. So urllib3 encodes the form with
+a placeholder for each file's content, and the content is streamed in its place.
+"""
 
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from urllib.parse import quote
+
+from urllib3 import encode_multipart_formdata
 
 from jobrelay.adapters.types import InputFile
 from jobrelay.net.http import Upload
 
-_BRACKETS = "[]"  # As in file[].
-
 
 def multipart(fields: Mapping[str, str | InputFile]) -> tuple[Upload, dict[str, str]]:
-    """The body, and its header."""
-    boundary = secrets.token_hex(16)
-    parts: list[bytes | InputFile] = []
-    for name, value in fields.items():
-        head = f'--{boundary}\r\nContent-Disposition: form-data; name="{quote(name, _BRACKETS)}"'
-        if isinstance(value, InputFile):
-            head += f'; filename="{value.name}"\r\nContent-Type: {value.content_type}'
-        parts += [f"{head}\r\n\r\n".encode(), value if isinstance(value, InputFile) else value.encode(), b"\r\n"]
-    parts.append(f"--{boundary}--\r\n".encode())
+    """Return the body and its Content-Type header."""
+    placeholder, files = secrets.token_bytes(16), [it for it in fields.values() if isinstance(it, InputFile)]
+    form, content_type = encode_multipart_formdata(
+        {name: it if isinstance(it, str) else (it.name, placeholder, it.content_type) for name, it in fields.items()}
+    )
+    *before_files, end = form.split(placeholder)
 
     async def chunks() -> AsyncIterator[bytes]:
-        for part in parts:
-            if isinstance(part, bytes):
-                yield part
-            else:
-                async for chunk in part.chunks():
-                    yield chunk
+        for before, file in zip(before_files, files, strict=True):
+            yield before
+            async for chunk in file.chunks():
+                yield chunk
+        yield end
 
-    size = sum(len(part) if isinstance(part, bytes) else part.size for part in parts)
-    return Upload(chunks(), size), {"Content-Type": f"multipart/form-data; boundary={boundary}"}
+    return Upload(chunks(), len(form) + sum(it.size - len(placeholder) for it in files)), {"Content-Type": content_type}
