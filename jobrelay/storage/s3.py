@@ -1,13 +1,18 @@
-"""A store in an S3 bucket.
+"""A store in an S3 bucket, and the only module that uses minio's private methods.
 
-It calls minio's underscored multipart methods. The public `put_object` pulls from a blocking stream, and so
-would hold a thread for as long as a download stalls.
+An object of one block is a single PUT, and a larger one is a multipart upload, so a reader never sees part of one. The
+upload of a killed process stays hidden until `discard_unfinished` aborts it.
+
+minio has no public call to send one part, or to list or abort uploads. Its `put_object` pulls from a blocking stream,
+so it would hold a thread for as long as a large download stalls. Its `remove_objects` does not tell whether it only
+left a delete marker.
 """
 
 import asyncio
 from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import Future
 from http.client import HTTPException
+from io import BytesIO
 from xml.etree.ElementTree import ParseError
 
 from minio import Minio
@@ -43,7 +48,7 @@ class S3Store(ThreadedStore):
         self._connections = connection_pool()
         self._client = make_client(settings, self._connections)
         self._small_puts = SmallPuts(self._client, self._bucket)
-        self._removal = Removal(self._client, self._bucket, self._name)
+        self._removal = Removal(self._client, self._bucket, self._name, self._client._delete_objects)
         self._puts_under_way: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -175,7 +180,9 @@ class _ObjectUpload:
 
     def finish(self, last_block: bytes) -> None:
         if self._upload_id is None:
-            self._client._put_object(*self._object, last_block, {"Content-Type": self._content_type})
+            self._client.put_object(
+                *self._object, BytesIO(last_block), len(last_block), self._content_type, part_size=S3Store.block_bytes
+            )
             self._small_puts.make_ready()
             return
         self.append(last_block)

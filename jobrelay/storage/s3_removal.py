@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from minio import Minio
-from minio.deleteobjects import DeletedObject, DeleteObject
+from minio.deleteobjects import DeletedObject, DeleteObject, DeleteResult
 from minio.error import S3Error
 
 from jobrelay.schemas.errors import Unavailable
@@ -23,7 +23,8 @@ class VersionsStay(Unavailable):
 class Removal:
     """Deletes objects with all their versions. It needs `VERSION_RIGHTS` only in a bucket that has versions."""
 
-    def __init__(self, client: Minio, bucket: str, title: str) -> None:
+    def __init__(self, client: Minio, bucket: str, title: str, delete_objects: Callable[..., DeleteResult]) -> None:
+        self._delete_objects = delete_objects
         self._client = client
         self._bucket = bucket
         self._title = title
@@ -72,8 +73,7 @@ class Removal:
     def _delete(self, objects: list[DeleteObject]) -> list[DeletedObject]:
         deleted = []
         for start in range(0, len(objects), DELETES_PER_CALL):
-            # The public `remove_objects` does not tell whether it left a delete marker.
-            result = self._client._delete_objects(self._bucket, objects[start : start + DELETES_PER_CALL])
+            result = self._delete_objects(self._bucket, objects[start : start + DELETES_PER_CALL])
             for refusal in result.error_list:
                 if refusal.code == "AccessDenied" and objects[0].version_id:
                     raise VersionsStay(self._title)

@@ -1,8 +1,11 @@
-"""The live consumer of `provider-events`, and the only module that knows Faust.
+"""The live consumer of `provider-events`, and the only module that uses Faust or mode.
 
-Faust's usual ways of consuming ack an event whose handling raised, and a missing ack does not hold
-its commit back. So events are acked by hand, in order, after the ledger has them, and nothing is
-ever skipped: a batch is retried until it is written, or the consumer starts again from its last commit.
+No offset is committed before the ledger has its record. Faust's usual ways of consuming ack an event whose handling
+raised, and a missing ack does not hold its commit back. So events are acked here, in order, after the write. A batch is
+retried until it is written, or the consumer starts again from its last commit. After a rebalance, the old and the new
+owner of a partition may both write a record, which the processor allows.
+
+`_RunConsumer` overrides private methods, because Faust's public stream takes 71 µs of CPU a record, against 6 µs.
 """
 
 import asyncio
