@@ -14,7 +14,7 @@ KINDS = {
     "runpod": "jobrelay.adapters.runpod:RunpodAdapter",
     "openai": "jobrelay.adapters.openai:OpenAIAdapter",
     "cog": "jobrelay.adapters.cog:CogAdapter",
-    "http": "jobrelay.adapters.http_provider:HttpProviderAdapter",
+    "http": "jobrelay.adapters.http_provider.adapter:HttpProviderAdapter",
 }
 
 

@@ -3,8 +3,6 @@
 import logging
 from typing import Any
 
-from confluent_kafka import Consumer
-
 from jobrelay.kafka.tls import tls_context
 from jobrelay.settings import KafkaSettings
 
@@ -32,18 +30,3 @@ def producer_options(kafka: KafkaSettings) -> dict[str, Any]:
         "partitioner": "murmur2_random",  # This chooses the same partitions as the Java client and aiokafka.
         "compression.type": "none",
     }
-
-
-def open_reader(kafka: KafkaSettings, *, committed: bool = True, group: str | None = None) -> Consumer:
-    """Open a consumer for assigned partitions. It joins no group and stores no offset."""
-    options = {
-        "group.id": group or f"{kafka.topic_prefix}.reader",
-        "enable.auto.commit": False,
-        "enable.partition.eof": True,
-        "auto.offset.reset": "earliest",
-        "isolation.level": "read_committed" if committed else "read_uncommitted",
-        "fetch.wait.max.ms": 100,
-        "fetch.queue.backoff.ms": 10,  # The default idles a second whenever the local queue has filled.
-        "queued.max.messages.kbytes": 32 * 1024,
-    }
-    return Consumer(client_options(kafka) | options)

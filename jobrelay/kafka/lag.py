@@ -1,11 +1,10 @@
 """How far the processor group is behind the provider events."""
 
 import time
-from contextlib import closing
 
-from confluent_kafka import Consumer, KafkaException, TopicPartition
+from confluent_kafka import Consumer, TopicPartition
 
-from jobrelay.kafka.clients import open_reader
+from jobrelay.kafka.reader import reading, watermarks
 from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.stats import ConsumerLag
@@ -26,12 +25,9 @@ class _Deadline:
 def processor_lag(kafka: KafkaSettings, seconds: float) -> ConsumerLag:
     """This blocks for `seconds` at most. It neither joins the group nor commits for it."""
     deadline = _Deadline(seconds)
-    try:
-        with closing(open_reader(kafka, committed=False, group=topic(kafka, PROCESSOR_GROUP))) as reader:
-            behind = _unread(reader, topic(kafka, EVENTS), deadline)
-            age = _oldest_age(reader, [start for start, _ in behind], deadline) if behind else 0
-    except KafkaException as error:
-        raise unavailable(error) from None
+    with reading(kafka, committed=False, group=topic(kafka, PROCESSOR_GROUP)) as reader:
+        behind = _unread(reader, topic(kafka, EVENTS), deadline)
+        age = _oldest_age(reader, [start for start, _ in behind], deadline) if behind else 0
     return ConsumerLag(sum(count for _, count in behind), age)
 
 
@@ -42,11 +38,8 @@ def _unread(reader: Consumer, name: str, deadline: _Deadline) -> list[tuple[Topi
         raise unavailable(found.error)
     behind = []
     for place in reader.committed([TopicPartition(name, it) for it in found.partitions], timeout=deadline.left()):
-        offsets = reader.get_watermark_offsets(place, timeout=deadline.left())
-        if offsets is None:
-            raise Unavailable("Kafka is unavailable", f"it did not say where {name} ends")
-        start, end = max(place.offset, offsets[0]), offsets[1]
-        if start < end:
+        first, end = watermarks(reader, name, place.partition, deadline.left())
+        if (start := max(place.offset, first)) < end:
             behind.append((TopicPartition(name, place.partition, start), end - start))
     return behind
 

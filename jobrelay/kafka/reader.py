@@ -8,8 +8,8 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 from msgspec import Struct
 
 from jobrelay.kafka.admin import ADMIN_SECONDS, connect
-from jobrelay.kafka.clients import open_reader
-from jobrelay.kafka.topics import unavailable
+from jobrelay.kafka.clients import client_options
+from jobrelay.kafka.topics import as_outage
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.settings import KafkaSettings
 
@@ -38,12 +38,20 @@ class Span(Struct, frozen=True):
 
 
 @contextmanager
-def _reading(kafka: KafkaSettings, *, committed: bool = True, group: str | None = None) -> Iterator[Consumer]:
-    try:
-        with closing(open_reader(kafka, committed=committed, group=group)) as reader:
-            yield reader
-    except KafkaException as error:
-        raise unavailable(error) from None
+def reading(kafka: KafkaSettings, *, committed: bool = True, group: str | None = None) -> Iterator[Consumer]:
+    """Open a consumer for assigned partitions. It joins no group and stores no offset."""
+    options = {
+        "group.id": group or f"{kafka.topic_prefix}.reader",
+        "enable.auto.commit": False,
+        "enable.partition.eof": True,
+        "auto.offset.reset": "earliest",
+        "isolation.level": "read_committed" if committed else "read_uncommitted",
+        "fetch.wait.max.ms": 100,
+        "fetch.queue.backoff.ms": 10,  # The default idles a second whenever the local queue has filled.
+        "queued.max.messages.kbytes": 32 * 1024,
+    }
+    with as_outage(), closing(Consumer(client_options(kafka) | options)) as reader:
+        yield reader
 
 
 def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = None) -> list[Span]:
@@ -52,7 +60,7 @@ def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = Non
     spans = []
     if kafka.protocol != "PLAINTEXT":
         connect(kafka)  # A consumer reports a refused login as an outage, so check the login first.
-    with _reading(kafka, committed=False) as reader:
+    with reading(kafka, committed=False) as reader:
         for name in names:
             found = reader.list_topics(name, timeout=ADMIN_SECONDS).topics[name]
             if found.error:
@@ -65,7 +73,7 @@ def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = Non
 
 
 def _span(reader: Consumer, name: str, partition: int, bounds: Bounds) -> Span:
-    first, end = _watermarks(reader, name, partition)
+    first, end = watermarks(reader, name, partition)
 
     def offset_at(moment: datetime) -> int:
         asked = TopicPartition(name, partition, max(0, int(moment.timestamp() * 1000)))
@@ -79,8 +87,9 @@ def _span(reader: Consumer, name: str, partition: int, bounds: Bounds) -> Span:
     )
 
 
-def _watermarks(reader: Consumer, name: str, partition: int) -> tuple[int, int]:
-    offsets = reader.get_watermark_offsets(TopicPartition(name, partition), timeout=ADMIN_SECONDS)
+def watermarks(reader: Consumer, name: str, partition: int, seconds: float = ADMIN_SECONDS) -> tuple[int, int]:
+    """Return a partition's first offset, and the one after its last."""
+    offsets = reader.get_watermark_offsets(TopicPartition(name, partition), timeout=seconds)
     if offsets is None:
         raise Unavailable("Kafka is unavailable", f"it did not say where {name} begins and ends")
     return offsets
@@ -90,7 +99,7 @@ def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Mes
     """Yield batches of records, in order within each partition."""
     ends = {(span.topic, span.partition): span.end for span in spans if span.start < span.end}
     following, quiet_polls = _NEVER in ends.values(), 0
-    with _reading(kafka) as reader:
+    with reading(kafka) as reader:
         reader.assign([TopicPartition(it.topic, it.partition, it.start) for it in spans if it.start < it.end])
         while ends:
             messages = reader.consume(BATCH_RECORDS, POLL_SECONDS)
@@ -158,6 +167,6 @@ def whole_since(kafka: KafkaSettings, names: Sequence[str]) -> datetime | None:
 
 def committed_and_first(kafka: KafkaSettings, group: str, name: str, partition: int) -> tuple[int, int]:
     """Return the next offset that a group will read, and the first offset that retention has left."""
-    with _reading(kafka, group=group) as reader:
+    with reading(kafka, group=group) as reader:
         committed = reader.committed([TopicPartition(name, partition)], timeout=ADMIN_SECONDS)[0].offset
-        return max(committed, 0), _watermarks(reader, name, partition)[0]
+        return max(committed, 0), watermarks(reader, name, partition)[0]

@@ -5,16 +5,14 @@ from confluent_kafka.admin import AclOperation, AdminClient
 
 from jobrelay.kafka.admin import ADMIN_SECONDS, silent_log
 from jobrelay.kafka.clients import producer_options
-from jobrelay.kafka.topics import PROCESSOR_GROUP, own_topics, topic, unavailable
+from jobrelay.kafka.topics import PROCESSOR_GROUP, as_outage, own_topics, topic
 from jobrelay.kafka.transactions import transactional_id
 from jobrelay.settings import Settings
 
 
 def missing_rights(admin: AdminClient, settings: Settings) -> list[str]:
-    try:
+    with as_outage():
         return [*_on_topics(admin, settings), *_on_the_group(admin, settings), *_on_transactions(settings)]
-    except KafkaException as error:
-        raise unavailable(error) from None
 
 
 def _on_topics(admin: AdminClient, settings: Settings) -> list[str]:

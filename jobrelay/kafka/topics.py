@@ -1,7 +1,8 @@
 """Names our topics, and creates and checks them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cache
 
@@ -38,6 +39,15 @@ def topic(kafka: KafkaSettings, stream: str) -> str:
 def unavailable(error: KafkaException | KafkaError) -> Unavailable:
     cause = error.args[0] if isinstance(error, KafkaException) else error
     return Unavailable("Kafka is unavailable", cause.str())
+
+
+@contextmanager
+def as_outage() -> Iterator[None]:
+    """Turn any error of librdkafka's into `Unavailable`."""
+    try:
+        yield
+    except KafkaException as error:
+        raise unavailable(error) from None
 
 
 def completion_topic(settings: Settings, tenant: str, route: str | None = None) -> str:
@@ -79,12 +89,10 @@ def create_topics(settings: Settings, only: str | None = None) -> list[str]:
     admin, cluster = connect(settings.kafka)
     configs = {only: _configs(settings, [only])[only]} if only else _configs(settings)
     missing = {name: config for name, config in configs.items() if name not in cluster.topics}
-    try:
+    with as_outage():
         if not only:
             _set_retention(admin, {name: config for name, config in configs.items() if name not in missing})
         return _create(admin, settings.kafka, len(cluster.brokers), missing) if missing else []
-    except KafkaException as error:
-        raise unavailable(error) from None
 
 
 def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dict[str, dict[str, str]]) -> list[str]:
@@ -136,10 +144,8 @@ def topic_faults(settings: Settings, seconds: float = ADMIN_SECONDS) -> list[Fau
         raise JobrelayError(
             f"Kafka lacks the topics {', '.join(missing)}, or hides them from this user. Run `jobrelay migrate`."
         )
-    try:
+    with as_outage():
         return find_faults(cluster, wanted, read_configs(admin, list(wanted), seconds))
-    except KafkaException as error:
-        raise unavailable(error) from None
 
 
 def check_topics(settings: Settings, timeout_seconds: float) -> None:

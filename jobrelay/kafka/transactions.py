@@ -13,8 +13,9 @@ from collections.abc import Sequence
 import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
-from jobrelay.kafka.clients import open_reader, producer_options
-from jobrelay.kafka.topics import COMPLETIONS, MARKERS, completion_topic, topic, unavailable
+from jobrelay.kafka.clients import producer_options
+from jobrelay.kafka.reader import reading, watermarks
+from jobrelay.kafka.topics import COMPLETIONS, MARKERS, as_outage, completion_topic, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing
 from jobrelay.schemas.marker import Marker
@@ -46,10 +47,8 @@ class TransactionalWriter:
             "retry.backoff.ms": 10,
         }
         self._producer = Producer(producer_options(kafka) | options)
-        try:
+        with as_outage():
             self._producer.init_transactions(CALL_SECONDS)
-        except KafkaException as error:
-            raise unavailable(error) from None
 
     def commit(self, events: Sequence[Outgoing], marker: Marker) -> None:
         """Write events and their marker together. An error leaves the outcome unknown."""
@@ -79,12 +78,8 @@ class TransactionalWriter:
 def read_marker(kafka: KafkaSettings) -> Marker | None:
     """Return the last committed marker. This waits until every transaction that has written one has ended."""
     name = topic(kafka, MARKERS)
-    everything, committed = open_reader(kafka, committed=False), open_reader(kafka)
-    try:
-        offsets = everything.get_watermark_offsets(TopicPartition(name, 0), timeout=CALL_SECONDS)
-        if offsets is None:
-            raise Unavailable("Kafka is unavailable", "it did not say where the marker topic ends")
-        first, end = offsets
+    with reading(kafka, committed=False) as everything, reading(kafka) as committed:
+        first, end = watermarks(everything, name, 0, CALL_SECONDS)
         start, window = end, FIRST_WINDOW
         # The newest markers may all be aborted, so widen the search until it finds a committed one.
         while start > first:
@@ -92,11 +87,6 @@ def read_marker(kafka: KafkaSettings) -> Marker | None:
             if value := _last_value(committed, TopicPartition(name, 0, start), end):
                 return msgspec.json.decode(value, type=Marker)
         return None
-    except KafkaException as error:
-        raise unavailable(error) from None
-    finally:
-        everything.close()
-        committed.close()
 
 
 def _last_value(reader: Consumer, start: TopicPartition, end: int) -> bytes | None:

@@ -4,11 +4,11 @@ import asyncio
 import hashlib
 
 import msgspec
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
+from confluent_kafka import KafkaError, Message, Producer
 
 from jobrelay.kafka.clients import producer_options
 from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage, read_spans
-from jobrelay.kafka.topics import completion_topics, create_topics, own_topics, unavailable
+from jobrelay.kafka.topics import as_outage, completion_topics, create_topics, own_topics, unavailable
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import standings
 from jobrelay.operations.replay import Selection, in_thread
@@ -79,7 +79,7 @@ class Backfill:
     def _send(self, producer: Producer, messages: list[Message], partitions: int) -> None:
         failures: list[KafkaError] = []
         starts = {f"{span.topic}/{span.partition}": span.start for span in self.spans}
-        try:
+        with as_outage():
             for message in messages:
                 origin = f"{self._run} {_place(message)} {starts[_place(message)]} {message.offset()}"
                 producer.produce(
@@ -91,8 +91,6 @@ class Backfill:
                     on_delivery=lambda error, _: failures.append(error) if error else None,
                 )
             producer.flush()
-        except KafkaException as error:
-            raise unavailable(error) from None
         if failures:
             raise unavailable(failures[0])
 

@@ -17,16 +17,21 @@ from starlette.types import Receive, Scope, Send
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import NotJson, Record, Unreadable
 from jobrelay.net import asgi
+from jobrelay.net.hosts import HostRules
+from jobrelay.net.http import CallFailed
 from jobrelay.net.tokens import PROBE_JOB_ID, WebhookTokens, token_in
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.observation import ProviderEvent
 from jobrelay.settings import Settings
-from jobrelay.streams.forwarder import Forwarder
 from jobrelay.streams.intake import Intake, new_event
 
 log = logging.getLogger(__name__)
 
 PATH = "/webhooks/"
+FORWARD_SECONDS = 15
+
+# These headers describe one connection, so they are not forwarded.
+_OF_THIS_HOP = b"host content-length connection keep-alive transfer-encoding expect te upgrade".split()
 
 
 class Receiver:
@@ -37,7 +42,7 @@ class Receiver:
         self._intake = intake
         self._limits = settings.limits
         self._forwarders = {
-            name: Forwarder(it, url) for name, it in adapters.items() if (url := it.account.forward_url)
+            name: _Forwarder(it, url) for name, it in adapters.items() if (url := it.account.forward_url)
         }
         self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
 
@@ -112,3 +117,31 @@ class Receiver:
         if named:
             event.job_id, event.attempt = named
         event.echoed, event.foreign = named is not None, named is None
+
+
+class _Forwarder:
+    """Passes a provider's webhooks on to the handler that had them before jobrelay.
+
+    It sends the same body, headers and query, so that the old handler's signature check still passes. It never
+    retries: the receiver answers a failure with an error, and the provider then sends the webhook again.
+    """
+
+    def __init__(self, adapter: Adapter, url: str) -> None:
+        self._client = adapter.client(HostRules.only_host_of(url), FORWARD_SECONDS)
+        self._url = url
+
+    async def forward(self, scope: Scope, body: bytes) -> str | None:
+        """Returns why it failed, if it did."""
+        query = scope["query_string"].decode("latin-1")
+        headers = {
+            name.decode(): value.decode()
+            for name, value in scope["headers"]
+            if name not in _OF_THIS_HOP and value.isascii()
+        }
+        try:
+            reply = await self._client.call(
+                "POST", self._url + (f"?{query}" if query else ""), headers, body, bytes_max=None
+            )
+        except CallFailed:
+            return "it cannot be reached"  # The host is left out, because the provider shows this answer.
+        return None if 200 <= reply.status < 300 else f"it answered {reply.status}"

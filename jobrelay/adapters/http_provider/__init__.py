@@ -1,5 +1,1 @@
-"""`kind = "http"`: an adapter that its settings describe."""
-
-from jobrelay.adapters.http_provider.adapter import HttpProviderAdapter
-
-__all__ = ["HttpProviderAdapter"]
+"""The adapter for `kind = "http"`, a provider whose calls are described in the settings."""
