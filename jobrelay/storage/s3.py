@@ -8,9 +8,7 @@ so it would hold a thread for as long as a large download stalls. Its `remove_ob
 left a delete marker.
 """
 
-import asyncio
 from collections.abc import Collection, Generator, Sequence
-from concurrent.futures import Future
 from http.client import HTTPException
 from io import BytesIO
 from xml.etree.ElementTree import ParseError
@@ -26,8 +24,7 @@ from jobrelay.settings import MIB, StorageSettings
 from jobrelay.storage.base import ObjectMissing
 from jobrelay.storage.s3_client import AWS_ENDPOINT, connection_pool, make_client
 from jobrelay.storage.s3_removal import Removal
-from jobrelay.storage.s3_small_put import SmallPuts
-from jobrelay.storage.threaded import ThreadedStore, Upload
+from jobrelay.storage.threaded import ThreadedStore
 
 READ_BYTES = MIB
 
@@ -47,15 +44,10 @@ class S3Store(ThreadedStore):
         self._name = f"The bucket {self._bucket} at {settings.endpoint or AWS_ENDPOINT}"
         self._connections = connection_pool()
         self._client = make_client(settings, self._connections)
-        self._small_puts = SmallPuts(self._client, self._bucket)
         self._removal = Removal(self._client, self._bucket, self._name, self._client._delete_objects)
-        self._puts_under_way: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
-        if self._puts_under_way:
-            await asyncio.wait(self._puts_under_way)
         await super().close()
-        await self._small_puts.close()
         self._connections.clear()
 
     def _prepare(self) -> None:
@@ -75,27 +67,7 @@ class S3Store(ThreadedStore):
     def _upload(self, key: str, content_type: str) -> "_ObjectUpload":
         if not (content_type and content_type.isascii() and content_type.isprintable()):
             content_type = "application/octet-stream"
-        return _ObjectUpload(self._client, self._bucket, self._prefix + key, content_type, self._small_puts)
-
-    def _finish(self, upload: Upload, pieces: list[bytes | memoryview]) -> Future[None]:
-        in_thread = super()._finish
-        if not (isinstance(upload, _ObjectUpload) and upload.is_small(sum(map(len, pieces)))):
-            return in_thread(upload, pieces)
-        step: Future[None] = Future()
-        step.set_running_or_notify_cancel()  # Like a thread's step, it cannot be cancelled, only taken back.
-
-        async def put() -> None:
-            try:
-                if not await upload.finish_small(b"".join(pieces)):
-                    await asyncio.wrap_future(in_thread(upload, pieces))
-                step.set_result(None)
-            except BaseException as error:
-                step.set_exception(error)
-
-        task = asyncio.create_task(put())
-        self._puts_under_way.add(task)
-        task.add_done_callback(self._puts_under_way.discard)
-        return step
+        return _ObjectUpload(self._client, self._bucket, self._prefix + key, content_type)
 
     def _read(self, key: str, start: int, length: int | None) -> Generator[bytes]:
         try:
@@ -157,9 +129,8 @@ class S3Store(ThreadedStore):
 
 
 class _ObjectUpload:
-    def __init__(self, client: Minio, bucket: str, name: str, content_type: str, small_puts: SmallPuts) -> None:
+    def __init__(self, client: Minio, bucket: str, name: str, content_type: str) -> None:
         self._client = client
-        self._small_puts = small_puts
         self._object = (bucket, name)
         self._content_type = content_type
         self._upload_id: str | None = None
@@ -172,18 +143,11 @@ class _ObjectUpload:
         etag = self._client._upload_part(*self._object, block, None, self._upload_id, number)
         self._parts.append(Part(number, etag))
 
-    def is_small(self, last_block_bytes: int) -> bool:
-        return self._upload_id is None and self._small_puts.takes(last_block_bytes)
-
-    async def finish_small(self, content: bytes) -> bool:
-        return await self._small_puts.put(self._object[1], content, self._content_type)
-
     def finish(self, last_block: bytes) -> None:
         if self._upload_id is None:
             self._client.put_object(
                 *self._object, BytesIO(last_block), len(last_block), self._content_type, part_size=S3Store.block_bytes
             )
-            self._small_puts.make_ready()
             return
         self.append(last_block)
         # S3 can fail this call in the body of a 200, which minio does not notice.

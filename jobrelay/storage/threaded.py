@@ -76,15 +76,12 @@ class ThreadedStore(ABC):
                 room -= len(rest)
             if step:
                 await asyncio.wrap_future(step)
-            step = last_step = self._finish(upload, pieces)
+            step = last_step = self._submit(_write, upload.finish, pieces)
             await asyncio.wrap_future(step)
         except BaseException:
             if step:
                 await self._clean_up_after(step, lambda: self._undo(key, upload, last_step))
             raise
-
-    def _finish(self, upload: Upload, pieces: list[bytes | memoryview]) -> Future[None]:
-        return self._submit(_write, upload.finish, pieces)
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> AsyncGenerator[bytes]:
         def blocks() -> Generator[bytes]:

@@ -1,4 +1,3 @@
-import asyncio
 import os
 import signal
 import traceback
@@ -31,25 +30,14 @@ async def test_objects_lie_under_the_prefix_with_their_type(s3_server, bucket, s
     assert types == ["image/png", "image/png", "application/octet-stream"]
 
 
-async def test_later_small_puts_go_from_the_loop_and_fail_like_any_other(own_server, bucket, store_at, monkeypatch):
-    store = store_at(**own_server.settings(bucket))
+async def test_an_odd_name_and_an_empty_object_are_stored(s3_server, bucket, store_at):
+    store = store_at(**s3_server.settings(bucket))
     await store.prepare()
-    await put(store, "assets/first")
-    with monkeypatch.context() as patch:
-        patch.setattr(urllib3.PoolManager, "urlopen", None)
-        await put(store, "assets/ü &+%20", b"second")
-        await put(store, "assets/empty", b"")
-        canceled = asyncio.create_task(put(store, "assets/canceled"))
-        await asyncio.sleep(0)
-    canceled.cancel()
-    await asyncio.wait([canceled])
-    assert await keys(store) == ["assets/empty", "assets/first", "assets/ü &+%20"]
+    await put(store, "assets/ü &+%20", b"second")
+    await put(store, "assets/empty", b"")
+    assert await keys(store) == ["assets/empty", "assets/ü &+%20"]
     assert await read(store, "assets/ü &+%20") == b"second"
-    assert own_server.client().stat_object(bucket, "assets/empty").content_type == "image/png"
-
-    own_server.kill()
-    with pytest.raises(Unavailable, match="cannot be reached"):
-        await put(store, "assets/third")
+    assert s3_server.client().stat_object(bucket, "assets/empty").content_type == "image/png"
 
 
 async def test_a_small_put_is_one_request(s3_server, bucket, store_at, monkeypatch):
