@@ -40,30 +40,32 @@ class Account:
             adapter.policy.timing.call_timeout_seconds,
         )
         self.reads = Rate(self.name, "read", adapter.reads_per_second)
-        self._failures_in_a_row = 0
+        self._failed_in_a_row: set[str] = set()
         self._database = ledger.database
         self._signals = ledger.signals
         self._queues_for_tokens: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def create(self, order: Order, quota: str | None, probe: Probe | None) -> Record:
-        """Send a create whose token is paid. A few failures in a row open the circuit for all processes."""
+        """Send a create whose token is paid. When a few in a row fail, the circuit opens for all processes."""
         try:
             if probe == "outage":
                 await self._probe_for_free()
             record = await self.call(self.creates, self._send(order), probe, quota)
         except (Rejected, NotNow):
-            self._failures_in_a_row = 0
+            self._failed_in_a_row.clear()
             raise
         except CallFailed as failure:
-            self._failures_in_a_row += 1
-            if probe or self._failures_in_a_row >= FAILURES_TO_OPEN:
+            # Each job counts once, so that one request which always fails does not hold up the others.
+            if len(self._failed_in_a_row) < FAILURES_TO_OPEN:
+                self._failed_in_a_row.add(order.reference.rpartition("-")[0])
+            if probe or len(self._failed_in_a_row) >= FAILURES_TO_OPEN:
                 log.warning("Holding the creates of %s, which is failing: %s", self.name, failure)
                 # The first create to get through must be late enough to prove that the failed ones never landed.
                 wait_seconds = self.adapter.policy.timing.settle_seconds + 1
                 with suppress(Unavailable):
                     await limits.open_circuit(self._database, self.name, f"failing: {failure}", wait_seconds)
             raise
-        self._failures_in_a_row = 0
+        self._failed_in_a_row.clear()
         return record
 
     async def _probe_for_free(self) -> None:

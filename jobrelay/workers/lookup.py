@@ -23,9 +23,9 @@ from jobrelay.schemas.records import Candidate, JobRecord, Lead, Operation
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings
 from jobrelay.workers.account import Account
-from jobrelay.workers.matching import has_other_input, has_same_input, names
+from jobrelay.workers.matching import has_other_input, has_same_input, may_be_of, names
 from jobrelay.workers.orders import OrderBuilder, resolved_input
-from jobrelay.workers.search import Search, Searcher, unclaimed
+from jobrelay.workers.search import ONWARDS, Search, Searcher, unclaimed
 
 # The allowance for a provider's clock, until a job of ours there has shown how it runs.
 CLOCK_SKEW = timedelta(minutes=2)
@@ -39,7 +39,9 @@ class Lookup:
         self._account = account
         self._orders = orders
         self._database = database
-        self._names = partial(names, tokens=WebhookTokens(settings.secret_key.get_secret_value()))
+        tokens = WebhookTokens(settings.secret_key.get_secret_value())
+        self._names = partial(names, tokens=tokens)
+        self._may_be_of = partial(may_be_of, tokens=tokens)
         self._call_time = timedelta(seconds=settings.timing.call_timeout_seconds)
         self._settle_time = timedelta(seconds=settings.timing.settle_seconds)
         self._searcher = Searcher(account, database)
@@ -70,15 +72,23 @@ class Lookup:
             if where is None or finding.proofs:
                 return finding
             search = await self._searcher.search(await self._plan(claim.job, create, job_input, where))
-            return await self._read_hits(claim.job, create, job_input, search, finding)
+            finding = await self._read_hits(claim.job, create, job_input, search, finding)
+            if finding.is_absent and create.attempt == claim.job.row.attempt and not claim.job.row.finished_at:
+                # The job is about to be sent again, so the rest of the list is read too, in case it landed late.
+                rest = replace(search, after=search.before, before=search.before + ONWARDS, needs_cover=False, hits=[])
+                return await self._read_hits(claim.job, create, job_input, await self._searcher.search(rest), finding)
+            return finding
         except (CallFailed, Refusal) as failure:
             return replace(finding, error=str(failure), is_outage=not isinstance(failure, Rejected | Refusal))
 
     async def _plan(self, job: JobRecord, create: Operation, job_input: JsonText | None, where: str) -> Search:
         """The span in which the create would be listed, on the provider's clock."""
-        adapter, offset = self._account.adapter, await self._searcher.clock_offset.submit(None)
+        adapter = self._account.adapter
+        offset = await self._searcher.clock_offset.submit(where) if adapter.lists_every_job(job.row.model) else None
         sent_at, landed_by = create.sent_at or job.row.created_at, create.uncertain_since or job.row.created_at
-        is_provable = adapter.lists_every_job(job.row.model) and offset is not None
+        is_provable = offset is not None
+        # A create that is repeated under its idempotency key may land long after its first send.
+        is_provable &= not adapter.is_idempotent(job.row.model)
         if create.doubt != "unanswered":
             # A submitter that we have not heard from may begin its call for one timeout, and wait for another.
             # After a restore, its claim may be as late as the failover.
@@ -89,13 +99,13 @@ class Lookup:
         if offset is None:
             after, before = sent_at - CLOCK_SKEW, landed_by + self._settle_time + CLOCK_SKEW
         else:
-            # The offset includes the time that its own create took to land, which is two timeouts at most.
-            after, before = sent_at + offset - 2 * self._call_time, landed_by + offset + self._settle_time
+            # The offset includes the time that its own create took to land, so it must not make the span start later.
+            after = sent_at + min(offset, timedelta()) - 2 * self._call_time
+            before = landed_by + offset + self._settle_time
 
         def may_be_it(record: Record) -> bool:
-            is_named = self._names(record, create)
-            is_in_time = record.created_at is None or after <= record.created_at <= before
-            return is_named or (is_named is None and is_in_time and not has_other_input(record, job_input))
+            is_older = record.created_at is not None and record.created_at < after and not self._names(record, create)
+            return not is_older and self._may_be_of(record, create, job_input)
 
         return Search(where, after, before, may_be_it, needs_cover=is_provable)
 
@@ -109,10 +119,13 @@ class Lookup:
             read = await self._account.read(self._account.about(job, hit.observation.provider_job_id, create.attempt))
             webhook_url = read.webhook_url or hit.webhook_url
             record = replace(hit, observation=read.observation, input=read.input or hit.input, webhook_url=webhook_url)
-            is_named = self._names(record, create)
-            if is_named:
-                return replace(finding, proofs=(record.observation,))
-            if is_named is None and not has_other_input(record, job_input):
+            if not self._may_be_of(record, create, job_input):
+                continue
+            if not await unclaimed(self._database, create.provider, [record], create.job_id):
+                candidates.append(_candidate(record, "it may be this create, but another job has it"))
+            elif self._names(record, create):
+                return replace(finding, proofs=(record.observation,), is_absent=False)
+            else:
                 alike = "the same input" if has_same_input(record, job_input) else "a like input"
                 why = "created at about that time; its input is not shown"
                 candidates.append(_candidate(record, f"{alike} at about that time" if record.input else why))

@@ -6,14 +6,13 @@ together share their passes over the list.
 
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
-from datetime import datetime, timedelta
+from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from msgspec import Struct
 
-from jobrelay.adapters.types import NoSuchJob, Record
-from jobrelay.ledger import reads
+from jobrelay.adapters.types import Record
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.net.http import CallFailed
@@ -21,9 +20,10 @@ from jobrelay.runtime.batching import Batcher
 from jobrelay.workers.account import Account
 
 PAGES_MAX = 500
-OFFSET_FRESH_SECONDS = 60
+OFFSET_PAGES_MAX = 5
+OFFSET_SPAN = timedelta(days=1)
 # A list is asked for records up to this far ahead, which stands for "from then on".
-_ONWARDS = timedelta(days=2)
+ONWARDS = timedelta(days=2)
 
 
 class Search(Struct):
@@ -42,20 +42,32 @@ class Searcher:
         self._account = account
         self._database = database
         self.search = Batcher[Search, Search](self._search_together).submit
-        self.clock_offset = Batcher[None, timedelta | None](self._clock_offsets)
+        self.clock_offset = Batcher[str, timedelta | None](self._clock_offsets)
         self._offset: timedelta | None = None
         self._offset_stale_at = 0.0
 
-    async def _clock_offsets(self, askers: list[None]) -> list[timedelta | None]:
-        """How far the provider's clock is ahead of the ledger's at most, going by the latest job that we made there."""
-        if time.monotonic() >= self._offset_stale_at and (
-            job := await reads.latest_created(self._database, self._account.name)
-        ):
-            with suppress(NoSuchJob):
-                created_at = (await self._account.read_current(job)).created_at
-                self._offset = created_at - job.sent_at if created_at else None
-            self._offset_stale_at = time.monotonic() + OFFSET_FRESH_SECONDS
-        return [self._offset] * len(askers)
+    async def _clock_offsets(self, wheres: list[str]) -> list[timedelta | None]:
+        """How far the provider's clock is ahead of the ledger's at most. None until a list shows a job of ours."""
+        for where in set(wheres):
+            if time.monotonic() >= self._offset_stale_at and (offset := await self._measure_offset(where)) is not None:
+                self._offset = offset
+                self._offset_stale_at = time.monotonic() + self._account.adapter.policy.timing.settle_seconds
+        return [self._offset] * len(wheres)
+
+    async def _measure_offset(self, where: str) -> timedelta | None:
+        """Each job was created after we sent it, so the smallest difference is the closest bound."""
+        now, pages_read = datetime.now(UTC), 0
+        async with aclosing(self.pages(where, now - OFFSET_SPAN, now + ONWARDS)) as pages:
+            async for page in pages:
+                sent = await self._sent_times(page)
+                offsets = [
+                    record.created_at - sent_at
+                    for record in page
+                    if record.created_at and (sent_at := sent.get(record.observation.provider_job_id))
+                ]
+                if offsets or (pages_read := pages_read + 1) >= OFFSET_PAGES_MAX:
+                    return min(offsets, default=None)
+        return None
 
     async def _search_together(self, searches: list[Search]) -> list[Search | Exception]:
         failures: dict[str, Exception] = {}
@@ -70,16 +82,23 @@ class Searcher:
         await self._check_cover(where, [search for search in searches if search.needs_cover])
         for after, before in _merged([(search.after, search.before) for search in searches]):
             async for page in self.pages(where, after, before):
-                for record in await unclaimed(self._database, self._account.name, page):
+                bound = await self._sent_times(page)
+                for record in (it for it in page if it.observation.provider_job_id not in bound):
                     for search in searches:
-                        if search.may_be_it(record):
+                        is_later = record.created_at is not None and record.created_at > search.before
+                        if not is_later and search.may_be_it(record):
                             search.hits.append(record)
+
+    async def _sent_times(self, records: list[Record]) -> dict[str, datetime | None]:
+        """When we sent those that our creates made. An adopted job is not among them, since it may be a lost create."""
+        ids = [record.observation.provider_job_id for record in records]
+        return dict(await self._database.rows("made_by_our_creates", provider=self._account.name, ids=ids))
 
     async def _check_cover(self, where: str, searches: list[Search]) -> None:
         if not searches:
             return
         ends = [search.before for search in searches]
-        async with aclosing(self.pages(where, min(ends), max(ends) + _ONWARDS)) as pages:
+        async with aclosing(self.pages(where, min(ends), max(ends) + ONWARDS)) as pages:
             async for page in pages:
                 times = [record.created_at for record in page if record.created_at]
                 for search in searches:

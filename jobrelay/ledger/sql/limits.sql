@@ -30,7 +30,9 @@ WHERE provider = %(provider)s AND calls = %(calls)s
 UPDATE rate_limits
 SET hold_reason = %(reason)s, held_since = coalesce(held_since, now()), tokens = 0, is_outage = %(is_outage)s,
     held_until = {end_of_hold}
-FROM (SELECT held_since AS since FROM rate_limits WHERE provider = %(provider)s AND calls = %(calls)s) hold
+FROM (
+    SELECT coalesce(held_since, now()) AS since FROM rate_limits WHERE provider = %(provider)s AND calls = %(calls)s
+) hold
 WHERE provider = %(provider)s AND calls = %(calls)s
 
 -- name: end_of_hold
@@ -54,7 +56,8 @@ SET hold_reason = excluded.hold_reason, held_since = excluded.held_since, held_u
 SELECT provider, quota, hold_reason, held_until FROM quota_holds WHERE held_until > now()
 
 -- name: in_outage
-SELECT true FROM rate_limits WHERE provider = %(provider)s AND calls = 'create' AND is_outage AND held_until IS NOT NULL
+-- With no job to probe with, a hold runs out and is never lifted. That is no sign of an outage.
+SELECT true FROM rate_limits WHERE provider = %(provider)s AND calls = 'create' AND is_outage AND held_until > now()
 
 -- name: release_account
 UPDATE rate_limits SET hold_reason = NULL, held_since = NULL, held_until = NULL
@@ -73,6 +76,6 @@ FROM rate_limits
 WHERE calls = 'create' AND (paused_by IS NOT NULL OR hold_reason IS NOT NULL OR (SELECT halted IS NOT NULL FROM publisher))
 
 -- name: count_open_work
-SELECT provider, count(*) FILTER (WHERE kind IN ('after', 'submit')), count(*) 
-       FILTER (WHERE kind IN ('lookup', 'poll') AND lane IS NULL)
+SELECT provider, count(*) FILTER (WHERE kind IN ('after', 'submit')),
+       count(*) FILTER (WHERE kind IN ('lookup', 'poll') AND lane IS NULL)
 FROM tasks GROUP BY provider

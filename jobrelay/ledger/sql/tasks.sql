@@ -62,3 +62,9 @@ FROM (
     SELECT job_id, kind FROM tasks
     WHERE job_id = ANY(%(job_ids)b::text[]) AND lease_id = ANY(%(lease_ids)b::text[]) FOR NO KEY UPDATE SKIP LOCKED
 ) held WHERE t.job_id = held.job_id AND t.kind = held.kind
+
+-- name: made_by_our_creates
+-- The time is given only where the create got its own reply, since any other may be a guess.
+SELECT resource_id, CASE WHEN doubt IS NULL THEN sent_at END FROM operations
+WHERE provider = %(provider)s AND resource_id = ANY(%(ids)b::text[]) AND kind = 'create' AND NOT borrowed
+  AND sent_at IS NOT NULL

@@ -68,8 +68,15 @@ def _settle(job: Draft, create: Operation, finding: Finding, task: Task) -> None
     elif not is_wanted:
         if is_past_hope or (is_past_grace and not finding.has_list):
             job.mark(create, "failed", "lookup", "no provider job turned up", uncertain_since=None)
-    elif is_past_grace or is_past_hope or create.state == "needs_review":
+    elif is_past_hope or create.state == "needs_review" or (is_past_grace and not _is_too_early(job, create, finding)):
         _give_up_on_proof(job, finding)
+
+
+def _is_too_early(job: Draft, create: Operation, finding: Finding) -> bool:
+    """A silent submitter's create may land for two call timeouts, and no list can prove it absent before then."""
+    if create.doubt != "unheard" or create.sent_at is None or finding.candidates or not finding.has_list:
+        return False
+    return job.now < create.sent_at + timedelta(seconds=2 * job.policy.timing.call_timeout_seconds) + _grace(job)
 
 
 def _give_up_on_proof(job: Draft, finding: Finding) -> None:
