@@ -83,6 +83,18 @@ groups:
         annotations:
           summary: "Open reviews: {{ $value }}. See `jobrelay review list`."
 
+      # The circuit breaker holds a failing account. An account that is only throttled still accepts some creates.
+      - alert: JobrelayProviderDown
+        expr: >-
+          max by (job, provider) (jobrelay_account_stopped{status="held"}) == 1
+          and max by (job, provider) (jobrelay_open_jobs{state="creating"}) > 0
+          unless on (job, provider)
+            sum by (job, provider) (rate(jobrelay_tasks_total{kind="submit", outcome="create_accepted"}[45s])) > 0
+        labels: {severity: critical}
+        for: 15s
+        annotations:
+          summary: "{{ $labels.provider }} accepts no creates, and jobs wait. See `jobrelay providers list`."
+
       - alert: JobrelayAccountStopped
         expr: max by (job, provider, status) (jobrelay_account_stopped) == 1
         for: 10m

@@ -73,6 +73,14 @@ CASES = {
         {"severity": "warning", "status": "paused", **A},
         "a is paused, so its jobs are not sent. See `jobrelay providers list`.",
     ),
+    "ProviderDown": (
+        {
+            'account_stopped{provider="a",status="held",}': (0, 1),
+            'open_jobs{provider="a",state="creating",}': (200, 200),
+        },
+        {"severity": "critical", **A},
+        "a accepts no creates, and jobs wait. See `jobrelay providers list`.",
+    ),
     "DeadLetters": (
         {"dead_letters{}": (0, 2)},
         {"severity": "warning"},
@@ -130,6 +138,21 @@ def test_a_recovery_that_ends_within_a_minute_pages_nobody(promtool):
     checks = [{"eval_time": f"{15 * step}s", "alertname": "JobrelayHalted", "exp_alerts": []} for step in range(8)]
     tests = [{"interval": "15s", "input_series": series, "alert_rule_test": checks}]
     promtool("test", "rules", document={"rule_files": [str(ALERTS)], "evaluation_interval": "15s", "tests": tests})
+
+
+@pytest.mark.parametrize(("accepted", "fires"), [("0+10x8 80+0x8", True), ("0+10x17", False)])
+def test_an_outage_of_one_minute_fires_and_a_throttled_account_does_not(promtool, accepted, fires):
+    series = {
+        'account_stopped{status="held",': "0+0x8 1+0x8",
+        'open_jobs{state="creating",': "200+0x17",
+        'tasks_total{kind="submit",outcome="create_accepted",': accepted,
+    }
+    inputs = [{"series": f'jobrelay_{it}job="relay",provider="a"}}', "values": values} for it, values in series.items()]
+    _, labels, summary = CASES["ProviderDown"]
+    firing = [{"exp_labels": {"job": "relay", **labels}, "exp_annotations": {"summary": summary}}]
+    check = {"eval_time": "3m", "alertname": "JobrelayProviderDown", "exp_alerts": firing if fires else []}
+    test = {"interval": "15s", "input_series": inputs, "alert_rule_test": [check]}
+    promtool("test", "rules", document={"rule_files": [str(ALERTS)], "evaluation_interval": "15s", "tests": [test]})
 
 
 def test_the_dashboards_queries_parse_and_add_up_no_gauge(promtool):

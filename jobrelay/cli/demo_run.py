@@ -4,6 +4,7 @@ import asyncio
 import os
 import shlex
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from jobrelay.service.access import Authenticator
 from jobrelay.service.logins import LINK_SECONDS, Logins
 from jobrelay.sim import audit
 from jobrelay.sim.faults import Faults
-from jobrelay.sim.operator import resolve_from_records
 from jobrelay.sim.replicate import ReplicateSim
+from jobrelay.sim.traffic import later_jobs
 
 JOBS_AT_ONCE = 200
 JOB_SECONDS_MAX = 90
@@ -125,6 +126,13 @@ def _input(number: int) -> dict[str, Any]:
     return {"prompt": f"lighthouse {number}", "sim": scripts.get(number % 25, {})}
 
 
+async def _at_rest(client: AsyncClient, job: Job) -> Job:
+    """A job that does not end is left for the audit to report."""
+    with suppress(TimeoutError):
+        return await client.wait(job.job_id, JOB_SECONDS_MAX)
+    return await client.get(job.job_id)
+
+
 async def _show(process: Process, client: AsyncClient, sim: ReplicateSim, count: int) -> bool:
     tell(f"Submitting {count} jobs, each twice at once, to a provider that fails on purpose")
     jobs: list[Job] = []
@@ -134,26 +142,24 @@ async def _show(process: Process, client: AsyncClient, sim: ReplicateSim, count:
         for number in numbers:
             twice = (client.submit("replicate", MODEL, _input(number), key=f"demo-{number}") for _ in range(2))
             job, _ = await asyncio.gather(*twice)
-            jobs.append(await client.wait(job.job_id, JOB_SECONDS_MAX))
+            jobs.append(await _at_rest(client, job))
             progress.advance(ended)
 
-    resolved: list[str] = []
-    reviewing = asyncio.create_task(resolve_from_records(client, sim, resolved))
     with progress_bar() as progress:
         ended = progress.add_task("Jobs ended", total=count)
-        try:
+        async with later_jobs(client, "replicate", MODEL) as later:
             await asyncio.gather(*(run_some() for _ in range(JOBS_AT_ONCE)))
-        finally:
-            reviewing.cancel()
+    jobs += [await _at_rest(client, job) for job in later]
 
     timelines = [(job, await client.send(calls.timeline(job.job_id))) for job in jobs[:100]]
     print("\nOne job, as `jobrelay jobs show` explains it\n")
     print_job(*max(timelines, key=lambda it: (bool(it[0].output_assets), len(it[1].events), it[1].duplicates_dropped)))
     print("\nFaults injected")
     print_table((), sorted(sim.injected.items()), indent="  ")
-    print(f"\nReviews resolved from the provider's records, as an operator would: {len(resolved)}")
+    print(f"\nJobs added while a create was uncertain, since only a later job can prove it absent: {len(later)}")
 
     findings = await audit.from_outside(sim, process.settings.kafka, process.store, jobs)
+    findings = sorted([*findings, await audit.human_decisions(client, len(jobs))])
     print("\nAudit, from the provider's bills, the completions topic and the store")
     print_table((), [("BROKEN" if it.breaches else "ok", it.promise, it.summary) for it in findings], indent="  ")
     for breach in [breach for finding in findings for breach in finding.breaches][:20]:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from jobrelay.client import AsyncClient, calls
 from jobrelay.kafka.reader import read_topics
 from jobrelay.kafka.topics import COMPLETIONS, EVENTS, TRANSITIONS, topic
+from jobrelay.net.tokens import token_in
 from jobrelay.schemas.events import Completion, Transition
 from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.states import RANK, State, is_end
@@ -36,9 +38,15 @@ class PaidFile(NamedTuple):
     is_fetchable: bool
 
 
+class LeftBehind(NamedTuple):
+    job_id: str
+    is_stopped: bool
+
+
 class Evidence(NamedTuple):
     bills: Sequence[tuple[str, Any]]  # Provider job id and input. Each job's input must be its own.
     provider_files: Mapping[str, list[PaidFile]]  # By provider job id.
+    left_behind: Mapping[str, LeftBehind]  # By provider job id, those whose job was ended before them.
     page_fetches: Mapping[str, int]  # By provider job id, requests for a link that was only part of its answer.
     acknowledged: Counter[tuple[str, str]]  # Webhooks answered with 2xx, by provider job id and status.
     logged: Sequence[tuple[str, Observation]]  # The event log, as each event's source and content.
@@ -60,9 +68,14 @@ def check(jobs: Sequence[Job], evidence: Evidence) -> list[Finding]:
 
 def _paid_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
     by_input = Counter(msgspec.json.encode(job_input, order="sorted").decode() for _, job_input in evidence.bills)
-    owned = {job.provider_job_id for job in jobs}
+    owned = {job.provider_job_id for job in jobs} | set(evidence.left_behind)
     breaches = [f"billed {count} times: {text}" for text, count in by_input.items() if count > 1]
     breaches += [f"{billed} was billed, and is no job's" for billed, _ in evidence.bills if billed not in owned]
+    breaches += [
+        f"{billed} runs on, although {it.job_id} has ended"
+        for billed, it in evidence.left_behind.items()
+        if not it.is_stopped
+    ]
     return Finding("P1 paid once", f"{len(jobs)} keys, {len(evidence.bills)} bills", breaches)
 
 
@@ -112,7 +125,7 @@ def _kept(jobs: Sequence[Job], evidence: Evidence) -> Finding:
         f"{billed}: file {index} was paid for and can be fetched, and was not kept"
         for billed, files in evidence.provider_files.items()
         for index, file in enumerate(files)
-        if file.is_fetchable and file.sha256 not in kept
+        if file.is_fetchable and file.sha256 not in kept and billed not in evidence.left_behind
     ]
     breaches += [
         f"{job.job_id} does not account for its provider's files"
@@ -177,7 +190,27 @@ async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evide
     }
     fetches = {id: job.page_fetches for id, job in sim.jobs.items()}
     objects = await _hashes(store)
-    return Evidence(sim.bills, files, fetches, acknowledged, logged, states, end_sources, completions, objects)
+    left = _left_behind(sim, completions)
+    return Evidence(sim.bills, files, left, fetches, acknowledged, logged, states, end_sources, completions, objects)
+
+
+def _left_behind(sim: ReplicateSim, ended: Sequence[Job]) -> dict[str, LeftBehind]:
+    """A cancel, a deadline or `if_uncertain` may end a job that has not heard of its provider job's end."""
+    cut_short = {job.job_id: job for job in ended if _was_cut_short(job)}
+    by_provider_id = {job.provider_job_id: job for job in cut_short.values()}
+    left = {}
+    for id, prediction in sim.jobs.items():
+        named = cut_short.get((token_in(prediction.webhook) or "").partition(".")[0])
+        job = by_provider_id.get(id) or (named if named and named.provider_job_id is None else None)
+        if job and job.provider_status not in sim.ends:
+            left[id] = LeftBehind(job.job_id, prediction.ended or prediction.cancels > 0)
+    return left
+
+
+def _was_cut_short(job: Job) -> bool:
+    if job.error is None:
+        return job.state == "canceled" and job.cancel_requested
+    return job.error.code == "deadline_exceeded" or (job.error.code == "provider_failed" and not job.provider_job_id)
 
 
 async def _hashes(store: Store) -> dict[str, str]:
@@ -193,6 +226,14 @@ async def _hashes(store: Store) -> dict[str, str]:
 
     await asyncio.gather(*(hash_some() for _ in range(READS_AT_ONCE)))
     return hashes
+
+
+async def human_decisions(client: AsyncClient, job_count: int) -> Finding:
+    """Counts the reviews that a person has decided, or would have to. One that closed by itself does not count."""
+    reviews = [it for done in (False, True) async for it in client.each(calls.reviews(resolved=done))]
+    needed = [review for review in reviews if review.resolution is None or review.resolution.action]
+    summary = f"{len(needed) * 10_000 / job_count:.4g} human decisions per 10,000 jobs"
+    return Finding("P4 ends by itself", summary, [f"{it.job_id} needs a person: {it.reason}" for it in needed])
 
 
 async def from_outside(

@@ -30,7 +30,11 @@ class Desk(Generic[J]):
         self._limiter = CreateLimiter(dice.faults)
 
     async def create(self, job: J) -> J:
+        if job.quota in self._faults.throttled_models:
+            self._dice.injected["throttled_models"] += 1
+            raise self._failure(429)
         async with self.writing(job.input) as job.occasion:
+            job.set_clock(timedelta(seconds=self._faults.clock_offset_seconds))
             if job.model in self._faults.missing_models:
                 raise Refusal(404, f"There is no model {job.model}.")
             if job.script.reject is not None:
@@ -84,7 +88,8 @@ class Desk(Generic[J]):
     def listed_until(self) -> datetime:
         """Admit a listing, and give the time of the newest thing that it may show."""
         self.admit("list")
-        return datetime.now(UTC) - timedelta(seconds=self._faults.list_delay_seconds)
+        seconds_ahead = self._faults.clock_offset_seconds - self._faults.list_delay_seconds
+        return datetime.now(UTC) + timedelta(seconds=seconds_ahead)
 
     async def cancel(self, job: J) -> bool:
         """Return whether the cancel came before the job's end."""

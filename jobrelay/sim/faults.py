@@ -51,6 +51,10 @@ class Faults(msgspec.Struct, kw_only=True):
     range_requests: bool = True
 
     account_status: Literal[401, 402, 403] | None = None
+    outage: Annotated[int, msgspec.Meta(ge=500, le=599)] | None = None
+    gateway_403: Literal["html", "text"] | None = None
+    throttled_models: tuple[str, ...] = ()
+    clock_offset_seconds: Annotated[float, msgspec.Meta(ge=-86_400, le=86_400)] = 0
     missing_models: tuple[str, ...] = ()
     creates_per_second: Annotated[float, msgspec.Meta(gt=0)] | None = None
     create_burst: Annotated[int, msgspec.Meta(ge=1)] = 1
@@ -58,6 +62,7 @@ class Faults(msgspec.Struct, kw_only=True):
 
     # The provider's documents leave these open, so a client has to work either way.
     echo_webhook: bool = True
+    altered_input: bool = False
     list_has_webhook: bool = False
     list_has_input: bool = True
     list_delay_seconds: Seconds = 0

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, TypeVar
 from uuid import uuid4
 
@@ -29,6 +29,7 @@ class Job:
     events: tuple[str, ...] = ("completed",)
     status: str = "starting"
     created_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    clock_offset: timedelta = timedelta()
     started_at: datetime | None = None
     completed_at: datetime | None = None
     deadline: datetime | None = None
@@ -55,11 +56,25 @@ class Job:
 
     @property
     def seconds_run(self) -> float:
-        return ((self.completed_at or datetime.now(UTC)) - (self.started_at or self.created_at)).total_seconds()
+        return ((self.completed_at or self.now()) - (self.started_at or self.created_at)).total_seconds()
 
     @property
     def file_count(self) -> int:
         return self.script.file_count
+
+    @property
+    def quota(self) -> str:
+        """The model or endpoint whose rate limit the job counts against."""
+        return self.model
+
+    def now(self) -> datetime:
+        """The time on the provider's clock."""
+        return datetime.now(UTC) + self.clock_offset
+
+    def set_clock(self, offset: timedelta) -> None:
+        self.clock_offset = offset
+        self.created_at += offset
+        self.deadline = self.deadline and self.deadline + offset
 
     def on_end(self) -> None:
         """For a job whose end changes something else at the provider."""

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Generic
 
 from jobrelay.sim.faults import Faults
@@ -46,7 +45,7 @@ class Lifecycle(Generic[J]):
         if script.status == "aborted" and not script.hold:
             return self.end(job, "aborted")
         job.status = "processing"
-        job.started_at = datetime.now(UTC)
+        job.started_at = job.now()
         if not script.hold:
             seconds = self._run_seconds if script.run_seconds is None else script.run_seconds
             if script.tokens:
@@ -71,7 +70,7 @@ class Lifecycle(Generic[J]):
         if job.has_output(status):
             job.steps = len(job.script.tokens)
         if status in self._ends:
-            job.completed_at = datetime.now(UTC)
+            job.completed_at = job.now()
             if (lifetime := self._faults.file_lifetime_seconds) is not None:
                 self._schedule.after(lifetime, lambda: self.expire(job))
             job.on_end()

@@ -23,6 +23,10 @@ class Task(Job):
     # A link carries the number of the poll that gave it. Those below this have expired.
     oldest_link: int = 0
 
+    @property
+    def quota(self) -> str:
+        return str(self.input["model"])
+
 
 class RunwaySim(Simulator[Task]):
     kind = "http"
@@ -61,6 +65,8 @@ class RunwaySim(Simulator[Task]):
         return super().authorized(request)
 
     def refuse(self, refusal: Refusal) -> web.Response:
+        if refusal.status == 402:
+            refusal = Refusal(400, "You do not have enough credits to run this task.")
         body: dict[str, object] = {"error": refusal.detail, "docUrl": f"{self.url}/docs"}
         if refusal.field:
             body["issues"] = [{"code": "invalid_value", "path": [refusal.field], "message": refusal.detail}]

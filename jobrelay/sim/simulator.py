@@ -17,6 +17,7 @@ from jobrelay.sim.control import control_routes
 from jobrelay.sim.desk import Desk
 from jobrelay.sim.dice import Dice
 from jobrelay.sim.faults import CallKind, Faults
+from jobrelay.sim.gateway import gateway_answer
 from jobrelay.sim.job import OUTCOMES, J
 from jobrelay.sim.lifecycle import Lifecycle
 from jobrelay.sim.odd_values import with_odd_values
@@ -197,6 +198,8 @@ class Simulator(ABC, Generic[J]):
         """A route that checks the key, words refusals and, if it has a kind, shows in `calls`."""
 
         async def guarded(request: web.Request) -> web.StreamResponse:
+            if not public and (answer := gateway_answer(self.dice)) is not None:
+                return answer
             try:
                 if not public and not self.authorized(request):
                     raise Refusal(401)

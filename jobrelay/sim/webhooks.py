@@ -4,24 +4,41 @@ import asyncio
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 
-from jobrelay.sim.job import J
+from jobrelay.sim.dice import Dice
+from jobrelay.sim.job import J, Job
 from jobrelay.sim.odd_values import with_odd_values
-from jobrelay.sim.sender import Message
+from jobrelay.sim.sender import Message, Sender
 from jobrelay.sim.signing import new_message_id
-
-if TYPE_CHECKING:
-    from jobrelay.sim.simulator import Simulator
+from jobrelay.sim.traits import Traits
 
 # The tasks of the first delivery attempts that start now.
 Attempts = list[asyncio.Task[None]]
 
+Sent = TypeVar("Sent", bound=Job, contravariant=True)
+
+
+class Provider(Protocol[Sent]):
+    """The part of a simulator that its webhooks need."""
+
+    dice: Dice
+    sender: Sender
+    traits: Traits
+    webhook_url: str | None
+    ends: ClassVar[tuple[str, ...]]
+
+    def output(self, job: Sent, status: str) -> object: ...
+
+    def webhook_body(self, job: Sent, status: str) -> dict[str, object] | None: ...
+
+    def afterwords(self, job: Sent) -> tuple[str, ...]: ...
+
 
 class Webhooks(Generic[J]):
-    def __init__(self, sim: "Simulator[J]") -> None:
+    def __init__(self, sim: Provider[J]) -> None:
         self._sim = sim
 
     def started(self, job: J) -> Attempts:
@@ -38,7 +55,7 @@ class Webhooks(Generic[J]):
         attempts = []
         if "output" in job.events and job.has_output(job.status):
             attempts += self._progress(job, ("output",), "output", {"output": self._sim.output(job, job.status)})
-        if "completed" in job.events and job.status not in self._sim.faults.silent_ends:
+        if "completed" in job.events and job.status not in self._sim.dice.faults.silent_ends:
             end = self.message(job, url, job.status, {})
             attempts += self._sim.sender.dispatch(end, f"{job.occasion}/completed", lambda: self._followers(job, end))
         return attempts

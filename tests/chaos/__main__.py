@@ -29,7 +29,7 @@ for title, counts in (
 ):
     print(f"\n{title}: {counts.total()}")
     print_table((), sorted(counts.items()), indent="  ")
-print(f"\nReviews resolved from the provider's records, as an operator would: {outcome.reviews_resolved}")
+print(f"\nJobs added at the end, since only a later job can prove a create absent: {outcome.later_jobs}")
 print(f"Seconds under load: {outcome.seconds:.0f}\n")
 print_table((), [("BROKEN" if it.breaches else "ok", it.promise, it.summary) for it in outcome.findings])
 if outcome.breaches:

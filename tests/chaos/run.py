@@ -6,17 +6,18 @@ import random
 import time
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
+from datetime import timedelta
 from typing import NamedTuple
 
 from jobrelay.client import AsyncClient, calls
 from jobrelay.sim import audit
 from jobrelay.sim.audit import Finding
-from jobrelay.sim.operator import resolve_from_records
+from jobrelay.sim.traffic import later_jobs
 from tests.chaos.faults import LAYOUT, PAUSE_SECONDS_MAX, PROVIDER_CHANCES, Missed, all_faults
 from tests.chaos.load import Application
 from tests.chaos.proxy import Proxy
 from tests.chaos.servers import ChaosCluster
-from tests.support.relay import QUICK, Relay
+from tests.support.relay import MODEL, QUICK, Relay
 from tests.support.waiting import eventually
 
 FAULTS_AT_ONCE = 2
@@ -26,6 +27,7 @@ FAULT_SECONDS = 2.5  # A fault's share of the run. It sets the load's pace.
 STALL_SECONDS = 180
 # A copy that was cut short may leave an object after the first sweep. The second comes a minute later.
 SETTLE_SECONDS = 90
+REVIEW_SECONDS_MAX = 60  # A review that has not closed by itself in this time waits for a person.
 
 TUNING = QUICK | {
     "kafka.partitions": 4,
@@ -33,7 +35,6 @@ TUNING = QUICK | {
     "timing.poll_interval_seconds_max": 5,
     "timing.call_timeout_seconds": 10,
     "timing.missing_grace_seconds": 10,
-    # No operator can know of a create that a paused submitter has yet to send.
     "timing.proof_grace_seconds": 2 * PAUSE_SECONDS_MAX,
 }
 PROVIDER_ENDS = {"succeeded": "completed", "failed": "failed", "canceled": "canceled", "aborted": "canceled"}
@@ -44,7 +45,7 @@ class Outcome(NamedTuple):
     ends: Counter
     faults: Counter
     provider_faults: Counter
-    reviews_resolved: int
+    later_jobs: int
     seconds: float
 
     @property
@@ -75,28 +76,25 @@ class Run:
             await asyncio.gather(*(relay.spawn(roles, 0) for roles in LAYOUT))
             relay.sim.faults.update(PROVIDER_CHANCES)
 
-            started_at, resolved = time.monotonic(), []
+            started_at = time.monotonic()
             application = await stack.enter_async_context(Application(relay))
             operator = await stack.enter_async_context(AsyncClient(relay.url, relay.api_key, retry_seconds=600))
             async with asyncio.TaskGroup() as group:
-                watching = [
-                    group.create_task(resolve_from_records(operator, relay.sim, resolved)),
-                    group.create_task(self._watch()),
-                ]
+                watching = group.create_task(self._watch())
                 await asyncio.gather(
                     group.create_task(self._load(application)), group.create_task(self._strike(cluster))
                 )
-                await eventually(self._all_ended, 86_400)
-                for task in watching:
-                    task.cancel()
+                async with later_jobs(operator, "replicate", MODEL) as later:
+                    await eventually(self._none_can_move, 86_400)
+                watching.cancel()
             seconds = time.monotonic() - started_at
 
             self._say("Checking")
             relay.variables = direct
             jobs = [job async for job in operator.each(calls.jobs(limit=1000))]
-            findings = await self._check(jobs, application)
+            findings = [*await self._check(jobs, application), await audit.human_decisions(operator, len(jobs))]
             ends = Counter(job.error.code if job.error else job.state for job in jobs)
-            return Outcome(findings, ends, self._struck, relay.sim.injected, len(resolved), seconds)
+            return Outcome(findings, ends, self._struck, relay.sim.injected, len(later), seconds)
 
     async def _load(self, application):
         """Steady, and never ahead of the faults, so that each of them meets jobs in flight."""
@@ -152,14 +150,22 @@ class Run:
             await asyncio.sleep(1)
             for node in nodes:
                 assert node.running or node in self._busy, node.log.read_text()[-5000:]
-            now = self._jobs_begun, len(self._relay.sim.bills), self._struck.total(), self._open_jobs
+            # The later jobs would go on for ever beside a job that is stuck, so their bills are no progress.
+            now = (
+                self._jobs_begun,
+                min(len(self._relay.sim.bills), self._job_count),
+                self._struck.total(),
+                self._open_jobs,
+            )
             if now != progress:
                 progress, moved_at = now, time.monotonic()
             assert time.monotonic() - moved_at < STALL_SECONDS, f"No progress, with {self._open_jobs} jobs open."
 
-    async def _all_ended(self):
+    async def _none_can_move(self):
         [(self._open_jobs,)] = await self._relay.sql(
-            "SELECT count(*) FROM jobs WHERE state = ANY('{creating,queued,running}')"
+            "SELECT count(*) FROM jobs WHERE state = ANY('{creating,queued,running}') AND request_key LIKE 'key-%%' "
+            "AND job_id NOT IN (SELECT job_id FROM reviews WHERE resolution IS NULL AND opened_at < now() - %s)",
+            timedelta(seconds=REVIEW_SECONDS_MAX),
         )
         return self._open_jobs == 0
 
@@ -181,7 +187,7 @@ class Run:
 
     def _fits_provider(self, job):
         prediction = self._relay.sim.predictions.get(job.provider_job_id)
-        if prediction is None:
+        if prediction is None or (job.cancel_requested and job.provider_status not in PROVIDER_ENDS):
             return job.state == "canceled" and job.cancel_requested
         if job.error and job.error.code == "output_expired":
             return prediction.data_removed

@@ -15,5 +15,5 @@ async def test_every_promise_holds_under_faults(tmp_path, jobs, faults, brokers)
     outcome = await Run(tmp_path, jobs=jobs, faults=faults, brokers=brokers, seed=1, say=print).outcome()
     print(outcome)
     assert outcome.breaches[:20] == []
-    assert (outcome.ends.total(), outcome.faults.total()) == (jobs, faults)
+    assert (outcome.ends.total(), outcome.faults.total()) == (jobs + outcome.later_jobs, faults)
     assert outcome.ends["completed"] > jobs * 0.85

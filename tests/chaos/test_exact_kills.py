@@ -26,6 +26,7 @@ POINTS = {
 async def test_a_kill_before_and_after_each_commit_send_and_upload(idle_relay, role):
     relay = idle_relay
     relay.configure({"timing.lease_seconds": 2, "timing.poll_first_with_webhooks_seconds": 600})
+    relay.configure({"timing.call_timeout_seconds": 3})
     await relay.start(without(role))
     jobs = []
     for point in POINTS[role]:
@@ -36,7 +37,8 @@ async def test_a_kill_before_and_after_each_commit_send_and_upload(idle_relay, r
         assert victim.child.returncode == -signal.SIGKILL, (point, victim.log.read_text())
 
     await relay.start([role])
-    async with relay.operator():
-        assert {job.state for job in await relay.assert_promises(jobs)} == {"completed"}
+    async with relay.later_jobs() as later:
+        await relay.all_ended(jobs)
+    assert {job.state for job in await relay.assert_promises(jobs + later)} == {"completed"}
     await eventually(relay.nothing_unfinished)
     await relay.command("audit", "--deep")

@@ -1,6 +1,7 @@
 """Faults of creates, reads and cancels."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import httpx
 import pytest
@@ -23,6 +24,10 @@ async def outcome(call):
         ("create_5xx", 1, 503, 0),
         ("create_5xx_after", 1, 502, 1),
         ("create_429", 1, 429, 0),
+        ("outage", 503, 503, 0),
+        ("gateway_403", "html", 403, 0),
+        ("gateway_403", "text", 403, 0),
+        ("throttled_models", ("acme/painter",), 429, 0),
         ("account_status", 401, 401, 0),
         ("account_status", 402, 402, 0),
         ("account_status", 403, 403, 0),
@@ -122,3 +127,13 @@ async def test_a_stop_does_not_wait_for_a_request_that_hangs(caller_of, until):
         await until(lambda: sim.bills)
     assert await call is None
     await caller.aclose()
+
+
+async def test_a_clock_that_is_off_and_an_altered_echo(sim, caller):
+    sim.faults.update({"clock_offset_seconds": -45, "altered_input": True})
+    sent = {"image": "data:image/png;base64,AAAA", "hf_token": "secret"}
+    read = await caller.read((await caller.create(input=sent, immediate=True)).json()["id"])
+    for name in ("created_at", "completed_at"):
+        assert 45 <= (datetime.now(UTC) - datetime.fromisoformat(read[name])).total_seconds() < 75
+    del read["input"]["sim"]
+    assert read["input"] == {"num_outputs": 1, "image": "data:image/png;base64,...", "hf_token": "[REDACTED]"}

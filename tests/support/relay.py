@@ -24,8 +24,8 @@ from jobrelay.server.roles import ROLES
 from jobrelay.settings.loading import load_settings
 from jobrelay.sim import audit
 from jobrelay.sim.faults import Faults
-from jobrelay.sim.operator import resolve_from_records
 from jobrelay.sim.replicate import ReplicateSim
+from jobrelay.sim.traffic import later_jobs
 from jobrelay.storage.open import open_store
 from tests.support import forks
 from tests.support.nodes import JOBRELAY, InlineNode, SpawnedNode, clean_environment
@@ -282,13 +282,8 @@ class Relay:
     async def resolve(self, review, action, provider_job_id=None):
         return await self.client.send(calls.resolve(review.review_id, action, "a test decided", provider_job_id))
 
-    @asynccontextmanager
-    async def operator(self):
-        resolving = asyncio.create_task(resolve_from_records(self.client, self.sim, []))
-        try:
-            yield
-        finally:
-            resolving.cancel()
+    def later_jobs(self):
+        return later_jobs(self.client, "replicate", MODEL)
 
     async def foreign_prediction(self, script=None, **fields):
         """A prediction that another application of the same account makes."""

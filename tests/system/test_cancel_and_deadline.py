@@ -23,9 +23,7 @@ async def test_before_it_is_sent_a_cancel_costs_nothing(idle_relay):
     assert len(relay.sim.bills) == 1
 
 
-@pytest.mark.parametrize(
-    "faults", [{}, {"slow_create": 1, "slow_seconds": 1}, {"lost_create_reply": 1, "late_webhook": 1}]
-)
+@pytest.mark.parametrize("faults", [{}, {"slow_create": 1, "slow_seconds": 1}])
 async def test_a_cancel_reaches_the_provider_once_its_job_is_known(relay, faults):
     relay.sim.faults.update(faults | {"fail_next": {"cancel": [503]}})
     job = await relay.submit({"hold": True})
@@ -95,15 +93,80 @@ async def test_the_last_read_saves_a_result_whose_webhook_was_lost(relay):
     assert (await relay.run(deadline_seconds=2)).state == "completed"
 
 
-async def test_an_unreachable_provider_at_the_deadline_opens_a_review_and_polling_goes_on(idle_relay):
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_the_last_read_is_tried_again_for_the_grace_time(idle_relay, comes_back):
     relay = idle_relay
-    relay.configure({"timing.poll_first_with_webhooks_seconds": 0.5})
+    relay.configure({"timing.end_grace_seconds": 8 if comes_back else 1})
     await relay.start()
     relay.sim.faults.update({"missing_webhook": 1, "read_5xx": 1})
     job = await relay.submit(deadline_seconds=1.5)
-    await relay.review("provider_unreachable")
-    relay.sim.faults.read_5xx = 0
-    assert ((await relay.ended(job)).state, await relay.reviews()) == ("completed", [])
+    await eventually(lambda: relay.calls("read"))
+    relay.sim.faults.read_5xx = 0 if comes_back else 1
+    job = await relay.ended(job)
+    assert (job.error and job.error.code, await relay.reviews()) == (None if comes_back else "deadline_exceeded", [])
+
+
+@pytest.mark.parametrize("by", ["cancel", "deadline"])
+@pytest.mark.parametrize("waiting_on", ["create_reply", "lookup", "review"])
+async def test_an_uncertain_job_is_ended_and_the_provider_job_that_turns_up_is_canceled(idle_relay, by, waiting_on):
+    relay = idle_relay
+    relay.configure({"timing.proof_grace_seconds": 1 if waiting_on == "review" else 60, "timing.end_grace_seconds": 1})
+    relay.sim.faults.update({"missing_webhook": 1, "list_delay_seconds": 600, "slow_seconds": 600})
+    relay.sim.faults.update({"slow_create" if waiting_on == "create_reply" else "lost_create_reply": 1})
+    relay.configure({"timing.call_timeout_seconds": 5})
+    await relay.start()
+    job = await relay.submit({"hold": True}, deadline_seconds=3 if by == "deadline" else None)
+    await eventually(lambda: relay.sim.bills)
+    if by == "cancel":
+        await relay.when(job, lambda it: it.waiting.on == waiting_on)
+        await relay.client.cancel(job.job_id)
+
+    job = await relay.ended(job, 15)
+    assert (job.state, job.error and job.error.code, job.provider_job_id) == (
+        ("canceled", None, None) if by == "cancel" else ("failed", "deadline_exceeded", None)
+    )
+    (late,) = relay.sim.predictions.values()
+    assert (late.status, await relay.reviews()) == ("processing", [])
+    await relay.completions()
+    assert "runs on" in (await relay.breaches([job], settle_seconds=0))["P1"][0]
+
+    relay.sim.faults.list_delay_seconds = 0
+    await eventually(lambda: late.status == "canceled")
+    await eventually(lambda: no_tasks_left(relay))
+    await relay.assert_promises([job])
+    assert (await relay.client.send(calls.jobs(provider_job_id=late.id))).items[0].job_id == job.job_id
+
+
+async def test_a_cancel_that_the_provider_does_not_answer_ends_the_job_and_is_tried_on(idle_relay):
+    relay = idle_relay
+    relay.configure({"timing.end_grace_seconds": 0.5})
+    await relay.start()
+    job = await relay.held()
+    relay.sim.faults.outage = 503
+    await relay.client.cancel(job.job_id)
+    assert (await relay.ended(job, 15)).state == "canceled"
+    relay.sim.faults.outage = None
+    await eventually(lambda: relay.sim.predictions[job.provider_job_id].status == "canceled")
+    await relay.assert_promises([job])
+
+
+@pytest.mark.parametrize("by", ["cancel", "deadline"])
+async def test_a_copy_that_keeps_failing_is_ended(idle_relay, by):
+    relay = idle_relay
+    relay.configure({"timing.end_grace_seconds": 0.5})
+    relay.sim.faults.file_5xx = 1
+    await relay.start()
+    job = await relay.submit(deadline_seconds=3 if by == "deadline" else None)
+    if by == "cancel":
+        await relay.when(job, lambda it: it.waiting.on == "files")
+        await relay.client.cancel(job.job_id)
+    job = await relay.ended(job, 20)
+    assert (job.error.code if job.error else job.state) == ("canceled" if by == "cancel" else "deadline_exceeded")
+
+
+async def test_a_deadline_ends_a_job_that_waits_for_an_earlier_one(relay):
+    job = await relay.run(after=(await relay.held()).job_id, deadline_seconds=0.5)
+    assert (job.error.code, len(relay.sim.bills)) == ("deadline_exceeded", 1)
 
 
 async def test_a_deadline_ends_an_unsent_job_of_a_paused_account(relay):

@@ -1,9 +1,12 @@
 import asyncio
 import re
+from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
 from aiohttp import web
 
+from jobrelay.client import calls
 from jobrelay.sim.bfl import BflSim
 from jobrelay.sim.runway import RunwaySim
 from tests.support.endpoint import Endpoint
@@ -74,11 +77,27 @@ async def test_the_guides_provider_runs_from_under_25_lines_and_an_idempotent_cr
         await relay.sql("UPDATE jobs SET deadline_at = now() WHERE job_id = %s", late.job_id)
         acme.gateway_gives_up.set()
 
-        async def all_in_review():
-            return {it.job_id for it in await relay.reviews()} == {outdated.job_id, canceled.job_id, late.job_id}
-
-        await eventually(all_in_review)
+        assert (await relay.review("no_proof")).job_id == outdated.job_id
+        assert [job.state for job in await relay.all_ended([canceled, late])] == ["canceled", "failed"]
         assert len(acme.lost) == 3, "a create that nobody wants was repeated"
+
+        # This repeat is wanted when it begins to wait for a token, and no longer when it gets one.
+        acme.gateway_gives_up.clear()
+        waiting = await lost_on_its_way("waiting")
+        await relay.client.send(calls.steer_provider("acme", "pause"))
+        acme.gateway_gives_up.set()
+        lookup = "SELECT FROM tasks t JOIN operations o USING (job_id) WHERE job_id = %s AND t.kind = 'lookup'"
+        await eventually(lambda: relay.sql(f"{lookup} AND lease_id > '' AND doubt > ''", waiting.job_id))
+        await asyncio.sleep(0.5)  # Time for the lookup to reach its wait.
+        await relay.client.cancel(waiting.job_id)
+        await relay.client.send(calls.steer_provider("acme", "resume"))
+
+        async def is_search_over():
+            return not await relay.sql(lookup, waiting.job_id)
+
+        await eventually(is_search_over)
+        await relay.stop_all()
+        assert len(acme.lost) == 4, "a create was repeated after its cancel"
 
 
 async def test_the_presets_traps(idle_relay):
@@ -128,3 +147,40 @@ async def test_the_presets_traps(idle_relay):
     assert (await relay.client.get(job.job_id)).state == "running"
     bfl.faults.fail_next = {"read": [404] * 1000}
     assert (await relay.ended(job)).error.code == "output_expired"
+
+
+@pytest.mark.parametrize("is_complete", [True, False])
+async def test_only_a_list_that_is_declared_complete_proves_a_create_absent(idle_relay, is_complete):
+    relay, tasks, statuses, lists = idle_relay, [], [503], []
+
+    async def acme(request):
+        if request.method == "POST":
+            if statuses:
+                return web.Response(status=statuses.pop())
+            made = {"id": f"t{len(tasks)}", "ref": (await request.json())["ref"], "at": datetime.now(UTC).isoformat()}
+            tasks.insert(0, made)
+            return web.json_response(made)
+        if request.path == "/tasks":
+            lists.append(len(tasks))
+            return web.json_response({"tasks": tasks})
+        return web.json_response({"id": request.path.rpartition("/")[2], "status": "done", "output": "text"})
+
+    async with Endpoint(acme) as endpoint:
+        relay.use_file(f"""
+            [providers.acme]
+            kind = "http"
+            base_url = "{endpoint.url}"
+            create = {{ call = "POST /tasks", extra = {{ ref = "{{reference}}" }} }}
+            status = "GET /tasks/{{id}}"
+            states = {{ completed = "done", failed = "error" }}
+            find = {{ call = "GET /tasks", items = "$.tasks[*]", reference = "$.ref", created_at = "$.at" }}""")
+        relay.configure({"providers.acme.find.is_complete": is_complete})
+        await relay.start()
+        job = await relay.client.submit("acme", "any", {}, key="lost")
+        await relay.review("no_proof")
+        await relay.ended(await relay.client.submit("acme", "any", {}, key="later"))
+        if is_complete:
+            assert ((await relay.ended(job)).attempt, len(tasks)) == (2, 2)
+        else:
+            await eventually(lambda: lists.count(1) >= 2)
+            assert ((await relay.client.get(job.job_id)).waiting.on, len(tasks)) == ("review", 1)

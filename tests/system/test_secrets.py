@@ -32,7 +32,7 @@ async def run_jobs(relay, endpoint):
     review = await relay.review("no_proof")
     await relay.resolve(review, "resend")
     relay.sim.faults.update(FAULTS | {"slow_seconds": 0.3, "late_seconds": 0.3})
-    async with relay.operator():
+    async with relay.later_jobs():
         for number, script in enumerate([{}, {"status": "failed"}, {"files": 3, "shape": "nested"}] * 10):
             job_input = {"prompt": f"lighthouse {number}", "image": {"$asset": upload["asset_id"]}, "sim": script}
             callback_url = f"{endpoint.url}/{'done' if number else 'broken'}"

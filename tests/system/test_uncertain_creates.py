@@ -88,11 +88,11 @@ async def test_equal_inputs_are_several_candidates_and_never_bound_twice(relay):
     assert {job.provider_job_id for job in await relay.all_ended(jobs)} == {one, other}
 
 
-async def test_a_5xx_is_never_resent_until_a_review_says_so(relay):
+async def test_a_5xx_on_a_quiet_account_is_not_resent_until_a_review_says_so(relay):
     relay.sim.faults.fail_next = {"create": [503]}
     job = await relay.submit()
     review = await relay.review("no_proof")
-    assert (review.recommended, review.candidates, len(relay.calls("create"))) == ("resend", [], 1)
+    assert (review.recommended, review.candidates, len(relay.calls("create"))) == (None, [], 1)
 
     await relay.resolve(review, "resend")
     (job,) = await relay.assert_promises([job])
@@ -209,7 +209,8 @@ async def test_the_end_comes_before_or_with_the_reply(relay):
 @pytest.mark.faults
 async def test_triple_submits_with_lost_replies_and_killed_submitters(idle_relay, count):
     relay, chance = idle_relay, random.Random(4)
-    relay.configure({"timing.proof_grace_seconds": 15, "providers.replicate.creates_per_second": 60})
+    relay.configure({"timing.proof_grace_seconds": 4, "providers.replicate.creates_per_second": 60})
+    relay.configure({"timing.call_timeout_seconds": 3})
     relay.sim.faults.update({"lost_create_reply": 0.2, "slow_create": 0.2, "slow_seconds": 0.5})
     apis = [await relay.spawn(without("submitter")), await relay.spawn(["api"])]
     submitters = await asyncio.gather(*(relay.spawn(["submitter"]) for _ in range(2)))
@@ -232,20 +233,11 @@ async def test_triple_submits_with_lost_replies_and_killed_submitters(idle_relay
         kills += 1
         await victim.start()
 
-    async def settled():
-        in_review = "SELECT job_id FROM reviews WHERE resolution IS NULL"
-        return not await relay.sql(f"SELECT FROM jobs WHERE finished_at IS NULL AND job_id NOT IN ({in_review})")
-
-    await eventually(settled, 120)
-    billed = [job_input["n"] for _, job_input in relay.sim.bills]
-    assert kills >= 2 and relay.sim.injected["lost_create_reply"] > count / 10 and len(billed) == len(set(billed))
-    jobs = await submitting
-    reviews = await relay.reviews()
-    assert {review.job_id for review in reviews} == {jobs[number].job_id for number in set(range(count)) - set(billed)}
-    for review in reviews:
-        await relay.resolve(review, "resend")
-    await relay.assert_promises(jobs)
-    print(f"{count} jobs, {kills} kills, {len(reviews)} reviews")
+    async with relay.later_jobs() as later:
+        jobs = await relay.all_ended(await submitting)
+    assert kills >= 2 and relay.sim.injected["lost_create_reply"] > count / 10
+    assert {job.state for job in await relay.assert_promises(jobs + later)} == {"completed"}
+    assert len(relay.sim.bills) == count + len(later)
 
 
 async def test_a_create_from_before_a_change_of_secret_key_is_a_candidate(idle_relay):

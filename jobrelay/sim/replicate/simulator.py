@@ -65,6 +65,8 @@ class ReplicateSim(Simulator[Prediction]):
 
     def view(self, job: Prediction, status: str, with_webhook: bool | None = None) -> dict[str, object]:
         view = views.created(job, self.url, self.faults.echo_webhook if with_webhook is None else with_webhook)
+        if self.faults.altered_input:
+            view["input"] = views.altered(job.input)
         return view | views.run(job, status, self.output(job, status))
 
     def output(self, job: Prediction, status: str) -> object:

@@ -1,7 +1,5 @@
 """A prediction or training as Replicate's API shows it."""
 
-from datetime import UTC, datetime
-
 from jobrelay.sim.replicate.prediction import TERMINAL, Prediction
 
 ERROR = "The simulated model failed. (E1000)"
@@ -37,13 +35,24 @@ def created(prediction: Prediction, origin: str, with_webhook: bool) -> dict[str
     }
 
 
+def altered(job_input: dict[str, object]) -> dict[str, object]:
+    """The input with a default added, files cut short and secrets redacted."""
+
+    def shown(name: str, value: object) -> object:
+        if name.endswith(("_token", "_key")):
+            return "[REDACTED]"
+        return f"{value.partition(',')[0]},..." if isinstance(value, str) and value.startswith("data:") else value
+
+    return {"num_outputs": 1} | {name: shown(name, value) for name, value in job_input.items()}
+
+
 def run(prediction: Prediction, status: str, output: object) -> dict[str, object]:
     """The keys that a run fills."""
     view: dict[str, object] = {"status": status, "output": output}
     if status not in ("starting", "aborted"):
         view |= {"started_at": prediction.started_at or prediction.created_at, "logs": prediction.logs}
     if status in TERMINAL:
-        view["completed_at"] = completed_at = prediction.completed_at or datetime.now(UTC)
+        view["completed_at"] = completed_at = prediction.completed_at or prediction.now()
         view["metrics"] = {
             "predict_time": prediction.seconds_run,
             "total_time": (completed_at - prediction.created_at).total_seconds(),
