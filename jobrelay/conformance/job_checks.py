@@ -64,7 +64,7 @@ async def lost_create(trial: Trial) -> None:
 
 
 async def lost_create_in_silence(trial: Trial) -> None:
-    """With no webhook, it is bound by proof, or else it waits for a person."""
+    """A create loses its reply and its webhooks. The job must be bound by proof, or wait in review."""
     trial.faults.missing_webhook, trial.faults.fail_next = 1, {"create": [HANG_UP]}
     job = await trial.until(
         await trial.submit(),
@@ -80,7 +80,7 @@ async def lost_create_in_silence(trial: Trial) -> None:
         if review and "input" in found_by:
             expect("Candidates", [it.provider_job_id for it in review.candidates or ()], [provider_job_id])
         if not trial.traits.reads_by_id:
-            return  # Not even a person can bind it.
+            return  # A review cannot bind a job that cannot be read by its id.
         if review and trial.traits.can_read:
             await trial.client.send(calls.resolve(review.review_id, "bind", "it is billed", provider_job_id))
     if not trial.traits.can_read:
@@ -99,7 +99,7 @@ async def cancel(trial: Trial) -> None:
 
 
 async def cancel_races(trial: Trial) -> None:
-    """The job ends just as its cancel arrives; another has ended, unannounced, before. Both results are kept."""
+    """A result is kept if its job ends as the cancel arrives, or has already ended without a webhook."""
     trial.faults.finish_before_cancel = True
     for has_ended in (False, True):
         job, provider_job_id = await trial.held()

@@ -22,7 +22,7 @@ async def presigned_links(trial: Trial) -> None:
 async def file_names(trial: Trial) -> None:
     script = _downloads(trial, len(NAMES))
     require(not (trial.traits.keyed_files and trial.traits.fixed_output), "its files have no names")
-    # Only a header names a presigned link's file.
+    # A presigned link has no file name, so the name comes from a header.
     for presigned in (False, True):
         for names in [(name,) for name in NAMES[:2]] if trial.traits.one_file else [NAMES]:
             job = await trial.completes(await trial.submit({**script, "names": names, "presigned": presigned}))
@@ -82,7 +82,7 @@ async def text_like_a_file(trial: Trial) -> None:
 
 
 async def odd_values(trial: Trial) -> None:
-    """They come first in a webhook, where there is one, and then in a status read."""
+    """Odd values are sent first in a webhook, if the provider has any, and then in a status read."""
     script = {"nan_metric": True, "cut_logs": True}
     await trial.completes(await trial.submit(script))
     if trial.traits.has_webhooks and trial.traits.can_read:
@@ -91,7 +91,7 @@ async def odd_values(trial: Trial) -> None:
 
 
 def _downloads(trial: Trial, count: int) -> Script:
-    """The script of a job whose files have to be downloaded: this many, where the provider can make several."""
+    """Script a job with `count` files to download, or with one if the provider cannot make several."""
     traits = trial.traits
     require(traits.keyed_files or not traits.inline_files, "its files come only inside its results")
     if traits.one_file:

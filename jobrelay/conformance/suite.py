@@ -52,7 +52,7 @@ CHECKS: dict[str, Callable[[Trial], Awaitable[None]]] = {
         job_checks.unknown_statuses_and_fields,
     )
 }
-# Waits are cut from minutes to moments, except for the polls beside webhooks, which would cover for a broken one.
+# Waits are shortened. Polls beside webhooks stay rare, since they would hide a webhook that does not work.
 TIMING = {
     "poll_first_seconds": 0.1,
     "poll_first_with_webhooks_seconds": 600,
@@ -70,10 +70,10 @@ class Result(msgspec.Struct, frozen=True):
 
 
 class Suite:
-    """Its simulators serve for the length of an `async with` block."""
+    """Runs every check. Its simulators serve inside an `async with` block."""
 
     def __init__(self, subject: Subject, wait_seconds: float = WAIT_SECONDS) -> None:
-        # Enough slots that only a check's own fault refuses a create.
+        # There are enough slots that a create is refused only when a check asks for that.
         self._sims = {name: subject(Faults(slots=10)) for name in CHECKS}
         self._wait_seconds = wait_seconds
         self._cleanup = AsyncExitStack()
@@ -87,7 +87,7 @@ class Suite:
         await self._cleanup.aclose()
 
     def settings_file(self) -> str:
-        """What the installation needs, beside its servers and a `public_url`."""
+        """Return the installation's settings, except for its servers and `public_url`."""
         accounts = {name: RATES | sim.account() for name, sim in self._sims.items()}
         return f"timing = {_toml(TIMING)}\nproviders = {_toml(accounts)}\n"
 
@@ -128,7 +128,7 @@ async def _result(name: str, check: Awaitable[None]) -> Result:
 
 
 def _toml(value: object) -> str:
-    """JSON's scalars are TOML too."""
+    """Write a value as TOML, which spells scalars as JSON does."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_toml(name)} = {_toml(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):

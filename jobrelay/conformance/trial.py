@@ -61,7 +61,7 @@ class Trial:
         return job
 
     async def held(self, script: Script | None = None) -> tuple[Job, str]:
-        """A job that stays open at the provider until it is told to finish, and its id there."""
+        """Start a job that stays open until it is told to finish. Return it with the provider's id."""
         job = await self.submit({"hold": True, **(script or {})})
         job = await self.until(job, "the create to be accepted", lambda it: it.provider_job_id or it.finished_at)
         expect("The job's end, before the provider's", job.finished_at and (job.state, job.error), None)
@@ -77,7 +77,7 @@ class Trial:
             await asyncio.sleep(LOOK_AGAIN_SECONDS)
 
     async def until(self, job: Job, what: str, holds: Callable[[Job], object], *, polling: bool = False) -> Job:
-        """Beside webhooks, scheduled polls are far apart, so that they hide no fault. `polling` asks for them."""
+        """Wait until the condition holds. `polling` asks for polls, which are rare beside webhooks."""
 
         async def look() -> object:
             nonlocal job
@@ -100,7 +100,7 @@ class Trial:
         return job
 
     async def completes(self, job: Job, *, polling: bool = False) -> Job:
-        """With every file that can be fetched, each state recorded once, and no bill but one for each job so far."""
+        """Expect the job to complete with every fetchable file, each state once, and one bill."""
         job = await self.ended(job, polling=polling)
         expect("The job's end", (job.state, job.error), ("completed", None))
         expect("Bills", len(self.sim.bills), len(self.job_ids))

@@ -20,7 +20,7 @@ async def signatures(trial: Trial) -> None:
 
 
 async def unsigned_webhooks(trial: Trial) -> None:
-    """Only the job's secret URL takes one, and where the provider can be asked, its word beats the body."""
+    """Only the job's secret URL accepts an unsigned webhook, and a status read overrules its body."""
     require(trial.traits.has_webhooks, NO_WEBHOOKS)
     require(not trial.traits.signs_webhooks, "the provider signs its webhooks")
     job, provider_job_id = await trial.held()

@@ -139,7 +139,7 @@ def _kept(jobs: Sequence[Job], evidence: Evidence) -> Finding:
 
 
 def _accounts_for(job: Job, files: list[PaidFile] | None) -> bool:
-    """It has the provider's files in their order and no others, and reports each one that it lacks."""
+    """Whether the job has the provider's files in their order and no others, and reports each one that it lacks."""
     kept = [asset.sha256 for asset in job.output_assets]
     return (
         files is not None
@@ -164,7 +164,7 @@ def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
 async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evidence:
     def read(stream: str, shape: type[Any]) -> Iterator[Any]:
         for record in read_topics(kafka, [topic(kafka, stream)]):
-            with suppress(msgspec.DecodeError):  # One that should have been an event is then missed.
+            with suppress(msgspec.DecodeError):  # The checks report an unreadable event as missing.
                 yield msgspec.json.decode(record.value() or b"", type=shape)
 
     def read_log() -> list[tuple[str, Observation]]:
@@ -172,12 +172,12 @@ async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evide
 
     def read_transitions() -> None:
         for it in read(TRANSITIONS, Transition):
-            if not it.job.erased_at or it.state not in states[it.job_id]:  # Not a tombstone.
+            if not it.job.erased_at or it.state not in states[it.job_id]:  # An erasure repeats a state.
                 states[it.job_id].append(it.state)
                 if is_end(it.state) and it.job.provider_job_id:
                     end_sources[it.job.provider_job_id] = it.source
 
-    # Before the log is read, so that the log must have them all.
+    # These are counted before the log is read, so the log must have them all.
     acknowledged = Counter((job, clean_message(status)) for job, status, answer in sim.deliveries if answer == 200)
     states: defaultdict[str, list[State]] = defaultdict(list)
     end_sources: dict[str, str] = {}
@@ -218,7 +218,7 @@ async def _hashes(store: Store) -> dict[str, str]:
 
     async def hash_some() -> None:
         for key in keys:
-            with suppress(ObjectMissing):  # Swept since it was listed.
+            with suppress(ObjectMissing):  # The object may have been swept since it was listed.
                 digest = hashlib.sha256()
                 async for chunk in store.read(key):
                     digest.update(chunk)

@@ -12,7 +12,7 @@ from jobrelay.sim.server import json_response
 from jobrelay.sim.simulator import Simulator
 from jobrelay.sim.traits import Traits
 
-# Stands for the cluster that a task is routed to. No other knows the task.
+# This path stands for the cluster that runs a task. No other cluster knows the task.
 POLLING_PATH = "/us1/v1/get_result"
 MODERATED = ("Request Moderated", "Content Moderated")
 

@@ -51,7 +51,7 @@ class CogSim(Simulator[Prediction]):
         inline_files=True,
         lost_create_found_by=("webhook", "own_id"),
     )
-    # Cog's WEBHOOK_AUTH_TOKEN.
+    # This is Cog's WEBHOOK_AUTH_TOKEN.
     webhook_token: str | None = None
 
     def account(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What every provider's routes do behind their own wording: create, read, list, cancel and download, under faults."""
+"""The create, read, list, cancel and download that all simulators share, with their faults."""
 
 import asyncio
 import math
@@ -46,9 +46,9 @@ class Desk(Generic[J]):
 
     @asynccontextmanager
     async def writing(self, content: object) -> AsyncIterator[str]:
-        """A fault before the block is a refusal. One after it leaves the caller in doubt."""
+        """Apply a create's faults. Those before the block refuse it, and those after it spoil its reply."""
         lose_reply = self.fail_next("create")
-        # Before the occasion is counted, since how often these refuse depends on timing.
+        # These refusals depend on timing, so they must not count as tries in the seeded draws.
         self._check_account()
         occasion = self._dice.occasion(msgspec.json.encode(content, order="sorted"))
         if self._dice.strikes("create_429", occasion):
@@ -108,7 +108,7 @@ class Desk(Generic[J]):
         return in_time
 
     async def cancel_or_refuse(self, job: J) -> J:
-        """For a provider whose answer to a late cancel is not documented."""
+        """Cancel, and answer a late cancel with `cancel_finished_status`."""
         if not await self.cancel(job) and self._faults.cancel_finished_status != 200:
             raise Refusal(self._faults.cancel_finished_status, "The job has already ended.")
         return job

@@ -50,6 +50,6 @@ class Dice:
         return statuses.pop(0)
 
     async def until_lifted(self, fault: str) -> None:
-        # An assignment to a field signals nothing. Only a request that hangs pays for this loop.
+        # Nothing signals a change of a fault, so a hanging request polls for it.
         while getattr(self.faults, fault):
             await asyncio.sleep(0.02)

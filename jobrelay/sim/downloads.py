@@ -63,7 +63,7 @@ async def serve_file(
         if stalled:
             await dice.until_lifted("stalled_file")
         await write(response, file.pieces(half, stop - 1))
-        # A client that has it all may leave at once, which cancels this handler.
+        # A client may leave as soon as it has the last byte, which cancels this handler.
         if stop == file.size:
             on_whole()
         await write(response, file.pieces(stop - 1, stop))

@@ -46,7 +46,7 @@ FAILURES = {
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Request(Job):
-    # The model without its sub-path, which only a create takes.
+    # The app is the model without its sub-path. Only a create accepts the sub-path.
     app: str
 
 
@@ -57,7 +57,7 @@ class FalSim(Simulator[Request]):
     words: ClassVar = {"starting": "IN_QUEUE", "processing": "IN_PROGRESS", **dict.fromkeys(ends, "COMPLETED")}
     traits = Traits(has_webhooks=True, signs_webhooks=True, can_cancel=True, lost_create_found_by=("webhook", "input"))
     user_id = "simulated-user"
-    # The last one signs.
+    # The last of these keys signs the webhooks.
     _published_keys: tuple[int, ...] = (0, 1)
 
     def account(self) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class FalSim(Simulator[Request]):
             self.route("GET", REQUEST + "/status", self._status, "read"),
             self.route("GET", REQUEST, self._result, "result"),
             self.route("PUT", REQUEST + "/cancel", self._cancel, "cancel"),
-            # It matches every longer path too, which is why a read that keeps the sub-path gets 405.
+            # This route matches every longer path too, so a read that keeps the sub-path gets 405.
             self.route("POST", APP + "{path:(?:/.*)?}", self._create, "create"),
         ]
 

@@ -12,7 +12,7 @@ Chance = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 CallKind = Literal["create", "read", "list", "cancel", "download", "stream", "result", "keys", "upload"]
 
-# In `fail_next`: act on the call, then close the connection.
+# In `fail_next`, this acts on the call and then closes the connection.
 HANG_UP = 0
 
 

@@ -44,7 +44,7 @@ class Blob(NamedTuple):
 
 
 def by_extension(name: str, mark: str, size: int) -> File:
-    """Weights or subtitles if the name says so, and otherwise an image. `mark` makes its bytes unlike any other's."""
+    """Make weights, subtitles or an image, by the name's extension. `mark` makes the bytes unique."""
     if name.endswith(".safetensors"):
         header = msgspec.json.encode({"weight": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
         return Blob(mark, len(header).to_bytes(8, "little") + header + hashlib.shake_128(mark.encode()).digest(size))

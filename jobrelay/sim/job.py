@@ -18,9 +18,9 @@ LOG_LINE = "Simulated step done. "
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Job:
-    # Not drawn from the seed: a restarted simulator must not reuse ids that its client has stored.
+    # The id is random, so that a restarted simulator does not reuse one that its client has stored.
     id: str = field(default_factory=lambda: str(uuid4()))
-    # What its faults are drawn from. Unlike the id, it is the same in every run.
+    # The job's faults are drawn from this text. Unlike the id, it is the same in every run.
     occasion: str = ""
     model: str
     input: dict[str, Any]
@@ -39,9 +39,9 @@ class Job:
     reads: int = 0
     cancels: int = 0
     downloads: int = 0
-    # By a file's index, how often it was sent to its last byte.
+    # This counts the complete downloads of each file, by its index.
     whole_downloads: Counter[int] = field(default_factory=Counter)
-    # Requests for the page that its answer links to.
+    # This counts the requests for the page that the job's answer links to.
     page_fetches: int = 0
 
     @property
@@ -77,7 +77,7 @@ class Job:
         self.deadline = self.deadline and self.deadline + offset
 
     def on_end(self) -> None:
-        """For a job whose end changes something else at the provider."""
+        """Override this if the job's end changes something else at the provider."""
 
     def has_output(self, status: str) -> bool:
         """A job that is scripted to end badly leaves an output only if its script names one."""

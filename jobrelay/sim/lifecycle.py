@@ -63,7 +63,7 @@ class Lifecycle(Generic[J]):
         return self._webhooks.stepped(job) if webhook else []
 
     def end(self, job: J, status: str, webhook: bool = True) -> Attempts:
-        """After an unknown status the job can be ended again."""
+        """End the job. A job that was given an unknown status can be ended again."""
         if job.ended:
             return []
         job.status = status

@@ -6,7 +6,7 @@ from jobrelay.sim.script import Script
 
 # Python's `json` writes this by default.
 NAN = msgspec.Raw(b"NaN")
-# A progress bar that is cut inside a character, and half of an emoji's surrogate pair.
+# These logs have a progress bar that is cut inside a character, and half of a surrogate pair.
 CUT_LOGS = msgspec.Raw(b'"50%|\xe2\x96\x88\xe2\x96\\nDone \\ud83d"')
 
 

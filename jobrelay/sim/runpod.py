@@ -92,7 +92,7 @@ class RunpodSim(Simulator[Job]):
             return {"image_url": as_data_uri(files[0]) if shape else self.file_url(job, 0)}
         if shape == "data_uri":
             return {"images": [as_data_uri(file) for file in files]}
-        # As the ComfyUI worker answers.
+        # The ComfyUI worker answers in this shape.
         return {
             "images": [
                 {"filename": job.file_name(index), "type": shape or "s3_url"}

@@ -111,7 +111,7 @@ class RunwaySim(Simulator[Task]):
         try:
             await self.desk.cancel(task)
         finally:
-            # Also when the reply is lost.
+            # The task is deleted even if the reply is lost.
             if task.cancel_requested and task.ended:
                 task.deleted = task.data_removed = True
         return web.Response(status=204)

@@ -12,7 +12,7 @@ from jobrelay.sim.dice import Dice
 from jobrelay.sim.schedule import Schedule
 from jobrelay.sim.signing import STRANGERS_SECRET, new_message_id
 
-# Exponential like a real provider's, but over in three seconds rather than a minute.
+# Retries back off as a real provider's do, but end after three seconds.
 RETRY_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 STALE_SECONDS = 3600
@@ -52,11 +52,11 @@ class Sender:
 
     @property
     def _session(self) -> aiohttp.ClientSession:
-        # A session needs a running loop, which a simulator may be made without.
+        # The session is opened on first use, since it needs a running event loop.
         self._opened = self._opened or aiohttp.ClientSession(
-            # Idle connections go before a receiver drops them, which would lose a webhook unasked.
+            # We close idle connections before the receiver does, since that race would lose a webhook.
             connector=aiohttp.TCPConnector(limit=256, keepalive_timeout=2),
-            # No total: waiting for a free connection is not the receiver's fault.
+            # There is no total timeout, since it would count the wait for a free connection.
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=30),
             cookie_jar=aiohttp.DummyCookieJar(),
         )

@@ -140,7 +140,7 @@ class Simulator(ABC, Generic[J]):
         forgery: Forgery | None = None,
         **fields: object,
     ) -> int | None:
-        """Deliver once, past the filter and the faults. The job itself does not change."""
+        """Deliver a webhook once, whatever the event filter and the faults say. The job itself does not change."""
         job = self.jobs[id]
         url = url or self._webhooks.address(job)
         if url is None:

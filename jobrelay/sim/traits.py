@@ -12,11 +12,11 @@ Trace = Literal["webhook", "input", "reference", "own_id"]
 class Traits:
     has_webhooks: bool = False
     signs_webhooks: bool = False
-    # They come before the end too.
+    # Webhooks also come before the job's end.
     progress_webhooks: bool = False
-    # They go to the simulator's `webhook_url`, since a create cannot name one.
+    # Webhooks go to the simulator's `webhook_url`, since a create cannot name one.
     account_webhooks: bool = False
-    # They name a job and no more, so the receiver has to read it.
+    # A webhook only names its job, so the receiver has to read the status.
     thin_webhooks: bool = False
     can_read: bool = True
     # A job can be read by its id alone, without anything else that its create answered.

@@ -64,7 +64,7 @@ class Share(Record):
 class Change(Record):
     action: str
     item_id: str
-    # As the write left it.
+    # This is the item as the write left it.
     item: dict[str, object]
 
 

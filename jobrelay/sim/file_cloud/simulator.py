@@ -79,7 +79,7 @@ class FileCloudSim(Simulator[Transformation]):
         ]
 
     async def download(self, request: web.Request) -> web.StreamResponse:
-        """Only a share is public."""
+        """Only a shared file can be downloaded without the key."""
         raise Refusal(404)
 
     def sign(self, message: Message, timestamp: int, secret: str) -> dict[str, str]:

@@ -21,7 +21,7 @@ from jobrelay.sim.traits import Traits
 
 JOB = "/v1/{collection:batches|responses}/{id}"
 MODEL = "gpt-simulated"
-# By the status of a refusal: the status that OpenAI gives it, its type and its code.
+# This maps a refusal's status to the status, type and code that OpenAI answers with.
 ERRORS = {
     401: (401, "invalid_request_error", "invalid_api_key"),
     402: (429, "insufficient_quota", "insufficient_quota"),
@@ -139,7 +139,7 @@ class OpenAISim(Simulator[Batch | Response]):
 
     def _find(self, request: web.Request) -> Batch | Response:
         job = self.desk.find(request.match_info["id"])
-        # Inline results go with their response. Other files go first.
+        # Expiry removes a response whose result is inline. Any other job loses only its files.
         gone = job.data_removed and isinstance(job, Response) and not job.in_container
         if gone or isinstance(job, Batch) != (request.match_info["collection"] == "batches"):
             raise Refusal(404)

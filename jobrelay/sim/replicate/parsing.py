@@ -18,7 +18,7 @@ CANCEL_AFTER_MIN = timedelta(seconds=5)
 VERSION_ID = "[0-9a-f]{64}"
 
 _VERSION = re.compile(rf"(?P<model>[\w.-]+/[\w.-]+)(:(?P<id>{VERSION_ID}))?|(?P<bare_id>{VERSION_ID})")
-# Replicate insists on HTTPS. A receiver on this machine is let off.
+# Replicate requires HTTPS. The simulator also allows HTTP on loopback.
 _WEBHOOK = re.compile(r"https://\S+|http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?([/?]\S*)?")
 _WAIT = re.compile(r"(?:^|,)\s*wait(?:=([^,\s]*))?\s*(?:,|$)")
 _DURATION = re.compile(r"(?:(\d{1,6})h)?(?:(\d{1,6})m)?(?:(\d{1,9})s?)?")

@@ -15,7 +15,7 @@ class Prediction(Job):
     id: str = field(default_factory=lambda: base64.b32encode(os.urandom(16))[:26].decode().lower())
     version: str
     deployment: str | None = None
-    # Only a training has one.
+    # Only a training has a destination.
     destination: str | None = None
     webhook_events_filter: tuple[str, ...] | None = None
     streams: bool = False

@@ -93,7 +93,7 @@ class ReplicateSim(Simulator[Prediction]):
         return self._created(await self.desk.create(training), training.script.immediate)
 
     def _created(self, job: Prediction, may_show_end: bool) -> web.Response:
-        # A wait that runs out reads `starting`, even if the model is running.
+        # When `Prefer: wait` runs out, the reply says `starting`, even if the model is running.
         if may_show_end and job.status not in OPEN:
             return json_response(self.show(job), 201)
         return json_response(views.created(job, self.url, self.faults.echo_webhook), 201)
