@@ -1,7 +1,9 @@
 """Admitting requests, reading bodies and writing errors, the same way for the API and the webhook receiver."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from http import HTTPStatus
 
 import orjson
@@ -15,8 +17,7 @@ from jobrelay.schemas.views import Problem
 from jobrelay.settings import LimitSettings
 
 PROBLEM_TYPE = b"application/problem+json"
-# In a scope: what to tell of the bytes held so far. It raises `Unavailable` when there is no room for them.
-HOLD_BODY = "jobrelay.hold_body"
+PLACE = "jobrelay.place"  # In a scope: what `Admission` has given the request.
 BODY_SECONDS = 120
 _PROBLEM_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"2")]}
 
@@ -48,10 +49,35 @@ async def _read_body(scope: Scope, receive: Receive, bytes_max: int) -> bytes:
         received += len(chunks[-1])
         size = max(size, received)
         if size <= bytes_max:
-            scope[HOLD_BODY](received)
+            scope[PLACE].hold(received)
             if not message.get("more_body"):
                 return b"".join(chunks)
     raise Refusal(413, "body_too_large", f"The body is over limits.body_bytes_max ({bytes_max} bytes).")
+
+
+def release_body(scope: Scope) -> None:
+    """Call before a wait, once nothing refers to the body any more."""
+    scope[PLACE].hold(0)
+
+
+def charge_to(scope: Scope, tenant: str) -> None:
+    """Count the request as this tenant's, before its body is read. Raises `Unavailable` if the tenant has its share."""
+    scope[PLACE].charge_to(tenant)
+
+
+@contextmanager
+def watching_for_disconnect(receive: Receive) -> Iterator[asyncio.Future[None]]:
+    """A future that is done once the caller has left. The body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    watching = asyncio.create_task(watch())
+    try:
+        yield watching
+    finally:
+        watching.cancel()
 
 
 def check_depth(body: bytes, limits: LimitSettings) -> None:
@@ -96,6 +122,56 @@ async def refuse(send: Send, error: Refusal | Unavailable) -> None:
 
 # The count of requests already bounds small bodies, so a flood of big ones cannot shut them out.
 SMALL_BODY_BYTES = 16 * 1024
+# A tenant gets no more once it has this many times what is still free. Alone, it gets four fifths.
+SHARE_OF_FREE = 4
+
+
+class _Budget:
+    """A limit that tenants share. None stands for callers that are not known yet."""
+
+    def __init__(self, size: int, name: str) -> None:
+        self._free = size
+        self._name = name
+        self._held = Counter[str | None]()
+
+    def change(self, tenant: str | None, had: int, wanted: int) -> None:
+        free, beside = self._free + had - wanted, self._held[tenant] - had
+        if wanted > had and free < 0:
+            raise _overloaded(self._name)
+        if wanted > had and tenant is not None and beside > SHARE_OF_FREE * free:
+            raise _overloaded(f"this tenant's share of {self._name}")
+        self._free, self._held[tenant] = free, beside + wanted
+
+
+class _Place:
+    """What one request holds of the budgets."""
+
+    def __init__(self, requests: _Budget, body_bytes: _Budget) -> None:
+        requests.change(None, 0, 1)
+        self._requests = requests
+        self._bytes = body_bytes
+        self._tenant: str | None = None
+        self._held = 0
+
+    def charge_to(self, tenant: str) -> None:
+        if self._tenant is None:
+            self._requests.change(None, 1, 0)
+            try:
+                self._requests.change(tenant, 0, 1)
+            except Unavailable:
+                self._requests.change(None, 0, 1)
+                raise
+            self._tenant = tenant
+
+    def hold(self, body_bytes: int) -> None:
+        wanted = body_bytes if body_bytes > SMALL_BODY_BYTES else 0
+        if wanted != self._held:
+            self._bytes.change(self._tenant, self._held, wanted)
+            self._held = wanted
+
+    def leave(self) -> None:
+        self.hold(0)
+        self._requests.change(self._tenant, 1, 0)
 
 
 class Admission:
@@ -103,31 +179,19 @@ class Admission:
 
     def __init__(self, app: ASGIApp, limits: LimitSettings) -> None:
         self._app = app
-        self._requests_max = limits.requests_max
-        self._bytes_max = max(limits.buffered_bytes_max, limits.body_bytes_max)
-        self._requests = 0
-        self._bytes = 0
+        bytes_max = max(limits.buffered_bytes_max, limits.body_bytes_max)
+        self._requests = _Budget(limits.requests_max, f"limits.requests_max ({limits.requests_max})")
+        self._bytes = _Budget(bytes_max, f"limits.buffered_bytes_max ({bytes_max} bytes)")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._requests >= self._requests_max:
-            return await refuse(send, _overloaded(f"limits.requests_max ({self._requests_max})"))
-        held = 0
-
-        def hold(body_bytes: int) -> None:
-            nonlocal held
-            if body_bytes > SMALL_BODY_BYTES:
-                if self._bytes - held + body_bytes > self._bytes_max:
-                    raise _overloaded(f"limits.buffered_bytes_max ({self._bytes_max} bytes)")
-                self._bytes += body_bytes - held
-                held = body_bytes
-
-        scope[HOLD_BODY] = hold
-        self._requests += 1
+        try:
+            place = scope[PLACE] = _Place(self._requests, self._bytes)
+        except Unavailable as error:
+            return await refuse(send, error)
         try:
             return await self._app(scope, receive, send)
         finally:
-            self._requests -= 1
-            self._bytes -= held
+            place.leave()
 
 
 def _overloaded(limit: str) -> Unavailable:
