@@ -1,17 +1,45 @@
 """The facade's questions. Each is one query, however many jobs or files it is about."""
 
+from collections import defaultdict
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from jobrelay.ledger.database import Database
+from jobrelay.ledger.batch import as_json
+from jobrelay.ledger.database import Database, Transaction
 from jobrelay.schemas.names import first_id_at
 from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.text import JsonText
 
 # A job's id has the time of the process that made it, and `created_at` that of the database.
 CLOCK_GAP_MAX = timedelta(hours=1)
+
+KeylessState = Literal["open", "left", "answered"]
+# For how long a create without a key can be taken over. Only a request that says it is a retry takes an answered one.
+TAKEOVER_SECONDS: dict[KeylessState, float] = {"open": 600.0, "left": 600.0, "answered": 120.0}
+
+
+class KeylessCreate(msgspec.Struct, frozen=True, gc=False):
+    """A row of `keyless_creates`, its process's last report, and whether its key has a job yet."""
+
+    request_key: str
+    tenant: str
+    fingerprint: str
+    request_id: str
+    process_id: str
+    retries: int
+    state: KeylessState
+    begun_at: datetime
+    changed_at: datetime
+    reported_at: datetime | None
+    has_job: bool
+
+
+class KeylessEnd(msgspec.Struct, frozen=True, gc=False):
+    request_key: str
+    request_id: str
+    state: KeylessState
 
 
 class Beginning(NamedTuple):
@@ -65,3 +93,36 @@ async def labelled_files(
 ) -> list[LabelledFile]:
     rows = await database.rows("labelled_files", tenant=tenant, asset_id=asset_id, cursor=cursor, limit=limit)
     return [LabelledFile(msgspec.json.decode(asset, type=AssetRow), *rest) for asset, *rest in rows]
+
+
+async def lock_keyless(transaction: Transaction, requests: list[tuple[str, bool]]) -> dict[str, list[KeylessCreate]]:
+    """The earlier creates of each fingerprint, oldest first. With each comes whether it says that it is a retry."""
+    found: dict[str, list[KeylessCreate]] = defaultdict(list)
+    wanted = {
+        (fingerprint, state): {"fingerprint": fingerprint, "state": state, "seconds": seconds}
+        for fingerprint, is_retry in requests
+        for state, seconds in TAKEOVER_SECONDS.items()
+        if is_retry or state != "answered"
+    }
+    if wanted:
+        transaction.run("lock_fingerprints", fingerprints=[fingerprint for fingerprint, _ in requests])
+        for row in await transaction.rows("earlier_keyless_creates", wanted=as_json(list(wanted.values()))):
+            create = KeylessCreate(*row)
+            found[create.fingerprint].append(create)
+    await transaction.start()
+    return found
+
+
+def report_keyless(
+    transaction: Transaction, process_id: str, ends: list[KeylessEnd], opened: list[KeylessCreate]
+) -> None:
+    transaction.run("close_keyless_creates", process_id=process_id, closed=as_json(ends))
+    if opened:
+        transaction.run("open_keyless_creates", opened=as_json(opened))
+    if not ends:
+        # A key matters only once it has a job, and the job's commit makes all earlier ones durable.
+        transaction.run("commit_without_waiting")
+
+
+def forget_keyless(transaction: Transaction) -> None:
+    transaction.run("forget_keyless_creates", seconds=max(TAKEOVER_SECONDS.values()))

@@ -1,25 +1,33 @@
 """The four routes that create."""
 
 import asyncio
+import hashlib
 import logging
 import re
-from contextlib import suppress
+from collections.abc import Awaitable
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Raw, Struct
+from starlette.background import BackgroundTask
 
 from jobrelay.adapters.replicate import TRAININGS
+from jobrelay.api.facade.keyless import KeylessCreates
 from jobrelay.api.facade.protocol import tenant_of
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.api.facade.views import ROOT, Prediction
 from jobrelay.api.http import answer, body_of, wait_seconds_of
+from jobrelay.ledger import reads
+from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord, WebhookFilter
 from jobrelay.schemas.requests import YEAR_SECONDS, JobRequest
 from jobrelay.schemas.states import WebhookEvent
-from jobrelay.schemas.text import json_text
+from jobrelay.schemas.text import JsonText, json_text
+from jobrelay.schemas.views import ApiKey
 
 log = logging.getLogger(__name__)
 router = APIRouter(prefix=ROOT, include_in_schema=False)
@@ -27,10 +35,16 @@ router = APIRouter(prefix=ROOT, include_in_schema=False)
 # One SDK gives up at 60 seconds and creates again. Another allows half a second beyond the wait that it asked for.
 WAIT_SECONDS_MAX = 55
 ANSWER_SECONDS = 0.25
+READ_BACK_SECONDS = 0.5
+RETRY_COUNT = "x-stainless-retry-count"
 CANCEL_AFTER_SECONDS_MIN = 5
 DEFAULT_EVENTS: tuple[WebhookEvent, ...] = ("output", "completed")
 
 _DURATION = re.compile(r"(?:(\d{1,9})h)?(?:(\d{1,9})m)?(?:(\d{1,9})s?)?", re.ASCII)
+_COUNT = re.compile(r"[0-9]{1,6}")
+_keyless_creates = cache(KeylessCreates)  # One for each ledger.
+
+Result = TypeVar("Result")
 
 
 class Create(Struct):
@@ -64,9 +78,44 @@ async def create_training(request: Request, owner: str, name: str, version: str)
 
 async def _create(request: Request, name: str, last_part: str | None = None) -> Response:
     """`last_part` is the body's field that completes the model's name."""
-    began_at, headers = asyncio.get_running_loop().time(), request.headers
+    wait_seconds = min(wait_seconds_of(request), WAIT_SECONDS_MAX)
+    answer_at = asyncio.get_running_loop().time() + wait_seconds - ANSWER_SECONDS
     services, caller = await tenant_of(request)
-    body = await body_of(request, Create)
+    job_request, webhook = _translated(services, caller, await body_of(request, Create), request, name, last_part)
+    keyless, key, ticket = _keyless_creates(services.ledger), request.headers.get("idempotency-key"), None
+    with ExitStack() as stack:
+        left = stack.enter_context(asgi.watching_for_disconnect(request.receive))
+        if key is None:
+            fingerprint = hashlib.sha256(msgspec.json.encode((caller.tenant, job_request, webhook))).hexdigest()
+            ticket = stack.enter_context(keyless.ticket(caller.tenant, fingerprint, _retries_of(request)))
+            key = await _unless(left, ticket.key)
+        if key is None:
+            # Its retry may have overtaken it, and a job made now would be a second one.
+            raise Refusal(400, "body_cut_short", "The connection closed before the job was recorded.")
+        traceparent = request.headers.get("traceparent")
+        created = await services.submission.create(
+            caller, job_request, key, traceparent=traceparent, webhook=webhook, if_uncertain="fail"
+        )
+        # A big input is read back after the wait, so that waiting takes no memory.
+        keeps_input = not wait_seconds or len(job_request.input) <= asgi.SMALL_BODY_BYTES
+        job, job_input = created.job, json_text(job_request.input) if keeps_input else None
+        del job_request
+        view = None
+        if wait_seconds:
+            asgi.release_body(request.scope)
+            view = await _unless(left, _after_wait(services, job, job_input, answer_at))
+        # `run()` takes any status but `starting` for the end.
+        view = view or services.predictions.starting(job, job_input or "null")
+        applied = {"preference-applied": f"wait={wait_seconds}"} if wait_seconds else {}
+        response = answer(view, 201, {"location": view["urls"]["get"], **applied})
+        if ticket:
+            ticket.is_answered, response.background = not left.done(), BackgroundTask(keyless.reported)
+        return response
+
+
+def _translated(
+    services: FacadeServices, caller: ApiKey, body: Create, request: Request, name: str, last_part: str | None
+) -> tuple[JobRequest, WebhookFilter | None]:
     if last_part:
         if not getattr(body, last_part):
             raise Refusal(422, "invalid_request", f"`{last_part}` is missing.")
@@ -74,32 +123,46 @@ async def _create(request: Request, name: str, last_part: str | None = None) -> 
     fields = {
         **services.facade.destination(caller.tenant, name),
         "callback_url": body.webhook or body.webhook_completed or None,
-        "deadline_seconds": _cancel_after(headers.get("cancel-after")),
+        "deadline_seconds": _cancel_after(request.headers.get("cancel-after")),
     }
     try:
         job_request = msgspec.convert(fields, JobRequest)
         job_request.input = services.facade.with_own_files(body.input)
     except msgspec.ValidationError as error:
         raise Refusal(422, "invalid_request", f"{error}.".replace("callback_url", "webhook")) from None
-    key = headers.get("idempotency-key", new_id("keyless"))
-    created = await services.submission.create(
-        caller, job_request, key, traceparent=headers.get("traceparent"), webhook=_filter_of(body), if_uncertain="fail"
-    )
-    wait_seconds = min(wait_seconds_of(request), WAIT_SECONDS_MAX)
-    ended = await _end_by(services, created.job, began_at + wait_seconds - ANSWER_SECONDS) if wait_seconds else None
-    # `run()` takes any status but `starting` for the end.
-    view = ended or services.predictions.starting(created.job, json_text(job_request.input))
-    applied = {"preference-applied": f"wait={wait_seconds}"} if wait_seconds else {}
-    return answer(view, 201, {"location": view["urls"]["get"], **applied})
+    return job_request, _filter_of(body)
 
 
-async def _end_by(services: FacadeServices, job: JobRecord, moment: float) -> Prediction | None:
-    """It never raises: the job is recorded, and a caller that saw an error would pay for it again."""
+def _retries_of(request: Request) -> int:
+    count = request.headers.get(RETRY_COUNT, "")
+    return int(count) if _COUNT.fullmatch(count) else 0
+
+
+async def _unless(left: asyncio.Future[None], work: Awaitable[Result]) -> Result | None:
+    """The result of `work`, or None as soon as the caller has left."""
+    working = asyncio.ensure_future(work)
+    either: list[asyncio.Future[Any]] = [working, left]
+    try:
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return None if left.done() else working.result()
+    finally:
+        working.cancel()
+
+
+async def _after_wait(
+    services: FacadeServices, job: JobRecord, job_input: JsonText | None, moment: float
+) -> Prediction | None:
+    """It never raises: the job is recorded, and a caller that saw an error might pay for it again."""
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(moment):
                 job = await services.jobs.settled(job, WAIT_SECONDS_MAX)
-                return await services.predictions.ended(job) if job.row.finished_at else None
+                if job.row.finished_at:
+                    return await services.predictions.ended(job)
+        if job_input is None:
+            async with asyncio.timeout(READ_BACK_SECONDS):
+                job_input = await reads.job_input(services.ledger.database, job.row.job_id)
+            return services.predictions.starting(job, job_input or "null")
     except Exception as error:
         log.warning("Answering %s without waiting for it: %r", job.row.job_id, error)
     return None
