@@ -1,13 +1,17 @@
 """Signed callbacks, as Standard Webhooks describes them."""
 
+import asyncio
 import base64
 import ipaddress
 import re
 import time
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
 
 import httpx
 import msgspec
@@ -30,7 +34,8 @@ from jobrelay.schemas.views import CallbackSecret
 from jobrelay.settings import CallbackSettings, Settings
 from jobrelay.workers.live import LiveOutputs
 
-CALLS_PER_HOST = 16
+CALLS_PER_HOST = 16  # For each tenant, in each loop.
+CALLS_PER_HOST_IN_ALL = 64
 OVERLAP = timedelta(days=1)
 HOST_NAME_CHARS_MAX = 253
 
@@ -118,6 +123,28 @@ class Predictions(Protocol):
     async def ended(self, job: JobRecord) -> object: ...
 
 
+class _Host:
+    """The calls under way to one host. No tenant has more than are still free, and one that has none never waits."""
+
+    def __init__(self) -> None:
+        self._calls = Counter[str]()
+        self._freed = asyncio.Condition()
+
+    @asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncIterator[None]:
+        async with self._freed:
+            await self._freed.wait_for(
+                lambda: self._calls[tenant] < max(1, CALLS_PER_HOST_IN_ALL - self._calls.total())
+            )
+            self._calls[tenant] += 1
+        try:
+            yield
+        finally:
+            self._calls[tenant] -= 1
+            async with self._freed:
+                self._freed.notify_all()
+
+
 class Notifier:
     def __init__(self, settings: Settings, database: Database, predictions: Predictions, outputs: LiveOutputs) -> None:
         self._api_url = settings.api_url
@@ -125,6 +152,7 @@ class Notifier:
         self._keys = Batcher[str, list[bytes]](CallbackSecrets(settings, database).signing_keys)
         self._predictions = predictions
         self._outputs = outputs
+        self._hosts = WeakValueDictionary[str, _Host]()
 
     async def notify(self, claim: Claim) -> Report:
         row = claim.job.row
@@ -157,6 +185,11 @@ class Notifier:
         return ProgressSent(row.job_id, claim.lease_id, was_start=webhook.start_is_due)
 
     async def _post(self, row: JobRow, event_id: str, body: bytes) -> Reply:
+        host = self._hosts.setdefault(urlsplit(row.callback_url or "").netloc.lower(), _Host())
+        async with host.turn(row.tenant):
+            return await self._sign_and_post(row, event_id, body)
+
+    async def _sign_and_post(self, row: JobRow, event_id: str, body: bytes) -> Reply:
         signing_keys, timestamp = await self._keys.submit(row.tenant), str(int(time.time()))
         signatures = (sign(key, event_id.encode(), timestamp.encode(), body).decode() for key in signing_keys)
         headers = {
