@@ -2,14 +2,25 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import AwareDatetime
 
 from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of
 from jobrelay.api.openapi import route_docs
+from jobrelay.ledger.reads import ReviewFilter
 from jobrelay.schemas.comparisons import Comparison
-from jobrelay.schemas.requests import ErasureRequest, ReviewDecision, RotationRequest
-from jobrelay.schemas.views import CallbackSecret, Page, ProviderAccount, Receipt, Review, UnmatchedEvent
+from jobrelay.schemas.requests import BULK_REVIEWS_MAX, BulkDecision, ErasureRequest, ReviewDecision, RotationRequest
+from jobrelay.schemas.states import ReviewReason
+from jobrelay.schemas.views import (
+    BulkOutcome,
+    CallbackSecret,
+    Page,
+    ProviderAccount,
+    Receipt,
+    Review,
+    ReviewPreview,
+    UnmatchedEvent,
+)
 from jobrelay.service.access import require_writer, visible_tenant
 
 router = APIRouter(prefix="/v1", tags=["operations"])
@@ -17,13 +28,45 @@ router = APIRouter(prefix="/v1", tags=["operations"])
 RowCursor = Annotated[int | None, Query(ge=1, lt=2**63)]
 
 
+async def _review_filter(
+    reason: ReviewReason | None = None,
+    provider: Text = None,
+    since: Annotated[AwareDatetime | None, Query(description="Opened at this time or later.")] = None,
+    until: Annotated[AwareDatetime | None, Query(description="Opened before this time.")] = None,
+    tenant: Tenant = None,
+) -> ReviewFilter:
+    return ReviewFilter(tenant=tenant, reason=reason, provider=provider, since=since, until=until)
+
+
+WantedReviews = Annotated[ReviewFilter, Depends(_review_filter)]
+
+
 @router.get("/reviews", **route_docs(Page[Review]))
 async def list_reviews(
-    request: Request, resolved: bool = False, tenant: Tenant = None, cursor: Text = None, limit: Limit = 50
+    request: Request, wanted: WantedReviews, resolved: bool = False, cursor: Text = None, limit: Limit = 50
 ) -> Response:
     """Open reviews, oldest job first."""
     services, caller = await caller_of(request)
-    return answer(await services.reviews.list_reviews(caller, tenant, resolved, cursor, limit))
+    return answer(await services.reviews.list_reviews(caller, wanted, resolved, cursor, limit))
+
+
+@router.get("/reviews/preview", **route_docs(ReviewPreview))
+async def preview_reviews(
+    request: Request,
+    wanted: WantedReviews,
+    cursor: Text = None,
+    limit: Annotated[int, Query(ge=1, le=BULK_REVIEWS_MAX)] = BULK_REVIEWS_MAX,
+) -> Response:
+    """The open reviews that match, and what each action would do to them. It changes nothing."""
+    services, caller = await caller_of(request)
+    return answer(await services.reviews.preview(caller, wanted, cursor, limit))
+
+
+@router.post("/reviews/resolve", **route_docs(BulkOutcome, body=BulkDecision))
+async def resolve_reviews(request: Request) -> Response:
+    """Resolve the named reviews, and report those that cannot be. Sending it again changes nothing."""
+    services, caller = await caller_of(request)
+    return answer(await services.reviews.resolve_many(caller, await body_of(request, BulkDecision)))
 
 
 @router.get("/reviews/{review_id}", **route_docs(Review))

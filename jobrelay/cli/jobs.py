@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from jobrelay.cli.options import Json, Limit, Provider, Tenant
-from jobrelay.schemas.states import State
+from jobrelay.schemas.states import IfUncertain, State
 
 app = typer.Typer(help="Submit, find and steer jobs.", no_args_is_help=True)
 
@@ -28,6 +28,10 @@ def submit(
     callback_url: Annotated[str | None, typer.Option(help="Gets the completion event, signed.")] = None,
     after: Annotated[str | None, typer.Option(metavar="JOB_ID", help="Send it once this job has completed.")] = None,
     provider_job_id: Annotated[str | None, typer.Option(help="Adopt this provider job.")] = None,
+    if_uncertain: Annotated[
+        IfUncertain | None,
+        typer.Option(help="For a create that the provider's records cannot settle. `resend` may pay twice."),
+    ] = None,
     file: Annotated[
         Path | None,
         typer.Option(help="JSON Lines of requests, each with a `key` or a `source`. Safe to rerun."),
@@ -50,6 +54,7 @@ def submit(
         deadline_seconds=deadline_seconds,
         callback_url=callback_url,
         provider_job_id=provider_job_id,
+        if_uncertain=if_uncertain,
     )
     if file and (key or source):
         raise typer.BadParameter("With --file, each line has its own `key` or `source`.")

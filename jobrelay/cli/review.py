@@ -1,23 +1,46 @@
 """`jobrelay review`."""
 
+from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jobrelay.cli.options import Json, Limit, Tenant
-from jobrelay.schemas.states import ReviewAction
+from jobrelay.cli.options import Json, Limit, Provider, Tenant
+from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.states import ReviewAction, ReviewReason
 
 if TYPE_CHECKING:
-    from jobrelay.schemas.views import Review
+    from jobrelay.schemas.views import Review, ReviewPreview
 
 app = typer.Typer(help="See and resolve what jobrelay will not guess at.", no_args_is_help=True)
 
 ReviewId = Annotated[str, typer.Argument(metavar="REVIEW", help="From `review list`.")]
+Action = Annotated[ReviewAction, typer.Option(help="`resend` may pay again; the others never do.")]
+Why = Annotated[str, typer.Option(help="Recorded with your key's id.")]
+Reason = Annotated[ReviewReason | None, typer.Option(metavar="REASON", help="Only this reason's, such as no_proof.")]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help="Only those opened since a time, or an age: 12h.")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Only those opened before a time, or an age.")]
+
+# So many are answered well within the client's timeout. Each bind waits for a read at the provider.
+REVIEWS_A_CALL = 1000
+BINDS_A_CALL = 20
+
+
+def _span(since: str | None, until: str | None) -> dict[str, str]:
+    from jobrelay.cli.times import parse_time
+
+    moments = {"since": parse_time("--since", since), "until": parse_time("--until", until)}
+    return {name: moment.isoformat() for name, moment in moments.items() if moment}
 
 
 @app.command("list")
 def list_reviews(
     resolved: Annotated[bool, typer.Option("--resolved", help="List resolved ones instead.")] = False,
+    reason: Reason = None,
+    provider: Provider = None,
+    since: Since = None,
+    until: Until = None,
     tenant: Tenant = None,
     limit: Limit = 50,
     as_json: Json = False,
@@ -27,7 +50,8 @@ def list_reviews(
     from jobrelay.cli.remote import listed
     from jobrelay.client import calls
 
-    reviews = listed(calls.reviews(resolved=resolved, tenant=tenant), limit)
+    call = calls.reviews(resolved=resolved, reason=reason, provider=provider, tenant=tenant, **_span(since, until))
+    reviews = listed(call, limit)
     if as_json:
         return print_json(reviews)
     rows = ((it.review_id, it.tenant, it.reason, it.opened_at, it.recommended) for it in reviews)
@@ -46,8 +70,8 @@ def show(review_id: ReviewId, as_json: Json = False) -> None:
 @app.command()
 def resolve(
     review_id: ReviewId,
-    action: Annotated[ReviewAction, typer.Option(help="`resend` may pay again; the others never do.")],
-    reason: Annotated[str, typer.Option(help="Recorded with your key's id.")],
+    action: Action,
+    reason: Why,
     provider_job_id: Annotated[str | None, typer.Option(help="For `bind`.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -56,6 +80,95 @@ def resolve(
     from jobrelay.client import calls
 
     _print(connect().send(calls.resolve(review_id, action, reason, provider_job_id)), as_json)
+
+
+@app.command()
+def preview(
+    reason: Reason = None,
+    provider: Provider = None,
+    since: Since = None,
+    until: Until = None,
+    tenant: Tenant = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep the preview for `review apply`.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show which open reviews match, and what each action would cost. It changes nothing."""
+    import msgspec
+
+    from jobrelay.cli.output import print_fields, print_json, print_table
+    from jobrelay.cli.remote import connect
+    from jobrelay.client import calls
+
+    client, filters = connect(), {"reason": reason, "provider": provider, "tenant": tenant, **_span(since, until)}
+    whole = client.send(calls.preview_reviews(**filters))
+    while whole.next_cursor:
+        _extend(whole, client.send(calls.preview_reviews(cursor=whole.next_cursor, **filters)))
+    try:
+        if save:
+            save.write_bytes(msgspec.json.encode(whole))
+    except OSError as error:
+        raise JobrelayError(f"Cannot write {save}: {error.strerror}.") from None
+    if as_json:
+        return print_json([whole])
+    reasons, providers = (
+        ", ".join(f"{name} {count}" for name, count in counts.items()) or None
+        for counts in (whole.by_reason, whole.by_provider)
+    )
+    print_fields({"reviews": str(len(whole.review_ids)), "reasons": reasons, "accounts": providers})
+    print()
+    rows = [(action, *msgspec.structs.astuple(cost)) for action, cost in whole.actions.items() if cost.reviews]
+    return print_table(("action", "resolves", "paid creates", "may pay twice", "ends jobs"), rows)
+
+
+def _extend(whole: "ReviewPreview", page: "ReviewPreview") -> None:
+    whole.review_ids += page.review_ids
+    whole.provider_job_ids |= page.provider_job_ids
+    whole.by_reason = Counter(whole.by_reason) + Counter(page.by_reason)
+    whole.by_provider = Counter(whole.by_provider) + Counter(page.by_provider)
+    whole.next_cursor = page.next_cursor
+    for action, cost in whole.actions.items():
+        for name in cost.__struct_fields__:
+            setattr(cost, name, getattr(cost, name) + getattr(page.actions[action], name))
+
+
+@app.command()
+def apply(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="From `review preview --save`.")],
+    action: Action,
+    reason: Why,
+    as_json: Json = False,
+) -> None:
+    """Decide exactly the reviews of a preview. Safe to rerun. Exits with 1 if any could not be resolved."""
+    import msgspec
+
+    from jobrelay.cli.output import print_json, print_table
+    from jobrelay.cli.remote import connect
+    from jobrelay.client import calls
+    from jobrelay.schemas.views import BulkOutcome, ReviewPreview
+
+    try:
+        previewed = msgspec.json.decode(file.read_bytes(), type=ReviewPreview)
+    except OSError as error:
+        raise JobrelayError(f"Cannot read {file}: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise JobrelayError(f"{file} is not from `review preview --save`: {error}.") from None
+    client, total = connect(), BulkOutcome()
+    size, candidates = (BINDS_A_CALL, previewed.provider_job_ids) if action == "bind" else (REVIEWS_A_CALL, {})
+    for start in range(0, len(previewed.review_ids), size):
+        ids = previewed.review_ids[start : start + size]
+        outcome = client.send(
+            calls.resolve_many(ids, action, reason, {it: candidates[it] for it in candidates.keys() & ids})
+        )
+        total.resolved += outcome.resolved
+        total.already_resolved += outcome.already_resolved
+        total.unresolved += outcome.unresolved
+    if as_json:
+        print_json([total])
+    else:
+        print(f"{total.resolved} resolved, {total.already_resolved} already resolved, {len(total.unresolved)} not.")
+        print_table(("review", "code", "why"), [(it.review_id, it.code, it.detail) for it in total.unresolved])
+    if total.unresolved:
+        raise typer.Exit(1)
 
 
 def _print(review: "Review", as_json: bool) -> None:

@@ -1,6 +1,6 @@
 """Each request of the API, for `Client.send` and `AsyncClient.send`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
 
@@ -9,6 +9,7 @@ from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.views import (
     Asset,
+    BulkOutcome,
     CallbackSecret,
     Job,
     Link,
@@ -17,6 +18,7 @@ from jobrelay.schemas.views import (
     ProviderAccount,
     Receipt,
     Review,
+    ReviewPreview,
     Timeline,
     UnmatchedEvent,
 )
@@ -102,6 +104,17 @@ def review(review_id: str) -> Call[Review]:
 def resolve(review_id: str, action: str, reason: str, provider_job_id: str | None = None) -> Call[Review]:
     body = {"action": action, "reason": reason, "provider_job_id": provider_job_id}
     return Call("POST", f"/v1/reviews/{segment(review_id)}/resolve", Review, body=body)
+
+
+def preview_reviews(**filters: Any) -> Call[ReviewPreview]:
+    return Call("GET", "/v1/reviews/preview", ReviewPreview, filters)
+
+
+def resolve_many(
+    review_ids: Sequence[str], action: str, reason: str, provider_job_ids: Mapping[str, str] | None = None
+) -> Call[BulkOutcome]:
+    body = {"action": action, "reason": reason, "review_ids": review_ids, "provider_job_ids": provider_job_ids or {}}
+    return Call("POST", "/v1/reviews/resolve", BulkOutcome, body=body)
 
 
 def providers() -> Call[Page[ProviderAccount]]:

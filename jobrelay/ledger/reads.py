@@ -1,12 +1,14 @@
 """Questions about jobs. They take no locks."""
 
+from datetime import datetime
+
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from jobrelay.ledger.batch import decode_jobs
 from jobrelay.ledger.database import Database
 from jobrelay.schemas.records import JobRecord
-from jobrelay.schemas.states import State
+from jobrelay.schemas.states import ReviewReason, State
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import JobEvent
 
@@ -20,6 +22,14 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     request_key: str | None = None
     route: str | None = None
     shadows: bool | None = False  # Only shadows, or none of them. None takes both.
+
+
+class ReviewFilter(Struct, frozen=True, kw_only=True):
+    tenant: str | None = None
+    reason: ReviewReason | None = None
+    provider: str | None = None
+    since: datetime | None = None  # Opened at this time or later.
+    until: datetime | None = None
 
 
 async def load_jobs(database: Database, job_ids: list[str]) -> dict[str, JobRecord]:
@@ -64,7 +74,14 @@ async def timeline(database: Database, job_id: str, after: int = 0) -> list[JobE
 
 
 async def list_review_ids(
-    database: Database, tenant: str | None, resolved: bool, after: str | None, limit: int
-) -> list[tuple[str, str]]:
-    """Each review's id and its job's, oldest job first."""
-    return await database.rows("list_reviews", tenant=tenant, resolved=resolved, after=after, limit=limit)
+    database: Database, wanted: ReviewFilter, resolved: bool, after: str | None, limit: int
+) -> list[str]:
+    """Oldest job first."""
+    rows = await database.rows("list_reviews", resolved=resolved, after=after, limit=limit, **asdict(wanted))
+    return [review_id for (review_id,) in rows]
+
+
+async def jobs_with_candidate(database: Database, provider: str, provider_job_id: str) -> list[JobRecord]:
+    """The jobs whose open reviews mention this provider job among their candidates."""
+    rows = await database.rows("jobs_with_candidate", provider=provider, provider_job_id=provider_job_id)
+    return list((await load_jobs(database, [job_id for (job_id,) in rows])).values())

@@ -10,10 +10,12 @@ from jobrelay.schemas.states import IfUncertain, ReviewAction
 from jobrelay.schemas.text import JsonText, json_text
 
 METADATA_BYTES_MAX = 16 * 1024
+BULK_REVIEWS_MAX = 10_000
 YEAR_SECONDS = 365 * 86_400
 
 Label = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
 ProviderJobId = Annotated[str, Meta(pattern=f"^{PROVIDER_JOB_ID_PATTERN}$(?!\\n)")]
+Reason = Annotated[str, Meta(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")]
 
 
 def _null() -> Raw:
@@ -82,8 +84,17 @@ def _invalid(detail: str) -> Refusal:
 
 class ReviewDecision(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     action: ReviewAction
-    reason: Annotated[str, Meta(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")]
+    reason: Reason
     provider_job_id: ProviderJobId | None = None
+
+
+class BulkDecision(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One decision for the reviews that a preview named. `bind` also takes the preview's `provider_job_ids`."""
+
+    action: ReviewAction
+    reason: Reason
+    review_ids: Annotated[list[Label], Meta(max_length=BULK_REVIEWS_MAX)]
+    provider_job_ids: dict[str, ProviderJobId] = field(default_factory=dict)
 
 
 class LinkRequest(Struct, forbid_unknown_fields=True):

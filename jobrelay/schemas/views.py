@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jobrelay.schemas.records import Candidate, JobError, LostFile, Resolution
 from jobrelay.schemas.requests import SourceVersion
@@ -114,6 +114,36 @@ class Review(Struct, kw_only=True):
     recommended: ReviewAction | None
     opened_at: datetime
     resolution: Resolution | None
+
+
+class ActionCost(Struct):
+    """What one action would do to a preview's reviews."""
+
+    reviews: int = 0  # Those that it can resolve.
+    creates: int = 0  # Each is a bill.
+    may_pay_twice: int = 0  # Creates for jobs whose earlier create may have been billed too.
+    jobs_ended: int = 0
+
+
+class ReviewPreview(Struct):
+    review_ids: list[str]
+    provider_job_ids: dict[str, str]  # For `bind`: the candidate of each review that has just one. For operators.
+    by_reason: dict[str, int]
+    by_provider: dict[str, int]
+    actions: dict[ReviewAction, ActionCost]
+    next_cursor: str | None = None
+
+
+class Unresolved(Struct):
+    review_id: str
+    code: str
+    detail: str
+
+
+class BulkOutcome(Struct):
+    resolved: int = 0
+    already_resolved: int = 0  # With this same action.
+    unresolved: list[Unresolved] = field(default_factory=list)
 
 
 class ProviderAccount(Struct, kw_only=True):

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Mapping
 
-from jobrelay.adapters.types import NoSuchJob, ProviderJob, Unreadable
+from jobrelay.adapters.types import NoSuchJob, ProviderJob, Record, Unreadable
 from jobrelay.ledger import limits
 from jobrelay.ledger.events import list_unmatched
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
 from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent
 from jobrelay.service.access import require_operator
@@ -35,18 +34,18 @@ class Providers:
     def _usable_by(self, tenant: str | None) -> list[str]:
         return [name for name, it in self._accounts.items() if tenant is None or it.adapter.account.serves(tenant)]
 
-    async def read(self, name: str, job: ProviderJob) -> Observation:
+    async def read(self, name: str, job: ProviderJob) -> Record:
         """Read a provider job's status with a short time limit, because a caller is waiting."""
         try:
             async with asyncio.timeout(READ_SECONDS):
-                return (await self.account(name, None).read(job)).observation
+                return await self.account(name, None).read(job)
         except NoSuchJob:
             raise Refusal(404, "provider_job_not_found", f"{name} has no job {job.id}.") from None
         except (CallFailed, Unreadable, TimeoutError) as error:
             why = str(error) or f"no answer in {READ_SECONDS} seconds"
             raise Refusal(502, "provider_unavailable", f"The job's status cannot be read: {why}") from None
 
-    async def read_for(self, job: JobRecord, provider_job_id: str) -> Observation:
+    async def read_for(self, job: JobRecord, provider_job_id: str) -> Record:
         return await self.read(job.row.provider, self.account(job.row.provider, None).about(job, provider_job_id))
 
     async def list_accounts(self, caller: ApiKey) -> Page[ProviderAccount]:

@@ -141,7 +141,7 @@ class Submission:
             raise Refusal(403, "adoption_not_allowed", "Only an operator or the adopt_into tenant adopts by id.")
         if owner := await self._owner(caller, row.provider, provider_job_id):
             return owner
-        seen = await self._providers.read(row.provider, ProviderJob(provider_job_id, row.model))
+        seen = (await self._providers.read(row.provider, ProviderJob(provider_job_id, row.model))).observation
         row.model = seen.model or row.model
         try:
             return await self._record(NewJob(row, adopted=seen))

@@ -28,11 +28,20 @@ ORDER BY state = 'completed' DESC, job_id DESC LIMIT 1
 SELECT id, at, kind, state, source, detail FROM timeline WHERE job_id = %(job_id)s AND id > %(after)s ORDER BY id
 
 -- name: list_reviews
-SELECT review_id, job_id FROM reviews
+SELECT review_id FROM reviews r
 WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(resolved)s AND resolution IS NOT NULL OR NOT %(resolved)s AND resolution IS NULL)
+  AND (%(reason)s::text IS NULL OR reason = %(reason)s)
+  AND (%(provider)s::text IS NULL OR (SELECT provider FROM jobs j WHERE j.job_id = r.job_id) = %(provider)s)
+  AND (%(since)s::timestamptz IS NULL OR opened_at >= %(since)s)
+  AND (%(until)s::timestamptz IS NULL OR opened_at < %(until)s)
   AND (%(after)s::text IS NULL OR review_id > %(after)s)
 ORDER BY review_id LIMIT %(limit)s
+
+-- name: jobs_with_candidate
+SELECT DISTINCT job_id FROM reviews r JOIN jobs j USING (job_id)
+WHERE r.resolution IS NULL AND j.provider = %(provider)s
+  AND strpos(r.candidates::text, to_json(%(provider_job_id)s::text)::text) > 0
 
 -- name: latest_created
 -- Only a create that got its own reply tells when the provider made the job.
