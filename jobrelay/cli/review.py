@@ -28,7 +28,7 @@ BINDS_A_CALL = 20
 
 
 def _span(since: str | None, until: str | None) -> dict[str, str]:
-    from jobrelay.cli.times import parse_time
+    from jobrelay.cli.options import parse_time
 
     moments = {"since": parse_time("--since", since), "until": parse_time("--until", until)}
     return {name: moment.isoformat() for name, moment in moments.items() if moment}

@@ -138,7 +138,8 @@ class _Budget:
         free, beside = self._free + had - wanted, self._held[tenant] - had
         if wanted > had and free < 0:
             raise _overloaded(self._name)
-        if wanted > had and tenant is not None and beside > SHARE_OF_FREE * free:
+        # Unknown callers may all be this tenant, in a burst that should get its share and not be refused whole.
+        if wanted > had and tenant is not None and beside > SHARE_OF_FREE * (free + self._held[None]):
             raise _overloaded(f"this tenant's share of {self._name}")
         self._free, self._held[tenant] = free, beside + wanted
 
