@@ -140,7 +140,7 @@ def _agrees(replayed: Seen, job: Standing | None) -> bool:
     """Whether `decide` is sure to change nothing, so that the event's job need not be locked and loaded.
 
     This repeats a part of `decide`, and a property test compares the two. It pays for itself: a replay into a current
-    ledger runs at 63,700 events a second with it, and at 36,100 without.
+    ledger takes little more than half the time.
     """
     event, seen = replayed
     if job is None or job.latched is None or seen.provider_job_id != job.provider_job_id:
