@@ -24,9 +24,6 @@ async def outcome(call):
         ("create_5xx", 1, 503, 0),
         ("create_5xx_after", 1, 502, 1),
         ("create_429", 1, 429, 0),
-        ("outage", 503, 503, 0),
-        ("gateway_403", "html", 403, 0),
-        ("gateway_403", "text", 403, 0),
         ("throttled_models", ("acme/painter",), 429, 0),
         ("account_status", 401, 401, 0),
         ("account_status", 402, 402, 0),
@@ -137,3 +134,13 @@ async def test_a_clock_that_is_off_and_an_altered_echo(sim, caller):
         assert 45 <= (datetime.now(UTC) - datetime.fromisoformat(read[name])).total_seconds() < 75
     del read["input"]["sim"]
     assert read["input"] == {"num_outputs": 1, "image": "data:image/png;base64,...", "hf_token": "[REDACTED]"}
+
+
+@pytest.mark.parametrize(
+    ("faults", "status", "start"),
+    [({"outage": 503}, 503, "<"), ({"gateway_403": "html"}, 403, "<"), ({"gateway_403": "text"}, 403, "error code")],
+)
+async def test_a_gateway_answers_every_call_in_its_own_format(sim, caller, faults, status, start):
+    sim.faults.update(faults)
+    for answer in (await caller.create(), await caller.get("/predictions"), await caller.get("/account")):
+        assert (answer.status_code, answer.text[: len(start)], sim.bills) == (status, start, [])
