@@ -43,8 +43,8 @@ def kill_at_commit(moment, statement):
         return recorded
 
     @asynccontextmanager
-    async def transaction(self):
-        async with begin(self) as begun:
+    async def transaction(self, *arguments):
+        async with begin(self, *arguments) as begun:
             begun.ran = set()
             yield begun
             is_chosen = statement in begun.ran and bool(WRITES & begun.ran)
