@@ -1,6 +1,8 @@
 """OpenAI's batches and background responses. Its webhooks are per project, and name only an id."""
 
-from collections.abc import AsyncIterator, Mapping
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, cast
@@ -51,6 +53,9 @@ STATES: dict[str, State] = {
 }
 REFERENCE = "jobrelay"  # Our key in a job's metadata.
 METADATA_PAIRS_MAX = 16
+# Such as file-…, resp_…, cntr_…, conv_… and msg_…. A short id is only a counter, and is not unique.
+RESOURCE_ID = r"(?:file-|[a-z]{2,8}_)[A-Za-z0-9_-]{16,200}"
+RESOURCES_MAX = 1000
 
 _BATCH_INPUTS = ("requests", "input_file", "input_file_id")
 _BATCH_FILES = ("output_file_id", "error_file_id")
@@ -75,6 +80,25 @@ class _Object(Struct, gc=False):
     output_file_id: Any = None
     error_file_id: Any = None
     request_counts: Any = None
+    conversation: Any = None
+    tools: Raw = NULL
+
+
+class _Annotation(Struct, gc=False):
+    container_id: Any = None
+    file_id: Any = None
+
+
+class _Content(Struct, gc=False):
+    annotations: list[_Annotation] | None = None
+
+
+class _Item(Struct, gc=False):
+    """The parts of an output item that hold ids."""
+
+    id: Any = None
+    container_id: Any = None
+    content: list[_Content] | str | None = None
 
 
 class _Page(Struct):
@@ -94,6 +118,7 @@ class OpenAIAdapter(Adapter):
         webhooks_are_hints=True,
         limits_per_model=True,
         list_is_complete=True,
+        resource_id=RESOURCE_ID,
         keeps_seconds=600,  # A project that retains no data keeps a response only this long.
     )
 
@@ -114,9 +139,13 @@ class OpenAIAdapter(Adapter):
         body = _body(order.model, order.input, order.reference)
         if order.model != BATCH:
             return self.record(await self.call("POST", "/responses", msgspec.json.encode(body)))
+        uploaded: tuple[str, ...] = ()
         if "input_file_id" not in body:
             body["input_file_id"] = await self._upload(_input_file(body, order))
-        return self.record(await self.call("POST", "/batches", msgspec.json.encode(body)))
+            uploaded = _resources([body["input_file_id"]])
+        record = self.record(await self.call("POST", "/batches", msgspec.json.encode(body)))
+        seen = record.observation
+        return replace(record, observation=replace(seen, resources=uploaded + seen.resources))
 
     async def _upload(self, file: InputFile) -> str:
         """An upload costs nothing and starts nothing, so one whose outcome is unknown may be made again."""
@@ -173,6 +202,7 @@ class OpenAIAdapter(Adapter):
             output=(_batch_output(found) if is_batch else _response_output(found)) if is_end(state) else None,
             error=_error_text(found),
             metrics=payloads.metrics_text(found.usage) if is_end(state) else None,
+            resources=_resources(_made_by(found)),
         )
         reference = payloads.label(found.metadata.get(REFERENCE)) if isinstance(found.metadata, dict) else None
         return Record(seen, payload, created_at=payloads.moment(found.created_at), reference=reference or "")
@@ -263,6 +293,31 @@ def _batch_output(batch: _Object) -> JsonText | None:
 def _response_output(response: _Object) -> JsonText | None:
     output = payloads.output_text(response.output)
     return output if output and output.startswith("[") and output != "[]" else None
+
+
+def _made_by(found: _Object) -> Iterator[object]:
+    """Leave out what the job only read, such as a cited file, or a container that its request named."""
+    yield from (found.output_file_id, found.error_file_id)
+    # No job can make a conversation. But each adds its input and output to it, so it becomes the first user's.
+    yield found.conversation.get("id") if isinstance(found.conversation, dict) else found.conversation
+    try:
+        items = msgspec.json.decode(found.output, type=list[Raw] | None) or []
+    except msgspec.ValidationError:
+        return
+    tools = bytes(found.tools).decode(errors="replace")
+    for text in items:
+        with suppress(ValueError, RecursionError):
+            item = msgspec.json.decode(text, type=_Item)
+            yield item.id
+            cited = [it for part in item.content or () if isinstance(part, _Content) for it in part.annotations or ()]
+            for container_id, file_id in [(item.container_id, None), *((it.container_id, it.file_id) for it in cited)]:
+                if container_id and f'"{container_id}"' not in tools:
+                    yield from (container_id, file_id)
+
+
+def _resources(ids: Iterable[object]) -> tuple[str, ...]:
+    unique = dict.fromkeys(it for it in ids if isinstance(it, str) and re.fullmatch(RESOURCE_ID, it))
+    return tuple(unique)[:RESOURCES_MAX]
 
 
 def _error_text(found: _Object) -> str | None:

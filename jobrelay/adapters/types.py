@@ -113,3 +113,5 @@ class Traits(Struct, frozen=True, kw_only=True):
     list_is_complete: bool = False  # Every job is listed, open ones too, with the time of its creation.
     forgets_jobs: bool = True  # A status read of an old job answers 404.
     keeps_seconds: float | None = None  # The provider keeps a result at least this long after the job's end.
+    # A pattern for the ids that an input can name. Those in another tenant's `Observation.resources` are refused.
+    resource_id: str | None = None

@@ -1,6 +1,7 @@
 """What every route needs: the caller, a checked body, and a JSON answer."""
 
 import re
+from collections.abc import Awaitable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -8,12 +9,14 @@ from fastapi import Query, Request, Response
 
 from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.escapes import with_plain_words
 from jobrelay.schemas.names import NAME_PATTERN
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.access import require_writer
 from jobrelay.service.services import Services
 
 Body = TypeVar("Body")
+Result = TypeVar("Result")
 
 WAIT_SECONDS_DEFAULT = 60
 WAIT_SECONDS_MAX = 300
@@ -22,6 +25,7 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 Text = Annotated[str | None, Query(max_length=1024, pattern=r"^[^\x00]*$")]
 Tenant = Annotated[str | None, Query(pattern=f"^{NAME_PATTERN}$", description="For operators.")]
 
+_KEY_ID = "jobrelay.key_id"
 _PREFER_WAIT = re.compile(r'(?:^|,)\s*wait\s*(?:=\s*"?(\d{1,40})"?\s*)?(?:[,;]|$)', re.IGNORECASE)
 _encode = msgspec.json.Encoder().encode
 
@@ -34,14 +38,21 @@ def services_of(request: Request) -> Services:
 async def caller_of(request: Request, authorization: str | None = None) -> tuple[Services, ApiKey]:
     services = services_of(request)
     caller = await services.authenticator.caller(authorization or request.headers.get("authorization"))
+    request.scope[_KEY_ID] = caller.key_id
     if request.method not in ("GET", "HEAD"):
         require_writer(caller)
     return services, caller
 
 
+async def while_allowed(request: Request, work: Awaitable[Result]) -> Result:
+    """Wait for `work` only for as long as the key that `caller_of` accepted stays valid."""
+    return await services_of(request).authenticator.while_valid(request.scope[_KEY_ID], work)
+
+
 async def body_of(request: Request, shape: type[Body]) -> Body:
     limits = services_of(request).settings.limits
     body = await asgi.read_body(request.scope, request.receive, limits.body_bytes_max)
+    _refuse_own_key(request, body)
     asgi.check_depth(body, limits)
     # Hashing a request makes an object of each value.
     if body.count(b",") >= limits.json_values_max:
@@ -56,6 +67,16 @@ async def body_of(request: Request, shape: type[Body]) -> Body:
         raise Refusal(400, "invalid_request", f"{error}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Refusal(400, "body_malformed", f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def _refuse_own_key(request: Request, body: bytes) -> None:
+    """A request is stored, published and sent on. One SDK can send its whole client, key and all, as the input."""
+    scope = request.scope
+    secret = (asgi.header(scope, b"authorization") or b"").partition(b" ")[2].strip().removeprefix(b"jr_")
+    request_key = asgi.header(scope, b"idempotency-key") or b""
+    if secret and (secret in with_plain_words(body) or secret in request_key or secret in scope["path"].encode()):
+        detail = "This request holds the API key that it was sent with, so it was not stored or sent on."
+        raise Refusal(400, "request_holds_key", detail)
 
 
 def wait_seconds_of(request: Request) -> int:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, wait_seconds_of
+from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, wait_seconds_of, while_allowed
 from jobrelay.api.openapi import PREFER, header, route_docs
 from jobrelay.api.sse import event_stream, live_stream
 from jobrelay.ledger.creation import Created
@@ -26,14 +26,18 @@ _LIVE = route_docs(LiveOutput, statuses=(200, 204))
 _LIVE["responses"][200]["content"]["text/event-stream"] = {}
 
 
+async def _settled(services: Services, request: Request, job: JobRecord, seconds: int) -> JobRecord:
+    return await while_allowed(request, services.jobs.settled(job, seconds)) if seconds else job
+
+
 async def _job(services: Services, request: Request, job: JobRecord) -> Response:
-    job = await services.jobs.settled(job, wait_seconds_of(request))
+    job = await _settled(services, request, job, wait_seconds_of(request))
     return answer((await services.jobs.explain([job]))[0])
 
 
 async def _created(services: Services, request: Request, created: Created) -> Response:
     wait_seconds = wait_seconds_of(request)
-    job = await services.jobs.settled(created.job, wait_seconds)
+    job = await _settled(services, request, created.job, wait_seconds)
     # A job that was just made is rendered without `explain`, which saves every create a query.
     view = services.jobs.render(job) if created.is_new and not wait_seconds else (await services.jobs.explain([job]))[0]
     return answer(view, 201 if created.is_new else 200, {"location": f"/v1/jobs/{view.job_id}"})
@@ -91,7 +95,7 @@ async def get_job_events(request: Request, job_id: str) -> Response:
     services, caller = await caller_of(request)
     job = await services.jobs.get(caller, job_id)
     if "text/event-stream" in request.headers.get("accept", ""):
-        return event_stream(services, job, request.headers.get("last-event-id"))
+        return event_stream(services, caller, job, request.headers.get("last-event-id"))
     return answer(await services.jobs.timeline(job))
 
 
@@ -101,7 +105,7 @@ async def get_live_output(request: Request, job_id: str) -> Response:
     services, caller = await caller_of(request)
     job = await services.jobs.get(caller, job_id)
     if "text/event-stream" in request.headers.get("accept", ""):
-        return live_stream(services, job, request.headers.get("last-event-id"))
+        return live_stream(services, caller, job, request.headers.get("last-event-id"))
     return answer(await services.live.now(job))
 
 

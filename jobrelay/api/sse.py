@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.records import JobRecord
-from jobrelay.schemas.views import Job, JobEvent
+from jobrelay.schemas.views import ApiKey, Job, JobEvent
 from jobrelay.service.live import Piece
 from jobrelay.service.services import Services
 
@@ -17,13 +17,14 @@ END = "end"
 KEEP_ALIVE = b": waiting\n\n"
 
 
-def event_stream(services: Services, job: JobRecord, last_event_id: str | None) -> Response:
+def event_stream(services: Services, caller: ApiKey, job: JobRecord, last_event_id: str | None) -> Response:
     if last_event_id == END:
         return Response(status_code=204)  # A browser stops reconnecting when it gets a 204.
-    return streamed(_timeline_frames(services.jobs.follow(job.row.job_id, position(last_event_id))))
+    frames = _timeline_frames(services.jobs.follow(job.row.job_id, position(last_event_id)))
+    return streamed(services.authenticator.each_while_valid(caller.key_id, frames))
 
 
-def live_stream(services: Services, job: JobRecord, last_event_id: str | None) -> Response:
+def live_stream(services: Services, caller: ApiKey, job: JobRecord, last_event_id: str | None) -> Response:
     """An event's id is how many characters of output have been sent, so a reconnect repeats none."""
     if last_event_id == END:
         return Response(status_code=204)
@@ -37,7 +38,7 @@ def live_stream(services: Services, job: JobRecord, last_event_id: str | None) -
             else:
                 yield _frame(chars, item.kind, float(item.text) if item.kind == "progress" else item.text)
 
-    return streamed(frames(position(last_event_id)))
+    return streamed(services.authenticator.each_while_valid(caller.key_id, frames(position(last_event_id))))
 
 
 async def resumed(
@@ -58,13 +59,14 @@ async def resumed(
 
 
 def streamed(frames: AsyncIterator[bytes]) -> Response:
-    async def until_outage() -> AsyncIterator[bytes]:
-        with suppress(Unavailable):  # The caller reconnects, and resumes after its last id.
+    async def until_cut_short() -> AsyncIterator[bytes]:
+        # The caller reconnects. It then resumes after its last id, or is told that its key is revoked.
+        with suppress(Unavailable, Refusal):
             async for frame in frames:
                 yield frame
 
     headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
-    return StreamingResponse(until_outage(), headers=headers, media_type="text/event-stream")
+    return StreamingResponse(until_cut_short(), headers=headers, media_type="text/event-stream")
 
 
 def position(last_event_id: str | None) -> int:

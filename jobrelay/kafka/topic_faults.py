@@ -61,7 +61,9 @@ def _keeping_faults(name: str, wanted: Config, actual: Config) -> Iterator[Fault
     if wanted["cleanup.policy"] == "compact":
         if "delete" in policies:
             expires = (actual.get("retention.ms"), actual.get("retention.bytes")) != ("-1", "-1")
-            harm = "an idle spell can delete the last marker, which halts all jobs" if expires else "it grows for good"
+            loss = "an idle spell can delete the last marker, which halts all jobs"
+            loss = "a restore can undo the revocations that it deletes" if name.endswith(".revocations") else loss
+            harm = loss if expires else "it grows for good"
             yield fault("cleanup.policy", f"it is not purely compacted, so {harm}", is_grave=expires)
         return
     if "compact" in policies:

@@ -22,6 +22,7 @@ EVENTS = "provider-events"
 TRANSITIONS = "transitions"
 COMPLETIONS = "completions"
 MARKERS = "publisher-markers"
+REVOCATIONS = "revocations"
 PROCESSOR_GROUP = "processor"
 
 _REFUSALS = (
@@ -74,7 +75,7 @@ def _configs(settings: Settings, extra: Sequence[str] = ()) -> dict[str, dict[st
     # The marker topic is compacted, so that the last marker never expires, however long nothing is published.
     compacted = {"cleanup.policy": "compact", "segment.bytes": str(64 * 1024 * 1024)}
     logs = dict.fromkeys([topic(kafka, EVENTS), topic(kafka, TRANSITIONS), *completion_topics(settings), *extra], kept)
-    return logs | {topic(kafka, MARKERS): compacted}
+    return logs | {topic(kafka, MARKERS): compacted, topic(kafka, REVOCATIONS): compacted}
 
 
 def own_topics(settings: Settings) -> list[str]:
@@ -98,7 +99,7 @@ def create_topics(settings: Settings, only: str | None = None) -> list[str]:
 def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dict[str, dict[str, str]]) -> list[str]:
     replicas = kafka.replicas or min(REPLICAS_WANTED, brokers)
     in_sync = {"min.insync.replicas": str(min(2, max(1, replicas - 1)))}
-    partitions = {name: 1 if name == topic(kafka, MARKERS) else kafka.partitions for name in configs}
+    partitions = {name: 1 if it["cleanup.policy"] == "compact" else kafka.partitions for name, it in configs.items()}
     new = [NewTopic(name, partitions[name], replicas, config=config | in_sync) for name, config in configs.items()]
     created, refused = [], []
     for name, answer in admin.create_topics(new, operation_timeout=ADMIN_SECONDS).items():

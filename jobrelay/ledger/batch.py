@@ -16,6 +16,7 @@ from jobrelay.ledger.database import Transaction
 from jobrelay.lifecycle.decide import decide
 from jobrelay.lifecycle.draft import Changes, Policy
 from jobrelay.lifecycle.facts import Fact, RuleFailed
+from jobrelay.net.sealing import seal
 from jobrelay.runtime.loops import IDLE_SECONDS
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import Outgoing, completion_event, transition_event
@@ -96,14 +97,16 @@ class JobBatch:
 
     def _events_of(self, job: JobRecord, entries: list[TimelineEntry]) -> Iterator[Outgoing]:
         row, keep_inputs = job.row, self._settings.kafka.keep_inputs
+        url = row.callback_url if keep_inputs else None
         for entry in entries:
             if entry.state:
-                job_input = self.new_inputs.get(row.job_id) if entry.state == "creating" else None
-                yield transition_event(job, entry, job_input, keep_inputs=keep_inputs)
+                job_input = self.new_inputs.get(row.job_id) if keep_inputs and entry.state == "creating" else None
+                sealed = url and seal(self._settings.secret_key.get_secret_value(), row.job_id, url)
+                yield transition_event(job, entry, job_input, sealed)
                 if is_end(entry.state) and row.shadow_of is None:
                     yield completion_event(job, self._settings.api_url)
         if row.erased_at and not self.jobs[row.job_id].row.erased_at:
-            yield transition_event(job, entries[-1], None, keep_inputs=False)
+            yield transition_event(job, entries[-1], None)
 
     def park(self, provider: str, seen: Observation, origin: Origin, received_at: datetime | None = None) -> None:
         """Keep an event that belongs to no job, or to none yet."""

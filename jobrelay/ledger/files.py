@@ -3,6 +3,7 @@
 import msgspec
 
 from jobrelay.ledger.database import Database
+from jobrelay.ledger.fit import require_current
 from jobrelay.lifecycle.rules.copying import SWEEP_AGAIN_SECONDS
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow
@@ -12,6 +13,12 @@ _decode = msgspec.json.Decoder(AssetRow).decode
 
 async def assets(database: Database, asset_ids: list[str]) -> list[AssetRow]:
     return [_decode(text) for (text,) in await database.rows("assets", asset_ids=asset_ids)]
+
+
+async def linked_asset(database: Database, asset_id: str) -> AssetRow | None:
+    ((is_current, text),) = await database.rows("linked_asset", asset_id=asset_id)
+    require_current(is_current)
+    return _decode(text) if text else None
 
 
 async def require_assets(database: Database, tenant: str, asset_ids: list[str]) -> list[AssetRow]:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from jobrelay.ledger.database import Database
+from jobrelay.schemas.errors import Unavailable
 
 # For each of our topics, each partition's next offset.
 Offsets = dict[str, dict[int, int]]
@@ -34,6 +35,12 @@ async def standing(database: Database) -> Standing:
 async def is_current(database: Database) -> bool:
     """False while the ledger may lack jobs and revocations that the log has."""
     return await database.rows("is_current") == [(True,)]
+
+
+def require_current(is_current: bool) -> None:
+    """Whether a key or a link is valid cannot be told from a ledger that may lack its revocation."""
+    if not is_current:
+        raise Unavailable("The ledger is being recovered, and cannot check a key or a link yet")
 
 
 async def mark_checked(database: Database, server: str) -> None:

@@ -5,7 +5,8 @@ import re
 import secrets
 from datetime import datetime
 
-from jobrelay.ledger.database import Database
+from jobrelay.ledger.database import Database, Row
+from jobrelay.ledger.fit import require_current
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import NAME_PATTERN, new_id
 from jobrelay.schemas.states import KeyRole
@@ -29,8 +30,17 @@ async def create_key(database: Database, tenant: str, role: KeyRole) -> tuple[st
 
 
 async def find_key(database: Database, key: str) -> ApiKey | None:
-    rows = await database.rows("live_key", sha256=_sha256(key))
-    return ApiKey(*rows[0]) if rows else None
+    return live_key_in(await database.rows("live_key", sha256=_sha256(key)))
+
+
+async def find_key_by_id(database: Database, key_id: str) -> ApiKey | None:
+    return live_key_in(await database.rows("live_key_by_id", key_id=key_id))
+
+
+def live_key_in(rows: list[Row]) -> ApiKey | None:
+    ((is_current, key_id, *rest),) = rows
+    require_current(is_current)
+    return ApiKey(key_id, *rest) if key_id else None
 
 
 async def list_keys(database: Database) -> list[ApiKey]:

@@ -3,6 +3,7 @@
 import hashlib
 
 from jobrelay.ledger.database import Database
+from jobrelay.ledger.keys import live_key_in
 from jobrelay.schemas.views import ApiKey
 
 
@@ -17,8 +18,7 @@ async def start(database: Database, token: str, key_id: str, link: str | None, s
 
 
 async def key_of(database: Database, token: str) -> ApiKey | None:
-    rows = await database.rows("console_session_key", token_sha256=_digest(token))
-    return ApiKey(*rows[0]) if rows else None
+    return live_key_in(await database.rows("console_session_key", token_sha256=_digest(token)))
 
 
 async def end(database: Database, token: str) -> None:

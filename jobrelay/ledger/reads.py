@@ -85,3 +85,8 @@ async def jobs_with_candidate(database: Database, provider: str, provider_job_id
     """The jobs whose open reviews mention this provider job among their candidates."""
     rows = await database.rows("jobs_with_candidate", provider=provider, provider_job_id=provider_job_id)
     return list((await load_jobs(database, [job_id for (job_id,) in rows])).values())
+
+
+async def resource_of_another_tenant(database: Database, tenant: str, ids: list[str]) -> str | None:
+    rows = await database.rows("resource_of_another_tenant", tenant=tenant, ids=ids)
+    return rows[0][0] if rows else None

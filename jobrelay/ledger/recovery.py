@@ -1,5 +1,6 @@
 """The ledger's side of a replay or a recovery."""
 
+import logging
 from collections.abc import AsyncIterator, Callable, Collection
 from copy import copy
 from datetime import datetime
@@ -13,11 +14,14 @@ from jobrelay.ledger.database import Database
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
 from jobrelay.lifecycle.facts import Displaced, Erased, MayHaveBeenSent, Recovered, Superseded
+from jobrelay.net.sealing import unseal
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.marker import Marker
 from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.states import EndState
+
+log = logging.getLogger(__name__)
 
 PAGE = 500
 
@@ -65,6 +69,7 @@ async def drop_batches(ledger: Ledger, last: int) -> int:
 
 async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> set[str]:
     """Bring jobs up to what was published, announcing nothing. Returns the ids of those that moved."""
+    _unseal_callback_urls(ledger.settings.secret_key.get_secret_value(), transitions)
     latest = {transition.job_id: transition.job for transition in transitions}
     inputs = {transition.job_id: transition.input for transition in transitions if transition.input}
     blank: dict[str, Any] = {"state": "creating", "finished_at": None, "erased_at": None, "error": None, "output": None}
@@ -93,6 +98,14 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
         for job_id, highest in superseded:
             batch.apply(Superseded(job_id, highest, may_have_been_sent=True))
     return moved
+
+
+def _unseal_callback_urls(secret_key: str, transitions: list[Transition]) -> None:
+    for it in transitions:
+        if it.sealed_callback_url:
+            it.job.callback_url = unseal(secret_key, it.job_id, it.sealed_callback_url)
+            if it.job.callback_url is None and it.state == "creating":
+                log.warning("The callback URL of %s was sealed under another secret_key, and is lost.", it.job_id)
 
 
 async def outbox_rows(database: Database) -> AsyncIterator[tuple[int, list[Outgoing]]]:

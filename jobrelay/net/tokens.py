@@ -46,12 +46,15 @@ class StreamTokens:
     def __init__(self, secret_key: str) -> None:
         self._key = derived_key(secret_key, "stream tokens")
 
-    def make(self, job_id: str) -> str:
-        return f"{job_id}.0.{hmac.digest(self._key, job_id.encode(), 'sha256')[:16].hex()}"
+    def make(self, job_id: str, key_id: str | None = None) -> str:
+        """A token that names an API key ends with that key."""
+        claim = f"{job_id}.{key_id}" if key_id else job_id
+        return f"{claim}.0.{hmac.digest(self._key, claim.encode(), 'sha256')[:16].hex()}"
 
-    def read(self, token: str) -> str | None:
-        job_id = token.partition(".")[0]
-        return job_id if token.isascii() and hmac.compare_digest(token, self.make(job_id)) else None
+    def read(self, token: str) -> tuple[str, str] | None:
+        """Return the ids of the job and of the key, which may be empty, or None unless we made this token."""
+        job_id, _, key_id = token.rpartition(".0.")[0].partition(".")
+        return (job_id, key_id) if token.isascii() and hmac.compare_digest(token, self.make(job_id, key_id)) else None
 
 
 def token_in(url: str | None) -> str | None:

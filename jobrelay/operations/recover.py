@@ -24,6 +24,7 @@ from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.marker import Marker, is_ahead, mismatch
 from jobrelay.schemas.states import RANK
 from jobrelay.storage.base import Store
+from jobrelay.streams.revocations import restore_revocations
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ async def recover(
     replayer = Replayer(ledger, store, adapters, Selection())
     async for records in gap(EVENTS, "Replaying events"):
         await replayer.replay(records, "apply")
+    await restore_revocations(database, kafka)
     await recovery.finish(ledger, marker or Marker(own_id, 0, ""))
     log.warning("Recovered the ledger. Jobs imported: %d. Creates now uncertain: %d.", len(imported), doubted)
     return Recovery(

@@ -49,6 +49,8 @@ class Transition(Struct, kw_only=True, gc=False):
     assets: tuple[AssetRow, ...] | None = ()  # An end lists its files here, or has None if they are too many.
     handle: str | None = None
     borrowed: bool = False  # The provider job is an earlier job's.
+    # Encrypted under `secret_key`, for a recovery. `job.callback_url` is set only in events of release 0.1.0.
+    sealed_callback_url: str | None = None
 
 
 class Outgoing(Struct, array_like=True, gc=False):
@@ -63,17 +65,17 @@ class Outgoing(Struct, array_like=True, gc=False):
 
 
 def transition_event(
-    job: JobRecord, entry: TimelineEntry, job_input: JsonText | None, *, keep_inputs: bool
+    job: JobRecord, entry: TimelineEntry, job_input: JsonText | None, sealed_callback_url: str | None = None
 ) -> Outgoing:
     """Build the event for a change of state, or for an erasure."""
     # The published fields come first in a row.
     row = PublishedJob(**dict(zip(PublishedJob.__struct_fields__, astuple(job.row), strict=False)))
     state = entry.state or row.state
-    if not keep_inputs:
-        row.callback_url = job_input = None
+    row.callback_url = None
     if row.latch and row.latch.output:
         row.latch = replace(row.latch, output=None)  # It holds the provider's links.
     event = Transition(job_id=row.job_id, state=state, source=entry.source, at=entry.at, job=row, assets=job.assets)
+    event.sealed_callback_url = sealed_callback_url
     if create := job.create(row.attempt):
         event.handle, event.borrowed = create.handle, create.borrowed
     if job_input and len(job_input) <= INLINE_BYTES_MAX:

@@ -29,6 +29,7 @@ class Observation(Struct, frozen=True, omit_defaults=True, gc=False):
     output_chars: int = 0  # How far a running job's output and logs have grown.
     log_chars: int = 0
     unconfirmed: bool = False  # A write was answered, and what is read back does not show it.
+    resources: tuple[str, ...] = ()  # The ids of what the job made in the account, which a later input could name.
 
 
 class ProviderEvent(Struct, kw_only=True, omit_defaults=True, gc=False):

@@ -181,6 +181,7 @@ class PublishedJob(Struct, kw_only=True, gc=False):
     files_lost: tuple[LostFile, ...] | None = None
     links_left: tuple[str, ...] | None = None
     if_uncertain: Inherited[IfUncertain | None] = None  # None is `review`.
+    resources: tuple[str, ...] | None = None  # What it made at its provider. No other tenant's job may name these ids.
 
 
 class JobRow(PublishedJob, kw_only=True, gc=False):

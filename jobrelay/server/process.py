@@ -34,6 +34,7 @@ from jobrelay.streams.intake import Intake
 from jobrelay.streams.processor import Processor
 from jobrelay.streams.publisher import Publisher
 from jobrelay.streams.receiver import Receiver
+from jobrelay.streams.revocations import RevocationMirror
 from jobrelay.workers.account import Account
 from jobrelay.workers.sweeper import Housekeeper
 
@@ -120,6 +121,7 @@ class Process:
             loops["processor"] = self._processor()
         if "publisher" in roles:
             loops["publisher"] = Publisher(settings, self.ledger, self._recover).run
+            loops["revocations"] = RevocationMirror(self.ledger.database, settings.kafka).run
         if "submitter" in roles:
             loops["lost jobs"] = self._search_for_orphans
         if "sweeper" in roles:

@@ -2,38 +2,100 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
+from typing import TypeVar
 
 from jobrelay.ledger import keys
 from jobrelay.ledger.database import Database
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.views import ApiKey
 
 # A revoked key works for at most this long.
 REMEMBER_SECONDS = 1
 
+Item = TypeVar("Item")
+Lookup = asyncio.Task[ApiKey | None]
+
+
+def _invalid() -> Refusal:
+    return Refusal(401, "key_invalid", "This API key is unknown or revoked.")
+
 
 class Authenticator:
     def __init__(self, database: Database) -> None:
         self._database = database
-        # The cache holds tasks, so that concurrent requests with one key share one query.
-        self._recent: dict[str, asyncio.Task[ApiKey | None]] = {}
+        # The caches hold tasks, so that concurrent requests with one key share one query.
+        self._by_key: dict[str, Lookup] = {}
+        self._by_id: dict[str, Lookup] = {}
         self._forget_at = 0.0
+        # For each key's id: the task that watches it, and the waits that its revocation would end.
+        self._watched: dict[str, tuple[asyncio.Task[None], set[asyncio.Timeout]]] = {}
 
     async def caller(self, authorization: str | None) -> ApiKey:
         scheme, _, key = (authorization or "").partition(" ")
         if scheme.lower() != "bearer" or not key:
             raise Refusal(401, "key_required", "Send an API key as `Authorization: Bearer <key>`.")
-        if time.monotonic() >= self._forget_at:
-            self._recent, self._forget_at = {}, time.monotonic() + REMEMBER_SECONDS
-        recent = self._recent
-        lookup = recent.get(key)
+        self._forget_if_due()
+        by_key, by_id = self._by_key, self._by_id
+        lookup = by_key.get(key)
         if lookup is None:
-            lookup = recent[key] = asyncio.create_task(keys.find_key(self._database, key.strip()))
+            lookup = by_key[key] = asyncio.create_task(keys.find_key(self._database, key.strip()))
         caller = lookup.result() if lookup.done() else await asyncio.shield(lookup)
         if caller is None:
-            recent.pop(key, None)
-            raise Refusal(401, "key_invalid", "This API key is unknown or revoked.")
+            by_key.pop(key, None)
+            raise _invalid()
+        by_id.setdefault(caller.key_id, lookup)
         return caller
+
+    async def check(self, key_id: str) -> None:
+        """Raise if this key has been revoked."""
+        self._forget_if_due()
+        lookup = self._by_id.get(key_id)
+        if lookup is None:
+            lookup = self._by_id[key_id] = asyncio.create_task(keys.find_key_by_id(self._database, key_id))
+        if (lookup.result() if lookup.done() else await asyncio.shield(lookup)) is None:
+            raise _invalid()
+
+    async def while_valid(self, key_id: str, work: Awaitable[Item]) -> Item:
+        """Wait for `work`. If the key is revoked meanwhile, cancel it or withhold its result, and raise."""
+        if key_id not in self._watched:
+            self._watched[key_id] = asyncio.create_task(self._watch(key_id)), set()
+        waits, wait = self._watched[key_id][1], asyncio.timeout(None)
+        try:
+            async with wait:
+                waits.add(wait)
+                result = await work
+        except TimeoutError as error:
+            raise _invalid() if wait.expired() else error from None
+        finally:
+            waits.discard(wait)
+        await self.check(key_id)
+        return result
+
+    async def each_while_valid(self, key_id: str, items: AsyncIterator[Item]) -> AsyncIterator[Item]:
+        with suppress(StopAsyncIteration):
+            while True:
+                yield await self.while_valid(key_id, anext(items))
+
+    async def _watch(self, key_id: str) -> None:
+        """One task serves all of a key's waits, so thousands of them cost one query a second."""
+        waits = self._watched[key_id][1]
+        await asyncio.sleep(REMEMBER_SECONDS)
+        while waits:
+            try:
+                await self.check(key_id)
+            except Unavailable:
+                pass  # A wait that ends checks the key itself, so nothing is delivered unchecked.
+            except Refusal:
+                while waits:
+                    waits.pop().reschedule(0)
+            await asyncio.sleep(REMEMBER_SECONDS)
+        del self._watched[key_id]
+
+    def _forget_if_due(self) -> None:
+        if time.monotonic() >= self._forget_at:
+            self._by_key, self._by_id, self._forget_at = {}, {}, time.monotonic() + REMEMBER_SECONDS
 
 
 def may_see(caller: ApiKey, tenant: str) -> bool:

@@ -43,14 +43,14 @@ class Assets:
 
     async def get_by_link(self, token: str) -> AssetRow:
         asset_id, expires_at = read_token(token) or ("", 0)
-        found = await files.assets(self._database, [asset_id]) if asset_id else []
-        if not found or not self._signer.is_genuine(token, found[0], expires_at):
+        asset = await files.linked_asset(self._database, asset_id) if asset_id else None
+        if asset is None or not self._signer.is_genuine(token, asset, expires_at):
             raise Refusal(
                 404, "link_invalid", "This link is not valid: it is mistyped or revoked, or its file was erased."
             )
         if time.time() >= expires_at:
             raise Refusal(410, "link_expired", "This link has expired.")
-        return found[0]
+        return asset
 
     def read(self, asset: AssetRow, start: int, length: int) -> AsyncGenerator[bytes]:
         return self._store.read(asset.key, start, length)

@@ -31,6 +31,7 @@ from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
 from jobrelay.workers.orders import check_files_reach
+from jobrelay.workers.ownership import refuse_others_resources
 
 log = logging.getLogger(__name__)
 
@@ -227,6 +228,7 @@ async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_
         earlier = (await reads.load_jobs(ledger.database, [row.after])).get(row.after)
         if earlier is None or earlier.row.tenant != row.tenant or earlier.row.shadow_of:
             raise Refusal(400, "earlier_job_not_found", f"`after` names {row.after}, and the tenant has no such job.")
+    await refuse_others_resources(ledger.database, adapter, row.tenant, job_input)
     if asset_ids := referenced_assets(job_input):
         check_files_reach(ledger.settings, adapter, row.model)
         await files.require_assets(ledger.database, row.tenant, asset_ids)

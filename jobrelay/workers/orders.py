@@ -19,6 +19,7 @@ from jobrelay.schemas.render import file_name
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings, is_loopback
 from jobrelay.storage.base import Store
+from jobrelay.workers.ownership import refuse_others_resources
 
 
 async def resolved_input(database: Database, row: JobRow, job_input: JsonText) -> JsonText:
@@ -81,5 +82,7 @@ class OrderBuilder:
                 chunks = partial(self._store.read, asset.key)
                 input_files[link] = InputFile(file_name(asset), asset.content_type, asset.size, chunks)
             job_input = with_links(job_input, links)
+        read_by_provider = input_files.values() if self._adapter.takes_file_bytes(row.model) else ()
+        await refuse_others_resources(self._database, self._adapter, row.tenant, job_input, read_by_provider)
         wants_live = row.webhook is not None and row.webhook.wants_live
         return Order(row.model, job_input, reference(row.job_id, row.attempt), webhook_url, input_files, wants_live)

@@ -142,7 +142,7 @@ def published(changes, job_input):
     assert "\x00" not in "".join(entry.detail for entry in changes.timeline)
     for entry in changes.timeline:
         if entry.state:
-            event = transition_event(job, entry, job_input, keep_inputs=True)
+            event = transition_event(job, entry, job_input)
             assert msgspec.json.decode(event.value, type=Transition).state == entry.state
     if job.row.finished_at:
         event = completion_event(job, "https://jobs.test")

@@ -100,12 +100,12 @@ async def _create(request: Request, name: str, last_part: str | None = None) -> 
         keeps_input = not wait_seconds or len(job_request.input) <= asgi.SMALL_BODY_BYTES
         job, job_input = created.job, json_text(job_request.input) if keeps_input else None
         del job_request
-        view = None
+        view, key_id = None, caller.key_id
         if wait_seconds:
             asgi.release_body(request.scope)
-            view = await _unless(left, _after_wait(services, job, job_input, answer_at))
+            view = await _unless(left, _after_wait(services, key_id, job, job_input, answer_at))
         # `run()` takes any status but `starting` for the end.
-        view = view or services.predictions.starting(job, job_input or "null")
+        view = services.predictions.for_key(view or services.predictions.starting(job, job_input or "null"), key_id)
         applied = {"preference-applied": f"wait={wait_seconds}"} if wait_seconds else {}
         response = answer(view, 201, {"location": view["urls"]["get"], **applied})
         if ticket:
@@ -150,13 +150,13 @@ async def _unless(left: asyncio.Future[None], work: Awaitable[Result]) -> Result
 
 
 async def _after_wait(
-    services: FacadeServices, job: JobRecord, job_input: JsonText | None, moment: float
+    services: FacadeServices, key_id: str, job: JobRecord, job_input: JsonText | None, moment: float
 ) -> Prediction | None:
     """It never raises: the job is recorded, and a caller that saw an error might pay for it again."""
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(moment):
-                job = await services.jobs.settled(job, WAIT_SECONDS_MAX)
+                job = await services.authenticator.while_valid(key_id, services.jobs.settled(job, WAIT_SECONDS_MAX))
                 if job.row.finished_at:
                     return await services.predictions.ended(job)
         if job_input is None:

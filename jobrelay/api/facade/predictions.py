@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from jobrelay.api.facade.protocol import page, tenant_of
 from jobrelay.api.facade.views import ROOT
-from jobrelay.api.http import Text, answer
+from jobrelay.api.http import Text, answer, while_allowed
 from jobrelay.schemas.errors import Refusal
 
 router = APIRouter(prefix=ROOT, include_in_schema=False)
@@ -38,7 +38,8 @@ async def list_predictions(
     if source:  # This filter asks for runs from Replicate's website, and no job is one.
         return page(request, [], None)
     span = _zoned(created_after), _zoned(created_before)
-    return page(request, *await services.facade.page(caller.tenant, span, cursor, trainings=_is_training(request)))
+    views, following = await services.facade.page(caller.tenant, span, cursor, trainings=_is_training(request))
+    return page(request, [services.predictions.for_key(view, caller.key_id) for view in views], following)
 
 
 @router.get("/predictions/{prediction_id}")
@@ -46,7 +47,8 @@ async def list_predictions(
 async def get_prediction(request: Request, prediction_id: str) -> Response:
     services, caller = await tenant_of(request)
     job = await services.facade.find(caller, prediction_id, is_training=_is_training(request))
-    return answer(await services.facade.current(job, prediction_id))
+    view = await while_allowed(request, services.facade.current(job, prediction_id))
+    return answer(services.predictions.for_key(view, caller.key_id))
 
 
 @router.post("/predictions/{prediction_id}/cancel")
@@ -56,4 +58,5 @@ async def cancel_prediction(request: Request, prediction_id: str) -> Response:
     services, caller = await tenant_of(request)
     job = await services.facade.find(caller, prediction_id, is_training=_is_training(request))
     job = await services.jobs.settled(await services.jobs.cancel(job), CANCEL_SECONDS)
-    return answer(await services.facade.current(job, prediction_id))
+    view = await while_allowed(request, services.facade.current(job, prediction_id))
+    return answer(services.predictions.for_key(view, caller.key_id))

@@ -12,6 +12,7 @@ from jobrelay.api.facade.protocol import services_of
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.api.facade.views import ROOT, error_text
 from jobrelay.api.sse import END, KEEP_ALIVE, position, resumed, streamed
+from jobrelay.ledger import fit
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.records import JobRecord
 
@@ -27,14 +28,19 @@ _REASONS = {"completed": "{}", "failed": '{"reason":"error"}', "canceled": '{"re
 @router.get("/streams/{token}")
 async def stream_prediction(request: Request, token: str) -> Response:
     services, last_event_id = services_of(request), request.headers.get("last-event-id")
-    job_id = services.predictions.stream_tokens.read(token)
-    if job_id is None:
+    named = services.predictions.stream_tokens.read(token)
+    if named is None:
         raise Refusal(404, "not_found", "This is not the URL of a stream.")
+    job_id, key_id = named
+    if key_id:
+        await services.authenticator.check(key_id)
+    else:
+        fit.require_current(await fit.is_current(services.ledger.database))
     if _is_closed(await services.jobs.load(job_id)):
         raise Refusal(410, "stream_closed", "This stream is closed. Read the prediction instead.")
     if last_event_id == END:
         return Response(status_code=204)
-    return streamed(_frames(services, job_id, position(last_event_id)))
+    return streamed(_frames(services, job_id, key_id, position(last_event_id)))
 
 
 def _is_closed(job: JobRecord) -> bool:
@@ -43,9 +49,10 @@ def _is_closed(job: JobRecord) -> bool:
     return is_old or job.row.erased_at is not None or any(asset.link_epoch for asset in job.assets)
 
 
-async def _frames(services: FacadeServices, job_id: str, chars: int) -> AsyncIterator[bytes]:
-    with suppress(Unavailable):
-        async for sent, item in resumed(services, job_id, chars):
+async def _frames(services: FacadeServices, job_id: str, key_id: str, chars: int) -> AsyncIterator[bytes]:
+    items = resumed(services, job_id, chars)
+    with suppress(Unavailable, Refusal):
+        async for sent, item in services.authenticator.each_while_valid(key_id, items) if key_id else items:
             chars = sent
             if item is None:
                 yield KEEP_ALIVE

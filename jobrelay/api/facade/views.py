@@ -67,6 +67,12 @@ class Predictions:
         expires_at = int(time.time()) + 1 + self._link_seconds if self._link_seconds else FOR_GOOD
         return self._api_url + self._signer.path(asset, expires_at)
 
+    def for_key(self, view: Prediction, key_id: str) -> Prediction:
+        """Tie the stream's URL to the key that it is given to, so that revoking the key closes the stream."""
+        streams, _, token = view["urls"]["stream"].rpartition("/")
+        view["urls"]["stream"] = f"{streams}/{self.stream_tokens.make(token.partition('.')[0], key_id)}"
+        return view
+
     def starting(self, job: JobRecord, job_input: JsonText) -> Prediction:
         """Render a new job without any I/O, so that a recorded create can always be answered."""
         return self._begun(job.row, job_input)

@@ -4,8 +4,12 @@ SELECT row_to_json(a)::text FROM assets a WHERE asset_id = ANY(%(asset_ids)b::te
 -- name: upload_by_key
 SELECT row_to_json(a)::text FROM assets a WHERE job_id IS NULL AND tenant = %(tenant)s AND upload_key = %(key)s
 
+-- name: linked_asset
+SELECT {ledger_is_current}, (SELECT row_to_json(a)::text FROM assets a WHERE asset_id = %(asset_id)s)
+
 -- name: revoke_links
-UPDATE assets SET link_epoch = link_epoch + 1 WHERE asset_id = %(asset_id)s
+WITH revoked AS (UPDATE assets SET link_epoch = link_epoch + 1 WHERE asset_id = %(asset_id)s RETURNING asset_id, link_epoch)
+{add_revocations} SELECT 'links', asset_id, link_epoch, now() FROM revoked ON CONFLICT DO NOTHING
 
 -- name: set_garbage_due
 -- An upload's folder is garbage from the start. The upload keeps putting that off, as a lease.
@@ -30,6 +34,7 @@ WITH added AS (
 DELETE FROM garbage WHERE prefix = %(prefix)s AND EXISTS (SELECT FROM added) RETURNING true
 
 -- name: erase_uploads
+-- What retention erases is not listed as a revocation: after a restore, retention erases it again.
 WITH erased AS (
     DELETE FROM assets WHERE asset_id IN (
         SELECT asset_id FROM assets
@@ -37,9 +42,14 @@ WITH erased AS (
           AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
           AND (%(days)s::float8 IS NULL OR uploaded_at < now() - %(days)s * interval '1 day')
         LIMIT %(limit)s)
-    RETURNING key
+    RETURNING asset_id, key
+), listed AS (
+    {add_revocations} SELECT 'upload', asset_id, 0, now() FROM erased WHERE %(days)s::float8 IS NULL ON CONFLICT DO NOTHING
 )
-INSERT INTO garbage (prefix, due_at) SELECT regexp_replace(key, '[^/]*$', ''), now() FROM erased RETURNING true
+{discard_erased_uploads} RETURNING true
+
+-- name: discard_erased_uploads
+INSERT INTO garbage (prefix, due_at) SELECT regexp_replace(key, '[^/]*$', ''), now() FROM erased
 
 -- name: claim_garbage
 UPDATE garbage SET claims = claims + 1, due_at = now() + interval '30 seconds'

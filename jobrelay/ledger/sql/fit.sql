@@ -18,7 +18,8 @@
 
 -- name: ledger_is_current
 -- A server that has merely restarted has forgotten nothing, so it may be read before it is checked.
-(SELECT CASE WHEN checked_on = {this_server} THEN true ELSE NOT recovering AND coalesce(lineage = {this_lineage}, true) END
+(SELECT CASE WHEN checked_on = {this_server} THEN true
+        ELSE NOT recovering AND NOT pg_is_in_recovery() AND coalesce(lineage = {this_lineage}, true) END
  FROM publisher WHERE only_row)
 
 -- name: ledger_standing

@@ -2,14 +2,22 @@
 INSERT INTO api_keys (key_id, key_sha256, tenant, role) VALUES (%(key_id)s, %(sha256)s, %(tenant)s, %(role)s)
 
 -- name: live_key
-SELECT key_id, tenant, role, created_at, revoked_at FROM api_keys
-WHERE key_sha256 = %(sha256)s AND revoked_at IS NULL
+-- It always gives one row. A ledger that is not current may lack this key, or its revocation.
+SELECT {ledger_is_current}, key_id, tenant, role, created_at, revoked_at
+FROM (SELECT) one LEFT JOIN api_keys ON key_sha256 = %(sha256)s AND revoked_at IS NULL
+
+-- name: live_key_by_id
+SELECT {ledger_is_current}, key_id, tenant, role, created_at, revoked_at
+FROM (SELECT) one LEFT JOIN api_keys ON key_id = %(key_id)s AND revoked_at IS NULL
 
 -- name: list_keys
 SELECT key_id, tenant, role, created_at, revoked_at FROM api_keys ORDER BY key_id
 
 -- name: revoke_key
-UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE key_id = %(key_id)s RETURNING true
+WITH revoked AS (
+    UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE key_id = %(key_id)s RETURNING key_id, revoked_at
+), listed AS ({add_revocations} SELECT 'key', key_id, 0, revoked_at FROM revoked ON CONFLICT DO NOTHING)
+SELECT true FROM revoked
 
 -- name: callback_generation
 SELECT generation, rotated_at FROM callback_secrets WHERE tenant = %(tenant)s
@@ -17,7 +25,10 @@ SELECT generation, rotated_at FROM callback_secrets WHERE tenant = %(tenant)s
 -- name: rotate_callback_secret
 -- Only from the generation that the caller names, so that a repeated request rotates once.
 WITH first AS (
-    INSERT INTO callback_secrets SELECT %(tenant)s, 2, now() WHERE %(generation)s = 1 ON CONFLICT DO NOTHING
+    INSERT INTO callback_secrets SELECT %(tenant)s, 2, now() WHERE %(generation)s = 1
+    ON CONFLICT DO NOTHING RETURNING tenant, generation, rotated_at
+), later AS (
+    UPDATE callback_secrets SET generation = generation + 1, rotated_at = now()
+    WHERE tenant = %(tenant)s AND generation = %(generation)s RETURNING tenant, generation, rotated_at
 )
-UPDATE callback_secrets SET generation = generation + 1, rotated_at = now()
-WHERE tenant = %(tenant)s AND generation = %(generation)s
+{add_revocations} SELECT 'callback_secret', * FROM (TABLE first UNION ALL TABLE later) rotated ON CONFLICT DO NOTHING

@@ -6,8 +6,9 @@ FROM api_keys WHERE key_id = %(key_id)s AND revoked_at IS NULL
 ON CONFLICT DO NOTHING RETURNING true
 
 -- name: console_session_key
-SELECT key_id, tenant, role, created_at, revoked_at FROM console_sessions JOIN api_keys USING (key_id)
-WHERE token_sha256 = %(token_sha256)s AND expires_at > now() AND revoked_at IS NULL
+SELECT {ledger_is_current}, key_id, tenant, role, created_at, revoked_at
+FROM (SELECT) one LEFT JOIN (console_sessions JOIN api_keys USING (key_id))
+    ON token_sha256 = %(token_sha256)s AND expires_at > now() AND revoked_at IS NULL
 
 -- name: end_console_session
 UPDATE console_sessions SET expires_at = least(expires_at, now()) WHERE token_sha256 = %(token_sha256)s

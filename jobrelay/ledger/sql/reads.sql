@@ -50,3 +50,13 @@ SELECT j.job_id FROM (
     ORDER BY provider DESC, job_id DESC LIMIT 1000
 ) j JOIN operations o ON o.job_id = j.job_id AND o.kind = 'create' AND o.attempt = j.attempt
 WHERE o.sent_at > now() - interval '1 day' AND o.doubt IS NULL ORDER BY o.sent_at DESC LIMIT 1
+
+-- name: resource_of_another_tenant
+-- An id belongs to the job whose provider job it is, or else to the first job that reported it. Accounts are not told
+-- apart, because two of them may be one project at the provider.
+SELECT named.id FROM unnest(%(ids)b::text[]) named (id)
+WHERE %(tenant)s <> coalesce(
+    (SELECT tenant FROM operations o JOIN jobs USING (job_id)
+     WHERE o.resource_id = named.id COLLATE "C" AND o.kind = 'create' AND NOT o.borrowed LIMIT 1),
+    (SELECT (array_agg(tenant ORDER BY job_id))[1] FROM jobs WHERE resources @> ARRAY[named.id]))
+LIMIT 1

@@ -23,6 +23,8 @@ STATUS_READS: tuple[Source, ...] = ("poll", "lookup", "review")
 def track(job: Draft, attempt: int, seen: Observation, source: Source) -> None:
     """Apply what the provider said about the job that this attempt made."""
     row = job.row
+    if seen.resources:
+        row.resources = tuple(dict.fromkeys((*(row.resources or ()), *seen.resources)))
     current = attempt == row.attempt
     if current and row.latch:
         _after_latch(job, row.latch, seen, source)

@@ -29,11 +29,14 @@ class Response(Job):
 
     def view(self, status: str, cited_url: str) -> dict[str, object]:
         error = {"code": self.script.error_code or "server_error", "message": ERROR}
+        conversation = self.input.get("conversation")
         return {
             **_response(self.id, self.model, self._output(cited_url) if self.has_output(status) else []),
             "created_at": int(self.created_at.timestamp()),
             "status": {"starting": "queued", **ENDS}.get(status, status),
             "background": True,
+            "conversation": {"id": conversation} if isinstance(conversation, str) else conversation,
+            "tools": self.input.get("tools", []),
             "error": error if status == "failed" else None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "metadata": self.metadata,
