@@ -1,6 +1,7 @@
 """Partial output, logs and token streams: through the facade, its webhooks and the native route."""
 
 import asyncio
+from unittest.mock import ANY
 
 import orjson
 import replicate
@@ -90,6 +91,8 @@ async def webhooks_follow(relay, inbox, events):
     await eventually(all_is_sent)
     ends = [told for told in inbox.bodies(path) if told["completed_at"]]
     before = [told for told in inbox.bodies(path) if not told["completed_at"]]
+    # A webhook's stream URL is tied to no API key.
+    ended["urls"]["stream"] = ANY
     assert ends == ([ended] if "completed" in events else [])
     if "logs" not in events:
         assert sum(told["output"] is None for told in before) == ("start" in events)
