@@ -33,6 +33,23 @@ groups:
         annotations:
           summary: An event has waited {{ $value | humanizeDuration }} for the publisher.
 
+      # The publisher ends a hanging transaction of its own within seconds, if it knows that it was committed.
+      - alert: JobrelayTransactionHanging
+        expr: max by (job, topic, partition, offset) (jobrelay_hanging_transaction_age_seconds) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            A transaction blocks subscribers. Run `kafka-transactions.sh --bootstrap-server BROKER abort
+            --topic {{ $labels.topic }} --partition {{ $labels.partition }} --start-offset {{ $labels.offset }}`.
+
+      - alert: JobrelayCompletionsWaiting
+        expr: max by (job, topic) (jobrelay_waiting_completions_age_seconds) > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Completions have waited {{ $value | humanizeDuration }} for {{ $labels.topic }}. See `jobrelay doctor`.
+
       - alert: JobrelayServerDown
         expr: max by (job, server) (jobrelay_server_up) == 0
         for: 2m

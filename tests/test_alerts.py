@@ -35,6 +35,17 @@ CASES = {
         {"severity": "critical"},
         "An event has waited 1m 30s for the publisher.",
     ),
+    "TransactionHanging": (
+        {'hanging_transaction_age_seconds{topic="t",partition="1",offset="7",}': (0, 90)},
+        {"severity": "critical", "topic": "t", "partition": "1", "offset": "7"},
+        "A transaction blocks subscribers. "
+        "Run `kafka-transactions.sh --bootstrap-server BROKER abort --topic t --partition 1 --start-offset 7`.",
+    ),
+    "CompletionsWaiting": (
+        {'waiting_completions_age_seconds{topic="t",}': (40, 90)},
+        {"severity": "critical", "topic": "t"},
+        "Completions have waited 1m 30s for t. See `jobrelay doctor`.",
+    ),
     "ServerDown": (
         {'server_up{server="kafka",}': (1, 0)},
         {"severity": "critical", "server": "kafka"},

@@ -25,7 +25,7 @@ def audit(
 
     from msgspec.structs import asdict
 
-    from jobrelay.cli.output import print_fields, print_json, tell
+    from jobrelay.cli.output import plain, print_fields, print_json, tell
     from jobrelay.cli.setup import settings_for_command
 
     summary = asyncio.run(_run(settings_for_command(config), parse_time("--since", since), deep, as_json))
@@ -33,6 +33,9 @@ def audit(
         print_json([{"summary": summary}])
     else:
         fields = asdict(summary) | {"topics_whole_since": summary.topics_whole_since or "their start"}
+        fields["topics_lost"] = (
+            ", ".join(f"{name} at {plain(at)}" for name, at in summary.topics_lost.items()) or "none"
+        )
         print_fields({name.replace("_", " "): value for name, value in fields.items()})
     tell("Promises are broken." if summary.breaches else "No promise is broken.")
     raise typer.Exit(1 if summary.breaches else 0)

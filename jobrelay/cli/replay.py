@@ -21,6 +21,9 @@ def replay(
     job: Annotated[str | None, typer.Option(metavar="JOB_ID", help="Only this job's.")] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Advance open jobs, and open reviews for ended ones.")] = False,
     to_topic: Annotated[str | None, typer.Option(help="Send past completions to this topic instead.")] = None,
+    republish: Annotated[
+        bool, typer.Option("--republish", help="Publish the completions that Kafka has lost again, from the ledger.")
+    ] = False,
     export: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the events as JSON Lines instead.")] = None,
     import_from: Annotated[
         Path | None, typer.Option("--import", metavar="FILE", help="Read an export, not Kafka.")
@@ -43,13 +46,17 @@ def replay(
         from_offset=from_offset,
         to_offset=to_offset,
     )
-    if sum(map(bool, (apply, to_topic, export))) > 1:
-        raise typer.BadParameter("Choose one of --apply, --to-topic and --export.")
-    if import_from and (to_topic or export or bounds != Bounds()):
+    if sum(map(bool, (apply, to_topic, republish, export))) > 1:
+        raise typer.BadParameter("Choose one of --apply, --to-topic, --republish and --export.")
+    if import_from and (to_topic or republish or export or bounds != Bounds()):
         raise typer.BadParameter("--import reads a whole file. It goes with --apply, --provider, --tenant and --job.")
+    if republish and (bounds.since is None or bounds != Bounds(since=bounds.since, until=bounds.until)):
+        raise typer.BadParameter("--republish needs --since, and takes no partition or offsets.")
     settings, selection = settings_for_command(config), Selection(provider=provider, tenant=tenant, job_id=job)
     if to_topic:
         asyncio.run(replaying.send_to_topic(settings, bounds, selection, to_topic))
+    elif republish and bounds.since:
+        asyncio.run(replaying.republish(settings, bounds.since, bounds.until, selection))
     elif export:
         asyncio.run(replaying.export(settings, bounds, selection, export))
     else:
@@ -63,7 +70,7 @@ def recover(
     config: Config = None,
     as_json: Json = False,
 ) -> None:
-    """Bring a ledger that was restored from a backup back in step with the topics. Safe to interrupt and rerun."""
+    """Bring the ledger and the topics back in step after either has lost something. Safe to interrupt and rerun."""
     import asyncio
 
     from jobrelay.cli import replaying

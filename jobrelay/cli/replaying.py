@@ -4,6 +4,7 @@ import asyncio
 import gc
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from rich.progress import Progress
 
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.cli.output import plain, print_fields, print_json, progress_bar, tell
+from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_in_stage
-from jobrelay.kafka.topics import COMPLETIONS, EVENTS, topic
+from jobrelay.kafka.topics import COMPLETIONS, EVENTS, completion_topic, completion_topics, require_topics, topic
+from jobrelay.ledger import waiting
 from jobrelay.ledger.events import Replay
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
@@ -134,18 +137,30 @@ async def send_to_topic(settings: Settings, bounds: Bounds, selection: Selection
     tell(f"{sent} completions sent to {target}.")
 
 
+async def republish(settings: Settings, since: datetime, until: datetime | None, selection: Selection) -> None:
+    async with open_replayer(settings, selection) as (ledger, _):
+        chosen = {"tenant": selection.tenant, "provider": selection.provider, "job_id": selection.job_id}
+        count = await waiting.republish(ledger.database, partial(completion_topic, settings), since, until, **chosen)
+    tell(f"{count} completions are queued. The publisher sends those that Kafka lacks, with their first ids.")
+
+
 async def run_recovery(settings: Settings, force: bool, as_json: bool) -> None:
     async with open_replayer(settings, Selection()) as (ledger, replayer):
-        if (await check_ledger(ledger.database, settings.kafka)).verdict == "fits" and not force:
+        topics = await asyncio.to_thread(describe_topics, settings)
+        require_topics(settings, topics.ids)
+        if (await check_ledger(ledger.database, settings, topics)).verdict == "fits" and not force:
             tell("The ledger fits the topics, so nothing was done. If it was restored all the same, add --force.")
             return
         with progress_bar() as progress:
             stage = partial(add_stage, progress)
-            outcome = await recover(ledger, replayer.store, replayer.adapters, new_id("command"), stage)
+            outcome = await recover(ledger, replayer.store, replayer.adapters, new_id("command"), stage, force=force)
     if as_json:
         print_json([outcome])
     else:
-        print_fields({name.replace("_", " "): value for name, value in msgspec.structs.asdict(outcome).items()})
+        fields = msgspec.structs.asdict(outcome) | {"topics_lost": ", ".join(outcome.topics_lost) or "none"}
+        print_fields({name.replace("_", " "): value for name, value in fields.items()})
     tell(
         "Recovered. Running processes go on by themselves. Creates without proof will appear in `jobrelay review list`."
     )
+    if not set(outcome.topics_lost).isdisjoint(completion_topics(settings)):
+        tell("Subscribers may have missed completions. To send them again: `jobrelay replay --republish --since TIME`.")

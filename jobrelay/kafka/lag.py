@@ -5,7 +5,7 @@ import time
 from confluent_kafka import Consumer, TopicPartition
 
 from jobrelay.kafka.reader import reading, watermarks
-from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic, unavailable
+from jobrelay.kafka.topics import EVENTS, processor_group, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.stats import ConsumerLag
 from jobrelay.settings import KafkaSettings
@@ -22,10 +22,10 @@ class _Deadline:
         return seconds
 
 
-def processor_lag(kafka: KafkaSettings, seconds: float) -> ConsumerLag:
+def processor_lag(kafka: KafkaSettings, generation: str | None, seconds: float) -> ConsumerLag:
     """This blocks for `seconds` at most. It neither joins the group nor commits for it."""
     deadline = _Deadline(seconds)
-    with reading(kafka, committed=False, group=topic(kafka, PROCESSOR_GROUP)) as reader:
+    with reading(kafka, committed=False, group=processor_group(kafka, generation)) as reader:
         behind = _unread(reader, topic(kafka, EVENTS), deadline)
         age = _oldest_age(reader, [start for start, _ in behind], deadline) if behind else 0
     return ConsumerLag(sum(count for _, count in behind), age)

@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from contextlib import suppress
 from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
@@ -14,6 +16,7 @@ from jobrelay.settings import KafkaSettings
 
 # Providers wait only a few seconds for a webhook's answer.
 DELIVERY_SECONDS = 3
+RENEW_SECONDS = 1
 BATCH_RECORDS = 256
 QUEUE_KIB_MAX = 128 * 1024
 
@@ -21,16 +24,24 @@ Report = tuple[asyncio.Future[None], KafkaError | None]
 
 
 class AsyncProducer:
-    """It is idempotent but not transactional, because Faust's offset handling needs a log without gaps."""
+    """It is idempotent but not transactional, because Faust's offset handling needs a log without gaps.
+
+    After any error it starts afresh, since the cluster may have been replaced. A new cluster gives our producer id to
+    someone else too, and may then take our records for repeats of theirs.
+    """
 
     def __init__(self, kafka: KafkaSettings) -> None:
         self._options = producer_options(kafka) | {
             "linger.ms": 0.5,
             "message.timeout.ms": DELIVERY_SECONDS * 1000,
             "queue.buffering.max.kbytes": QUEUE_KIB_MAX,
+            "error_cb": self._on_error,
         }
         self._loop = asyncio.get_running_loop()
+        self._has_failed = False
+        self._made_at = time.monotonic()
         self._producer = Producer(self._options)
+        self._replaced: list[Producer] = []
         self._unsent: list[tuple[str, bytes, bytes, asyncio.Future[None]]] = []
         self._pacer = Pacer(items_per_job=3, gap_seconds_max=CALLER_GAP_SECONDS)
         self._reports: list[Report] = []
@@ -56,6 +67,10 @@ class AsyncProducer:
     def _produce(self) -> None:
         records, self._unsent = self._unsent, []
         self._pacer.count(len(records))
+        if self._has_failed and time.monotonic() > self._made_at + RENEW_SECONDS:
+            self._replaced.append(self._producer)
+            self._has_failed, self._made_at = False, time.monotonic()
+            self._producer = Producer(self._options)
         for topic, key, value, acked in records:
             if acked.cancelled():
                 continue
@@ -64,22 +79,27 @@ class AsyncProducer:
             except BufferError:
                 acked.set_exception(Unavailable("Kafka is unavailable", "too many events are waiting for it"))
             except KafkaException as error:
-                if error.args[0].code() == KafkaError._FATAL:
-                    self._producer = Producer(self._options)
+                self._has_failed = True
                 acked.set_exception(unavailable(error))
 
     def _on_report(self, acked: asyncio.Future[None], error: KafkaError | None, _: Message) -> None:
+        if error:
+            self._has_failed = True
         self._reports.append((acked, error))
+
+    def _on_error(self, _: KafkaError) -> None:
+        self._has_failed = True
 
     def _collect_reports(self) -> None:
         while not self._closing:
-            producer = self._producer
-            try:
-                producer.poll(0.2)
-                if producer is not self._producer:
-                    producer.flush(DELIVERY_SECONDS)
-            except KafkaException:
-                pass  # The error is fatal. The next send gets it too, and replaces the producer.
+            # A fatal error is raised here. The next send gets it too, and replaces the producer.
+            with suppress(KafkaException):
+                self._producer.poll(0.2)
+            for producer in self._replaced[:]:
+                with suppress(KafkaException):
+                    producer.poll(0)
+                if len(producer) == 0:
+                    self._replaced.remove(producer)
             if self._reports:
                 # Wake the event loop once for all the reports of this poll.
                 reports, self._reports = self._reports, []

@@ -64,7 +64,7 @@ def plan(kafka: KafkaSettings, names: Sequence[str], bounds: Bounds | None = Non
         for name in names:
             found = reader.list_topics(name, timeout=ADMIN_SECONDS).topics[name]
             if found.error:
-                raise JobrelayError(f"Cannot read the topic {name}: {found.error.str()}. Has `jobrelay migrate` run?")
+                raise Unavailable(f"Cannot read the topic {name}", f"{found.error.str()}. Has `jobrelay migrate` run?")
             if bounds.partition not in (None, *found.partitions):
                 raise JobrelayError(f"{name} has partitions 0 to {len(found.partitions) - 1}.")
             chosen = sorted(found.partitions) if bounds.partition is None else [bounds.partition]
@@ -95,11 +95,11 @@ def watermarks(reader: Consumer, name: str, partition: int, seconds: float = ADM
     return offsets
 
 
-def read_spans(kafka: KafkaSettings, spans: Sequence[Span]) -> Iterator[list[Message]]:
+def read_spans(kafka: KafkaSettings, spans: Sequence[Span], *, committed: bool = True) -> Iterator[list[Message]]:
     """Yield batches of records, in order within each partition."""
     ends = {(span.topic, span.partition): span.end for span in spans if span.start < span.end}
     following, quiet_polls = _NEVER in ends.values(), 0
-    with reading(kafka) as reader:
+    with reading(kafka, committed=committed) as reader:
         reader.assign([TopicPartition(it.topic, it.partition, it.start) for it in spans if it.start < it.end])
         while ends:
             messages = reader.consume(BATCH_RECORDS, POLL_SECONDS)
@@ -170,3 +170,9 @@ def committed_and_first(kafka: KafkaSettings, group: str, name: str, partition: 
     with reading(kafka, group=group) as reader:
         committed = reader.committed([TopicPartition(name, partition)], timeout=ADMIN_SECONDS)[0].offset
         return max(committed, 0), watermarks(reader, name, partition)[0]
+
+
+def start_group(kafka: KafkaSettings, group: str, after: Sequence[Span]) -> None:
+    """Make a group that has no members yet begin where these spans end."""
+    with reading(kafka, group=group) as reader:
+        reader.commit(offsets=[TopicPartition(it.topic, it.partition, it.end) for it in after], asynchronous=False)

@@ -5,29 +5,30 @@ from confluent_kafka.admin import AclOperation, AdminClient
 
 from jobrelay.kafka.admin import ADMIN_SECONDS, silent_log
 from jobrelay.kafka.clients import producer_options
-from jobrelay.kafka.topics import PROCESSOR_GROUP, as_outage, own_topics, topic
+from jobrelay.kafka.topics import as_outage, own_topics, processor_group
 from jobrelay.kafka.transactions import transactional_id
 from jobrelay.settings import Settings
 
 
-def missing_rights(admin: AdminClient, settings: Settings) -> list[str]:
+def missing_rights(admin: AdminClient, settings: Settings, generation: str | None) -> list[str]:
     with as_outage():
-        return [*_on_topics(admin, settings), *_on_the_group(admin, settings), *_on_transactions(settings)]
+        return [*_on_topics(admin, settings), *_on_the_group(admin, settings, generation), *_on_transactions(settings)]
 
 
 def _on_topics(admin: AdminClient, settings: Settings) -> list[str]:
+    """A topic that is missing or hidden is left out. `topic_faults` reports it."""
     names = TopicCollection(own_topics(settings))
     answers = admin.describe_topics(names, include_authorized_operations=True, request_timeout=ADMIN_SECONDS)
     return [
         f"{operation.name.title()} on the topic {name}"
         for name, answer in answers.items()
         for operation in (AclOperation.READ, AclOperation.WRITE)
-        if _lacks(answer.result().authorized_operations, operation)
+        if not answer.exception() and _lacks(answer.result().authorized_operations, operation)
     ]
 
 
-def _on_the_group(admin: AdminClient, settings: Settings) -> list[str]:
-    group = topic(settings.kafka, PROCESSOR_GROUP)
+def _on_the_group(admin: AdminClient, settings: Settings, generation: str | None) -> list[str]:
+    group = processor_group(settings.kafka, generation)
     answers = admin.describe_consumer_groups([group], include_authorized_operations=True, request_timeout=ADMIN_SECONDS)
     try:
         is_refused = _lacks(answers[group].result().authorized_operations, AclOperation.READ)

@@ -1,7 +1,7 @@
 """Names our topics, and creates and checks them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cache
@@ -37,6 +37,10 @@ def topic(kafka: KafkaSettings, stream: str) -> str:
     return f"{kafka.topic_prefix}.{stream}"
 
 
+def processor_group(kafka: KafkaSettings, generation: str | None) -> str:
+    return topic(kafka, f"{PROCESSOR_GROUP}.{generation}" if generation else PROCESSOR_GROUP)
+
+
 def unavailable(error: KafkaException | KafkaError) -> Unavailable:
     cause = error.args[0] if isinstance(error, KafkaException) else error
     return Unavailable("Kafka is unavailable", cause.str())
@@ -61,6 +65,16 @@ def completion_topic(settings: Settings, tenant: str, route: str | None = None) 
 def completion_topics(settings: Settings) -> list[str]:
     of_routes = {completion_topic(settings, "", route) for route in settings.routes}
     return sorted({completion_topic(settings, tenant) for tenant in ("", *settings.tenants)} | of_routes)
+
+
+def private_topic(settings: Settings, tenant: str, route: str | None) -> str | None:
+    """Like `completion_topic`, but None for the common one. Trouble with a private topic stops only its own events."""
+    name = completion_topic(settings, tenant, route)
+    return None if name == topic(settings.kafka, COMPLETIONS) else name
+
+
+def private_topics(settings: Settings) -> frozenset[str]:
+    return frozenset(completion_topics(settings)) - {topic(settings.kafka, COMPLETIONS)}
 
 
 def copies_expire_at(kafka: KafkaSettings, written_at: datetime) -> datetime:
@@ -142,16 +156,23 @@ def _set_retention(admin: AdminClient, wanted: dict[str, dict[str, str]]) -> Non
             raise error
 
 
-def topic_faults(settings: Settings, seconds: float = ADMIN_SECONDS) -> list[Fault]:
-    """Raises if a topic is missing. Blocks."""
-    admin, cluster = connect(settings.kafka, seconds)
-    wanted = _configs(settings)
-    if missing := [name for name in wanted if name not in cluster.topics]:
+def require_topics(settings: Settings, found: Collection[str]) -> None:
+    """Raise if a topic is missing that everyone needs."""
+    if missing := [name for name in own_topics(settings) if name not in found and name not in private_topics(settings)]:
         raise JobrelayError(
             f"Kafka lacks the topics {', '.join(missing)}, or hides them from this user. Run `jobrelay migrate`."
         )
+
+
+def topic_faults(settings: Settings, seconds: float = ADMIN_SECONDS) -> list[Fault]:
+    """Raises if a topic is missing that everyone needs. Blocks."""
+    admin, cluster = connect(settings.kafka, seconds)
+    require_topics(settings, cluster.topics)
+    wanted = {name: config for name, config in _configs(settings).items() if name in cluster.topics}
+    problem, fix = "it is missing or hidden, so its completions wait", "Run `jobrelay migrate`, or grant access to it."
+    missing = [Fault(name, problem, fix, is_grave=True) for name in sorted(private_topics(settings) - wanted.keys())]
     with as_outage():
-        return find_faults(cluster, wanted, read_configs(admin, list(wanted), seconds))
+        return missing + find_faults(cluster, wanted, read_configs(admin, list(wanted), seconds))
 
 
 def check_topics(settings: Settings, timeout_seconds: float) -> None:

@@ -9,13 +9,14 @@ so a publisher that was only paused cannot commit after the marker has been read
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from jobrelay.kafka.clients import producer_options
 from jobrelay.kafka.reader import reading, watermarks
-from jobrelay.kafka.topics import COMPLETIONS, MARKERS, as_outage, completion_topic, topic, unavailable
+from jobrelay.kafka.topics import COMPLETIONS, MARKERS, as_outage, private_topic, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing
 from jobrelay.schemas.marker import Marker
@@ -28,6 +29,15 @@ FIRST_WINDOW = 64
 
 _CONTENT_TYPES = {"completions": "application/cloudevents+json", "transitions": "application/json"}
 
+# These come from a topic's own settings, such as a low `max.message.bytes`.
+_REFUSALS = (
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError.INVALID_TIMESTAMP,
+    KafkaError.POLICY_VIOLATION,
+)
+
 
 def transactional_id(kafka: KafkaSettings, owner: str) -> str:
     return f"{kafka.topic_prefix}.publisher.{owner}"
@@ -37,6 +47,7 @@ class TransactionalWriter:
     """Creating a writer fences every earlier one. After any error, it must not be used again."""
 
     def __init__(self, settings: Settings, ledger_id: str) -> None:
+        self.refusals: dict[str, str] = {}  # Each private topic that has refused a record, with its reason.
         self._settings = settings
         self._kafka = kafka = settings.kafka
         options = {
@@ -52,7 +63,7 @@ class TransactionalWriter:
 
     def commit(self, events: Sequence[Outgoing], marker: Marker) -> None:
         """Write events and their marker together. An error leaves the outcome unknown."""
-        producer, kafka = self._producer, self._kafka
+        producer, kafka, note = self._producer, self._kafka, partial(_note_refusal, self.refusals)
         try:
             producer.begin_transaction()
             for event in events:
@@ -61,18 +72,19 @@ class TransactionalWriter:
                     "type": event.type,
                     "content-type": _CONTENT_TYPES[event.stream],
                 }
-                is_completion = event.stream == COMPLETIONS
-                name = (
-                    completion_topic(self._settings, event.tenant, event.route)
-                    if is_completion
-                    else topic(kafka, event.stream)
-                )
-                producer.produce(name, event.value, event.job_id, headers=headers)  # type: ignore[arg-type]
+                private = event.stream == COMPLETIONS and private_topic(self._settings, event.tenant, event.route)
+                name, report = (private, note) if private else (topic(kafka, event.stream), None)
+                producer.produce(name, event.value, event.job_id, headers=headers, on_delivery=report)  # type: ignore[arg-type]
             producer.produce(topic(kafka, MARKERS), msgspec.json.encode(marker), b"marker", partition=0)
             producer.commit_transaction(CALL_SECONDS)
         except KafkaException as error:
             producer.purge(blocking=False)
             raise unavailable(error) from None
+
+
+def _note_refusal(refusals: dict[str, str], error: KafkaError | None, message: Message) -> None:
+    if error and error.code() in _REFUSALS:
+        refusals[message.topic() or ""] = error.str()
 
 
 def read_marker(kafka: KafkaSettings) -> Marker | None:

@@ -1,14 +1,15 @@
 """The ledger's side of a replay or a recovery."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from copy import copy
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict
 
+from jobrelay.ledger import fit, waiting
 from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.ledger import Ledger
@@ -19,7 +20,7 @@ from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.marker import Marker
 from jobrelay.schemas.records import JobRow
-from jobrelay.schemas.states import EndState
+from jobrelay.schemas.states import EndState, is_end
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,17 @@ async def begin(ledger: Ledger, by: str) -> Ledger:
     return own
 
 
+async def doubt_completions(ledger: Ledger, private_topic_of: waiting.TopicOf, topics: Collection[str]) -> None:
+    """Neither marker nor transitions tell whether a private topic has a completion, so the publisher is to look."""
+    async with ledger.database.transaction(ledger.writer) as transaction:
+        transaction.run("doubt_all_waiting")
+    after = 0
+    while topics and (rows := await ledger.database.rows("outbox_rows", after=after, limit=20)):
+        async with ledger.database.transaction(ledger.writer) as transaction:
+            waiting.divert(transaction, rows, private_topic_of, topics, in_doubt=True)
+        after = rows[-1][0]
+
+
 async def drop_batches(ledger: Ledger, last: int) -> int:
     """Drop the batches that Kafka has, and return how many events they held."""
     async with ledger.database.transaction(ledger.writer) as transaction:
@@ -67,7 +79,9 @@ async def drop_batches(ledger: Ledger, last: int) -> int:
     return sum(len(msgspec.msgpack.decode(events, type=list[Outgoing])) for (events,) in rows)
 
 
-async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> set[str]:
+async def import_transitions(
+    ledger: Ledger, transitions: list[Transition], private_topic_of: waiting.TopicOf
+) -> set[str]:
     """Bring jobs up to what was published, announcing nothing. Returns the ids of those that moved."""
     _unseal_callback_urls(ledger.settings.secret_key.get_secret_value(), transitions)
     latest = {transition.job_id: transition.job for transition in transitions}
@@ -93,6 +107,17 @@ async def import_transitions(ledger: Ledger, transitions: list[Transition]) -> s
         if batch.rule_errors:
             raise batch.rule_errors[0]
         moved = {entry.job_id for entry in batch.timeline}
+        # The completion for a private topic may have been waiting when its job's end was published.
+        ended = (batch.jobs[it.job_id].row for it in batch.timeline if it.state and is_end(it.state))
+        kept_since = transaction.now - timedelta(days=ledger.settings.kafka.retention_days)
+        topics = {
+            row.job_id: name
+            for row in ended
+            if (name := private_topic_of(row.tenant, row.route))
+            and row.shadow_of is None
+            and (row.finished_at or kept_since) > kept_since
+        }
+        waiting.add(transaction, topics, in_doubt=True)
         for job_id, first_id in displaced.items():
             batch.apply(Displaced(job_id, first_id))
         for job_id, highest in superseded:
@@ -137,11 +162,17 @@ async def doubt_unsent(ledger: Ledger) -> int:
     return count
 
 
-async def finish(ledger: Ledger, marker: Marker) -> None:
+async def finish(
+    ledger: Ledger, marker: Marker, topic_ids: Mapping[str, str], lost: Collection[str], generation: str | None
+) -> None:
     """Go on from Kafka's marker, and open the ledger."""
     async with ledger.database.transaction(ledger.writer) as transaction:
         if not await transaction.rows("finish_recovery", writer=ledger.writer, **asdict(marker)):
             raise Unavailable("Another recovery has taken over")
+        await fit.record_topics(transaction, topic_ids, lost)
+        if generation:
+            transaction.run("begin_generation", generation=generation)
+            transaction.run("poll_every_job")
 
 
 async def orphans_since(database: Database, after_seconds: float) -> tuple[datetime, datetime] | None:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import get_args
 
+from msgspec.structs import replace
+
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.ledger.reads import load_jobs
 from jobrelay.schemas.records import JobRecord, TimelineEntry
 from jobrelay.schemas.states import TaskKind
-from jobrelay.schemas.stats import OPEN_STATES, Backlogs, JobTime, LedgerStats, ProviderStats
+from jobrelay.schemas.stats import OPEN_STATES, Backlogs, JobTime, LedgerStats, ProviderStats, WaitingCompletions
 
 TASK_KINDS: tuple[TaskKind, ...] = get_args(TaskKind)
 
@@ -19,13 +21,19 @@ async def read_stats(database: Database, accounts: Sequence[str], tenant: str | 
         await _add_waits(transaction, providers, tenant)
         await _add_accounts(transaction, providers, in_full=tenant is None)
         ((reviews, review_seconds),) = await transaction.rows("review_stats", tenant=tenant)
-        backlogs = Backlogs(*(await transaction.rows("backlog_stats"))[0]) if tenant is None else None
+        backlogs = await _backlogs(transaction) if tenant is None else None
     return LedgerStats(
         providers=list(providers.values()),
         open_reviews=reviews,
         oldest_review_seconds=review_seconds,
         backlogs=backlogs,
     )
+
+
+async def _backlogs(transaction: Transaction) -> Backlogs:
+    (figures,) = await transaction.rows("backlog_stats")
+    waiting = tuple(WaitingCompletions(*row) for row in await transaction.rows("waiting_stats"))
+    return replace(Backlogs(*figures), waiting=waiting)
 
 
 async def _open_jobs(transaction: Transaction, accounts: Sequence[str], tenant: str | None) -> dict[str, ProviderStats]:

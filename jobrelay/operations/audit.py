@@ -12,8 +12,10 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
+from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.reader import Stage, whole_since
-from jobrelay.ledger import auditing, files, outbox
+from jobrelay.kafka.topics import TRANSITIONS, completion_topic, topic
+from jobrelay.ledger import auditing, files, fit, outbox
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import orphans, standings
 from jobrelay.operations.audit_evidence import Evidence, Published, announcing_topics
@@ -45,6 +47,7 @@ class Summary(Struct, kw_only=True):
     objects_being_copied_or_swept: int = 0
     dead_letters: int = 0
     topics_whole_since: datetime | None = None  # None if retention has taken nothing.
+    topics_lost: dict[str, datetime] = {}  # When the loss of each was recorded.
 
 
 class Audit:
@@ -57,13 +60,14 @@ class Audit:
         self._report = report
         self._deep = deep
         self._summary = Summary()
+        self._lost_at: dict[str, datetime] = {}
 
     async def run(self, since: datetime | None, stage: Stage) -> Summary:
         database, summary = self._database, self._summary
         settled_before = await auditing.settled_before(database)
+        topics = await self._check_topics(settled_before)
         with closing(Evidence()) as evidence:
-            await evidence.read_events(self._settings, database, since and since - CLOCK_MARGIN, stage)
-            topics = announcing_topics(self._settings)
+            await evidence.read_events(self._settings, database, topics, since and since - CLOCK_MARGIN, stage)
             summary.topics_whole_since = await asyncio.to_thread(whole_since, self._settings.kafka, topics)
             await evidence.list_objects(self._store)
             advance = stage("Jobs", None)
@@ -86,6 +90,19 @@ class Audit:
         summary.dead_letters = await auditing.count_dead_letters(database)
         return summary
 
+    async def _check_topics(self, now: datetime) -> list[str]:
+        """Report a lost or closed topic once, and not for each job that it lacks. Returns the topics to read."""
+        found = await asyncio.to_thread(describe_topics, self._settings)
+        self._summary.topics_lost = await fit.lost_topics(self._database)
+        if replaced := found.replaced(await fit.topic_ids(self._database)):
+            self._breach(
+                "P6", None, f"These topics were replaced, and that is not yet recorded: {', '.join(replaced)}."
+            )
+        for name in sorted(found.closed):
+            self._breach("P6", None, f"The topic {name} is missing or forbidden, so its completions wait.")
+        self._lost_at = self._summary.topics_lost | dict.fromkeys([*replaced, *found.closed], now)
+        return announcing_topics(self._settings, found.closed)
+
     def _breach(self, promise: str, job_id: str | None, detail: str) -> None:
         self._summary.breaches += 1
         self._report(Breach(promise, job_id, detail))
@@ -101,7 +118,14 @@ class Audit:
             and not published.has_unpublished
             and (summary.topics_whole_since is None or finished_at > summary.topics_whole_since + CLOCK_MARGIN)
         )
-        for promise, detail in _broken_promises(job, published, must_be_announced):
+
+        def must_be_in(name: str) -> bool:
+            lost_at = self._lost_at.get(name)
+            return must_be_announced and not (lost_at and finished_at and finished_at <= lost_at)
+
+        needs_transition = must_be_in(topic(self._settings.kafka, TRANSITIONS))
+        needs_completion = must_be_in(completion_topic(self._settings, job.row.tenant, job.row.route))
+        for promise, detail in _broken_promises(job, published, needs_transition, needs_completion):
             self._breach(promise, job.row.job_id, detail)
 
     async def _check_files(self, assets: Sequence[AssetRow], evidence: Evidence) -> None:
@@ -150,7 +174,9 @@ class Audit:
                     self._breach("P5", owner and owner[0], f"The ledger does not name this object: {key}")
 
 
-def _broken_promises(job: JobRecord, published: Published, must_be_announced: bool) -> Iterator[tuple[str, str]]:
+def _broken_promises(
+    job: JobRecord, published: Published, needs_transition: bool, needs_completion: bool
+) -> Iterator[tuple[str, str]]:
     row = job.row
     paid = {it.resource_id for it in job.operations if it.kind == "create" and it.resource_id and not it.borrowed}
     paid |= {review.subject for review in job.reviews if review.reason == "duplicate"}
@@ -159,7 +185,7 @@ def _broken_promises(job: JobRecord, published: Published, must_be_announced: bo
 
     ranks = [_RANKS.get(state, -1) for state in published.states]
     is_forward = ranks == sorted(set(ranks)) and all(0 <= rank <= RANK[row.state] for rank in ranks)
-    if not is_forward or (must_be_announced and published.states[-1:] != [row.state]):
+    if not is_forward or (needs_transition and published.states[-1:] != [row.state]):
         yield "P3", f"It is {row.state}, and its published states are: {', '.join(published.states) or 'none'}."
 
     is_in_review = any(review.resolution is None for review in job.reviews)
@@ -172,5 +198,5 @@ def _broken_promises(job: JobRecord, published: Published, must_be_announced: bo
     if row.shadow_of:
         if published.ends:
             yield "P6", "It is a shadow, and has a completion event."
-    elif published.ends != [row.state] and (published.ends or must_be_announced):
+    elif published.ends != [row.state] and (published.ends or needs_completion):
         yield "P6", f"It is {row.state}, and its completion events are: {', '.join(published.ends) or 'none'}."

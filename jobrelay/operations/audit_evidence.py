@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from confluent_kafka import Message
 
 from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage
 from jobrelay.kafka.topics import TRANSITIONS, completion_topics, topic
+from jobrelay.ledger import waiting
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import outbox_rows
 from jobrelay.operations.replay import in_thread
@@ -27,8 +28,8 @@ class Published(NamedTuple):
     has_unpublished: bool
 
 
-def announcing_topics(settings: Settings) -> list[str]:
-    return [topic(settings.kafka, TRANSITIONS), *completion_topics(settings)]
+def announcing_topics(settings: Settings, closed: Collection[str]) -> list[str]:
+    return [topic(settings.kafka, TRANSITIONS), *(it for it in completion_topics(settings) if it not in closed)]
 
 
 class Evidence:
@@ -48,15 +49,26 @@ class Evidence:
     def close(self) -> None:
         self._index.close()
 
-    async def read_events(self, settings: Settings, database: Database, since: datetime | None, stage: Stage) -> None:
+    async def read_events(
+        self, settings: Settings, database: Database, topics: Sequence[str], since: datetime | None, stage: Stage
+    ) -> None:
         """Read the outbox before the topics. An event leaves the outbox only after Kafka has it, so none is missed."""
-        async for _, events in outbox_rows(database):
-            self._index.executemany("INSERT INTO events VALUES (?, 'outbox', '')", ((it.job_id,) for it in events))
-        spans = await asyncio.to_thread(plan, settings.kafka, announcing_topics(settings), Bounds(since=since))
+        await self._read_outbox(database)
+        async for job_ids in waiting.job_pages(database):
+            self._add_unpublished(job_ids)
+        await self._read_outbox(database)  # A completion that has stopped waiting is back there.
+        spans = await asyncio.to_thread(plan, settings.kafka, topics, Bounds(since=since))
         transitions = topic(settings.kafka, TRANSITIONS)
         async for batch in in_thread(read_in_stage(settings.kafka, spans, stage, "Events")):
             rows = (_row(message, "state" if message.topic() == transitions else "end") for message in batch)
             self._index.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+
+    async def _read_outbox(self, database: Database) -> None:
+        async for _, events in outbox_rows(database):
+            self._add_unpublished([it.job_id for it in events])
+
+    def _add_unpublished(self, job_ids: Sequence[str]) -> None:
+        self._index.executemany("INSERT INTO events VALUES (?, 'outbox', '')", zip(job_ids))
 
     async def list_objects(self, store: Store) -> None:
         async for key in store.keys("assets/"):

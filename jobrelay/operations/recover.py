@@ -1,4 +1,4 @@
-"""Brings a ledger that is behind the log back in step with it, under running processes.
+"""Brings the ledger and the log back in step, whichever has lost something, under running processes.
 
 Until the last step, only the recovery's own transactions can change a job, so nothing is paid for or ended a second
 time. Every step is safe to repeat. A second recovery, or another failover, stops this one at its next write.
@@ -6,22 +6,25 @@ time. Every step is safe to repeat. A second recovery, or another failover, stop
 
 import asyncio
 import logging
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
+from functools import partial
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from jobrelay.adapters.base import Adapter
-from jobrelay.kafka.reader import Stage, oldest_time, plan, read_in_stage
-from jobrelay.kafka.topics import EVENTS, TRANSITIONS, topic
+from jobrelay.kafka.identity import describe_topics
+from jobrelay.kafka.reader import Span, Stage, oldest_time, plan, read_in_stage, start_group
+from jobrelay.kafka.topics import EVENTS, TRANSITIONS, private_topic, private_topics, processor_group, topic
 from jobrelay.kafka.transactions import TransactionalWriter, read_marker
 from jobrelay.ledger import fit, outbox, recovery
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.operations.replay import Replayer, Selection, in_thread
 from jobrelay.schemas.events import Outgoing, Transition
-from jobrelay.schemas.marker import Marker, is_ahead, mismatch
+from jobrelay.schemas.marker import Marker, is_ahead, lacks_batches, mismatch
 from jobrelay.schemas.states import RANK
 from jobrelay.storage.base import Store
 from jobrelay.streams.revocations import restore_revocations
@@ -35,6 +38,7 @@ _decode = msgspec.json.Decoder(Transition).decode
 
 class Recovery(Struct, kw_only=True):
     topics_reach_back_to: datetime | None
+    topics_lost: list[str]
     records_read: int
     jobs_imported: int
     events_already_published: int
@@ -43,10 +47,17 @@ class Recovery(Struct, kw_only=True):
 
 
 async def recover(
-    ledger: Ledger, store: Store, adapters: Mapping[str, Adapter], by: str, stage: Stage | None = None
+    ledger: Ledger,
+    store: Store,
+    adapters: Mapping[str, Adapter],
+    by: str,
+    stage: Stage | None = None,
+    *,
+    force: bool = False,
 ) -> Recovery:
     """`by` names this run in the ledger. One that a publisher began is taken up by the next publisher."""
     database, settings, kafka = ledger.database, ledger.settings, ledger.settings.kafka
+    topics = await asyncio.to_thread(describe_topics, settings)
     ledger = await recovery.begin(ledger, by)
     position = await outbox.position(database)
     own_id = position.sealed.ledger_id
@@ -54,36 +65,50 @@ async def recover(
     marker = await asyncio.to_thread(read_marker, kafka)
     # Only where the log goes on from this very ledger do its offsets and its batches' numbers mean anything there.
     goes_on = marker is not None and (is_ahead(marker, position) or not mismatch(marker, position, position))
-    offsets, records_read = (await fit.standing(database)).log_offsets if goes_on else {}, 0
+    standing, known_ids = await fit.standing(database), await fit.topic_ids(database)
+    lost = topics.replaced(known_ids)
+    if not lost and lacks_batches(marker, position):
+        lost = sorted(topics.ids)  # Kafka was restored from a copy, or replaced before its ids were recorded.
+    offsets = {it: at for it, at in standing.log_offsets.items() if goes_on and topic(kafka, it) not in lost}
+    is_own_log = marker is None or marker.ledger_id == own_id
+    # If Kafka alone has lost something, the ledger still knows which creates were sent.
+    is_whole = bool(lost) and is_own_log and not (force or standing.was_replaced or is_ahead(marker, position))
+    records_read, read, private_topic_of = 0, dict[str, list[Span]](), partial(private_topic, settings)
 
     async def gap(stream: str, name: str) -> AsyncIterator[list[bytes]]:
         nonlocal records_read
-        spans = await asyncio.to_thread(plan, kafka, [topic(kafka, stream)])
+        spans = read[stream] = await asyncio.to_thread(plan, kafka, [topic(kafka, stream)])
         spans = [replace(it, start=max(it.start, offsets.get(stream, {}).get(it.partition, 0))) for it in spans]
         async for batch in in_thread(read_in_stage(kafka, spans, stage or (lambda *_: lambda _: None), name)):
             records_read += len(batch)
             for start in range(0, len(batch), BATCH):
                 yield [message.value() or b"" for message in batch[start : start + BATCH]]
 
+    await recovery.doubt_completions(ledger, private_topic_of, private_topics(settings))
     dropped = await recovery.drop_batches(ledger, marker.batch) if marker and goes_on else 0
     published = {event.job_id: -1 async for _, events in recovery.outbox_rows(database) for event in events}
     imported: set[str] = set()
     async for records in gap(TRANSITIONS, "Importing jobs"):
         transitions = list(map(_decode, records))
-        imported |= await recovery.import_transitions(ledger, transitions)
+        imported |= await recovery.import_transitions(ledger, transitions, private_topic_of)
         published |= {it.job_id: RANK[it.state] for it in transitions if it.job_id in published}
     dropped += await recovery.drop_from_outbox(ledger, lambda event: _is_published(event, published))
-    doubted = await recovery.doubt_unsent(ledger)
+    doubted = 0 if is_whole else await recovery.doubt_unsent(ledger)
 
     # The processor has committed these events, and moving its offsets back would need every process stopped.
     replayer = Replayer(ledger, store, adapters, Selection())
     async for records in gap(EVENTS, "Replaying events"):
         await replayer.replay(records, "apply")
     await restore_revocations(database, kafka)
-    await recovery.finish(ledger, marker or Marker(own_id, 0, ""))
+    # Running processors go on committing offsets of the log that is gone. A group with a new name has none of them.
+    generation = secrets.token_hex(4) if lost or not goes_on else None
+    if generation:
+        await asyncio.to_thread(start_group, kafka, processor_group(kafka, generation), read[EVENTS])
+    await recovery.finish(ledger, marker or Marker(own_id, 0, ""), topics.ids, lost, generation)
     log.warning("Recovered the ledger. Jobs imported: %d. Creates now uncertain: %d.", len(imported), doubted)
     return Recovery(
         topics_reach_back_to=await asyncio.to_thread(oldest_time, kafka, topic(kafka, TRANSITIONS)),
+        topics_lost=lost,
         records_read=records_read,
         jobs_imported=len(imported),
         events_already_published=dropped,

@@ -23,6 +23,7 @@ async def open_database(settings: Settings) -> AsyncIterator[Database]:
 
 async def prepare_servers(settings: Settings) -> list[str]:
     """Make tables, topics and bucket, and say what was new."""
+    from jobrelay.kafka.identity import describe_topics
     from jobrelay.kafka.topics import create_topics
     from jobrelay.storage.open import open_store
     from jobrelay.streams.fit import check_ledger
@@ -35,7 +36,7 @@ async def prepare_servers(settings: Settings) -> list[str]:
         async with open_database(settings) as database:
             # From then on the publisher does this, but a new ledger should not have to wait for one.
             if (await fit.standing(database)).is_new:
-                await check_ledger(database, settings.kafka)
+                await check_ledger(database, settings, await asyncio.to_thread(describe_topics, settings))
     finally:
         await store.close()
     return [f"Applied {name}." for name in migrations] + [f"Created the topic {name}." for name in topics]

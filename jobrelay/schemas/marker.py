@@ -21,6 +21,13 @@ def is_ahead(marker: Marker | None, position: Position) -> bool:
     return marker is not None and marker.ledger_id == position.sealed.ledger_id and marker.batch > position.sealed.batch
 
 
+def lacks_batches(marker: Marker | None, position: Position) -> bool:
+    """Whether Kafka has lost batches that this ledger has published."""
+    if marker is None:
+        return position.sealed.batch > 0
+    return marker.ledger_id == position.retired.ledger_id and marker.batch < position.retired.batch
+
+
 def mismatch(marker: Marker | None, before: Position, after: Position) -> str | None:
     """Why the topics and the ledger do not belong together, if so. The marker was read between the two positions."""
     if marker is None:

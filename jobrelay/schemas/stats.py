@@ -33,6 +33,12 @@ class ProviderStats(Struct, kw_only=True):
         return self.task_lag_seconds["poll"]
 
 
+class WaitingCompletions(Struct, frozen=True):
+    topic: str
+    count: int
+    seconds: float
+
+
 class Backlogs(Struct, frozen=True):
     """Figures for the whole installation, which only operators see."""
 
@@ -41,6 +47,7 @@ class Backlogs(Struct, frozen=True):
     unmatched_events: int
     halted: str | None  # This holds the reason for a halt, if there is one.
     lost_jobs: int  # Provider jobs that we paid for, and whose job a failover lost.
+    waiting: tuple[WaitingCompletions, ...] = ()
 
 
 class LedgerStats(Struct, frozen=True, kw_only=True):
@@ -57,8 +64,19 @@ class ConsumerLag(Struct, frozen=True):
     seconds: float
 
 
+class HangingTransaction(Struct, frozen=True):
+    """It keeps `read_committed` readers of a partition from the offsets between `offset` and `end`."""
+
+    topic: str
+    partition: int
+    offset: int
+    end: int
+    seconds: float
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     ledger: LedgerStats | None  # None if PostgreSQL did not answer.
     consumer_lag: ConsumerLag | None  # None if Kafka did not answer, and in a tenant's snapshot.
+    hanging: list[HangingTransaction] | None = None  # It is None wherever `consumer_lag` is.
     unavailable: tuple[Literal["database", "kafka"], ...]
     store_is_up: bool | None = None  # None if it was not asked.

@@ -16,7 +16,9 @@ import uvloop
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.finalizer.writer import FileWriter
+from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.topics import check_topics
+from jobrelay.ledger import fit
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
 from jobrelay.operations.orphans import search_if_due
@@ -25,11 +27,12 @@ from jobrelay.runtime.loops import Alarm, Loop, despite_outages, repeat, supervi
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.server.account_loops import AccountLoops
 from jobrelay.server.http import Router, caller_interfaces, listen, serve_http
-from jobrelay.server.readiness import Readiness, why_closed
+from jobrelay.server.readiness import Check, Readiness, why_closed
 from jobrelay.server.roles import ROLES
 from jobrelay.service.stats import Stats
 from jobrelay.settings import Settings
 from jobrelay.storage.open import open_store
+from jobrelay.streams.fit import why_replaced
 from jobrelay.streams.intake import Intake
 from jobrelay.streams.processor import Processor
 from jobrelay.streams.publisher import Publisher
@@ -97,8 +100,19 @@ class Process:
                 raise ending
 
     def _readiness(self) -> Readiness:
-        of_ledger = {"publisher": partial(why_closed, self.ledger.database)} if self._needs_ledger else {}
-        return Readiness(self._roles, {**self._checks(), **of_ledger})
+        checks: dict[str, Check] = {**self._checks()}
+        if self._needs_ledger:
+            checks |= {"kafka": self._check_kafka, "publisher": partial(why_closed, self.ledger.database)}
+        return Readiness(self._roles, checks)
+
+    async def _check_kafka(self) -> str | None:
+        """The publisher halts within seconds of a topic's replacement. This shows it at once, and with no publisher."""
+        await self._checks()["kafka"]()
+        topics = await asyncio.to_thread(describe_topics, self.settings, CHECK_SECONDS)
+        with suppress(Unavailable, TimeoutError):  # PostgreSQL has a check of its own.
+            async with asyncio.timeout(CHECK_SECONDS):
+                return "replaced" if await why_replaced(self.ledger.database, self.settings, topics) else None
+        return None
 
     def _loops(self, listener: socket.socket) -> dict[str, Loop]:
         settings, roles = self.settings, self._roles
@@ -136,9 +150,14 @@ class Process:
 
         async def run(stop: asyncio.Event) -> None:
             async def step() -> float:
-                processor = Processor(self.ledger)
+                processor = Processor(self.ledger, await fit.generation(self.ledger.database))
                 await processor.check_for_gaps()
-                await consume(self.settings.kafka, processor.process, stop)
+                leave, outdated = asyncio.Event(), asyncio.create_task(processor.until_outdated(stop))
+                outdated.add_done_callback(lambda _: leave.set())
+                try:
+                    await consume(self.settings.kafka, processor.group, processor.process, leave)
+                finally:
+                    outdated.cancel()
                 return 0
 
             await repeat("The processor", step, Alarm(), stop, endless=True)

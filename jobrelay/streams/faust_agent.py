@@ -25,7 +25,7 @@ from faust.transport.drivers.aiokafka import Consumer
 from mode.threads import ServiceThread, WorkerThread
 
 from jobrelay.kafka.tls import tls_context
-from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
+from jobrelay.kafka.topics import EVENTS, topic
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import despite_outages
 from jobrelay.schemas.errors import JobrelayError, Unavailable
@@ -149,10 +149,10 @@ def _credentials(kafka: KafkaSettings) -> Any:
     )
 
 
-def _app(kafka: KafkaSettings, folder: str, backlog: _Backlog) -> Any:
+def _app(kafka: KafkaSettings, group: str, folder: str, backlog: _Backlog) -> Any:
     session = kafka.session_timeout_seconds
     app: Any = faust.App(
-        topic(kafka, PROCESSOR_GROUP),
+        group,
         broker=[f"kafka://{server.strip()}" for server in kafka.bootstrap_servers.split(",")],
         broker_credentials=_credentials(kafka),
         loop=asyncio.get_running_loop(),
@@ -178,7 +178,7 @@ def _app(kafka: KafkaSettings, folder: str, backlog: _Backlog) -> Any:
     return app
 
 
-async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> None:
+async def consume(kafka: KafkaSettings, group: str, write: Write, stop: asyncio.Event) -> None:
     """Feed `write` until `stop`. Raises `Unavailable` if Faust gives up; a new call resumes from the last commit."""
     if _CStreamIterator is None:
         # The pure-Python iterator acks the events that it discards during a rebalance.
@@ -197,7 +197,7 @@ async def consume(kafka: KafkaSettings, write: Write, stop: asyncio.Event) -> No
             backlog.add(event)
 
     with tempfile.TemporaryDirectory(prefix="jobrelay-faust-") as folder:
-        app = _app(kafka, folder, backlog)
+        app = _app(kafka, group, folder, backlog)
         app.agent(app.topic(topic(kafka, EVENTS), key_type=bytes, value_type=bytes), name="processor")(agent)
         app.finalize()
         starting = asyncio.create_task(app.start())

@@ -4,13 +4,14 @@ import asyncio
 import logging
 from typing import Literal, NamedTuple
 
+from jobrelay.kafka.identity import Topics
 from jobrelay.kafka.reader import committed_and_first, plan
-from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, TRANSITIONS, topic
+from jobrelay.kafka.topics import EVENTS, TRANSITIONS, private_topics, processor_group, topic
 from jobrelay.kafka.transactions import read_marker
 from jobrelay.ledger import fit, outbox
 from jobrelay.ledger.database import Database
 from jobrelay.schemas.marker import Marker, Position, is_ahead, mismatch
-from jobrelay.settings import KafkaSettings
+from jobrelay.settings import KafkaSettings, Settings
 
 log = logging.getLogger(__name__)
 
@@ -23,31 +24,48 @@ class Check(NamedTuple):
     position: Position
 
 
-async def check_ledger(database: Database, kafka: KafkaSettings) -> Check:
+async def why_replaced(database: Database, settings: Settings, topics: Topics) -> str | None:
+    """Name the topics that are not the ones which the ledger knows. A private topic concerns only its owner."""
+    names = [it for it in topics.replaced(await fit.topic_ids(database)) if it not in private_topics(settings)]
+    return f"these topics were deleted and made again: {', '.join(names)}" if names else None
+
+
+async def check_ledger(database: Database, settings: Settings, topics: Topics) -> Check:
     """A ledger is behind if the log has more of its own batches, or if its server was replaced by a copy."""
     standing, before = await fit.standing(database), await outbox.position(database)
-    marker = await asyncio.to_thread(read_marker, kafka)
+    marker = await asyncio.to_thread(read_marker, settings.kafka)
     after = await outbox.position(database)
-    reason = mismatch(marker, before, after)
+    replaced = await why_replaced(database, settings, topics)
+    reason = replaced or mismatch(marker, before, after)
     if standing.is_recovering:
         return Check("behind" if standing.is_recovering_by_itself else "halted", marker, after)
-    if is_ahead(marker, after) or (standing.was_replaced and reason is None):
+    if (is_ahead(marker, after) and not replaced) or (standing.was_replaced and reason is None):
         return Check("behind", marker, after)
     if reason:
         reason = f"{reason}. {ADVICE}"
         log.error("Halted: %s", reason)
+    else:
+        await _record_topics(database, topics)
     await outbox.set_halted(database, reason)
     # Where it is Kafka that has lost something, the jobs in flight go on, so that their files are saved.
-    if not standing.was_replaced and not standing.is_checked:
+    if not (standing.was_replaced or standing.is_checked or is_ahead(marker, after)):
         await fit.mark_checked(database, standing.server)
     return Check("halted" if reason else "fits", marker, after)
 
 
+async def _record_topics(database: Database, topics: Topics) -> None:
+    lost = topics.replaced(await fit.topic_ids(database))
+    await fit.record_topics(database, topics.ids, lost)
+    for name in lost:
+        log.warning("%s was deleted and made again. `jobrelay replay --republish` sends what it has lost.", name)
+
+
 async def save_log_offsets(database: Database, kafka: KafkaSettings) -> None:
     """They are read first and stored after, so a copy of the ledger that has them has all that is before them."""
+    generation = await fit.generation(database)
 
     def read() -> fit.Offsets:
-        transitions, events, group = (topic(kafka, it) for it in (TRANSITIONS, EVENTS, PROCESSOR_GROUP))
+        transitions, events, group = topic(kafka, TRANSITIONS), topic(kafka, EVENTS), processor_group(kafka, generation)
         spans = plan(kafka, [transitions, events])
         applied = (span.partition for span in spans if span.topic == events)
         return {
@@ -55,4 +73,4 @@ async def save_log_offsets(database: Database, kafka: KafkaSettings) -> None:
             EVENTS: {partition: committed_and_first(kafka, group, events, partition)[0] for partition in applied},
         }
 
-    await fit.save_log_offsets(database, await asyncio.to_thread(read))
+    await fit.save_log_offsets(database, await asyncio.to_thread(read), generation)

@@ -11,20 +11,24 @@ from the last commit. If retention has deleted them, the gap is recorded and eve
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
 from jobrelay.kafka.reader import committed_and_first, plan
-from jobrelay.kafka.topics import EVENTS, PROCESSOR_GROUP, topic
-from jobrelay.ledger import dead_letters, live, recovery
+from jobrelay.kafka.topics import EVENTS, processor_group, topic
+from jobrelay.ledger import dead_letters, fit, live, recovery
 from jobrelay.ledger.dead_letters import NewLetter
 from jobrelay.ledger.events import Seen, apply_events
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.lifecycle.facts import PollRequested
-from jobrelay.schemas.errors import JobrelayError
+from jobrelay.runtime.loops import pause
+from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
 
 log = logging.getLogger(__name__)
+
+GENERATION_SECONDS = 2
 
 LogRecord = tuple[int, int, bytes]  # Partition, offset and value.
 
@@ -50,7 +54,9 @@ def decode_event(record: bytes) -> ProviderEvent:
 
 
 class Processor:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, generation: str | None = None) -> None:
+        self.group = processor_group(ledger.settings.kafka, generation)
+        self._generation = generation
         self._ledger = ledger
         self._next_offsets: dict[int, int] = {}
 
@@ -92,6 +98,14 @@ class Processor:
             if job_id and bytes(payload) != b"null":
                 await live.keep(self._ledger.database, job_id, output_chars, bytes(payload))
 
+    async def until_outdated(self, stop: asyncio.Event) -> None:
+        """Return at `stop`, or once a recovery has begun another generation, in which our offsets mean nothing."""
+        while not stop.is_set():
+            with suppress(Unavailable):
+                if await fit.generation(self._ledger.database) != self._generation:
+                    return
+            await pause(stop, GENERATION_SECONDS)
+
     async def check_for_gaps(self) -> None:
         """Look for expired records at startup. If all of a partition has expired, no record arrives to show a jump."""
         kafka = self._ledger.settings.kafka
@@ -115,8 +129,8 @@ class Processor:
     async def _check_for_gap(self, partition: int) -> int:
         """Returns the first offset that is neither applied nor expired."""
         kafka = self._ledger.settings.kafka
-        name, group = topic(kafka, EVENTS), topic(kafka, PROCESSOR_GROUP)
-        committed, first = await asyncio.to_thread(committed_and_first, kafka, group, name, partition)
+        name = topic(kafka, EVENTS)
+        committed, first = await asyncio.to_thread(committed_and_first, kafka, self.group, name, partition)
         lost = range(committed, first)
         if lost and await recovery.record_gap(self._ledger, partition, lost):
             gap = f"offsets {lost[0]} to {lost[-1]} of {name}, partition {partition}"

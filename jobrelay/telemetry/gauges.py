@@ -19,6 +19,9 @@ MEANINGS = {
     "open_reviews": "Reviews that wait for a decision.",
     "oldest_review_age_seconds": "Age of the oldest open review.",
     "outbox_age_seconds": "Age of the oldest event not known to be in Kafka.",
+    "waiting_completions": "Completions that wait for their topic, up to 10,000. With no topic, it is 0.",
+    "waiting_completions_age_seconds": "How long the oldest of them has waited.",
+    "hanging_transaction_age_seconds": "Age of a transaction that blocks subscribers. With no topic, it is 0.",
     "dead_letters": "Provider events that could not be applied, up to 10,000.",
     "unmatched_events": "Verified provider events that belong to no job, up to 10,000.",
     "lost_jobs": "Provider jobs that we paid for, and whose job a failover lost, up to 10,000.",
@@ -52,6 +55,11 @@ def _samples(snapshot: Snapshot) -> Iterator[Sample]:
     if lag := snapshot.consumer_lag:
         yield "consumer_lag_records", {}, lag.records
         yield "consumer_lag_seconds", {}, lag.seconds
+    if snapshot.hanging == []:
+        yield "hanging_transaction_age_seconds", {}, 0
+    for it in snapshot.hanging or ():
+        place = {"topic": it.topic, "partition": str(it.partition), "offset": str(it.offset)}
+        yield "hanging_transaction_age_seconds", place, it.seconds
     if ledger := snapshot.ledger:
         yield "open_reviews", {}, ledger.open_reviews
         yield "oldest_review_age_seconds", {}, ledger.oldest_review_seconds
@@ -78,6 +86,11 @@ def _of_account(account: ProviderStats) -> Iterator[Sample]:
 
 def _of_backlogs(backlogs: Backlogs) -> Iterator[Sample]:
     yield "outbox_age_seconds", {}, backlogs.outbox_age_seconds
+    for named, count, seconds in [({"topic": it.topic}, it.count, it.seconds) for it in backlogs.waiting] or [
+        ({}, 0, 0)
+    ]:
+        yield "waiting_completions", named, count
+        yield "waiting_completions_age_seconds", named, seconds
     yield "dead_letters", {}, backlogs.dead_letters
     yield "unmatched_events", {}, backlogs.unmatched_events
     yield "lost_jobs", {}, backlogs.lost_jobs

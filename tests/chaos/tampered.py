@@ -14,7 +14,7 @@ from jobrelay.cli.main import main
 from jobrelay.finalizer import output_copy
 from jobrelay.kafka import transactions
 from jobrelay.kafka.producer import AsyncProducer
-from jobrelay.ledger import claims, outbox
+from jobrelay.ledger import claims
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.lifecycle import facts
 from jobrelay.net.http import GuardedClient
@@ -110,11 +110,11 @@ def pause_before_upload():
 def remove_marker():
     """A plain outbox: what the ledger has not retired is sent."""
 
-    async def trust_the_ledger(database, kafka):
-        position = await outbox.position(database)
-        return position.retired, position, None
+    async def trust_the_ledger(*arguments):
+        verdict, _, position = await check_ledger(*arguments)
+        return verdict, position.retired, position
 
-    publisher.check_marker = trust_the_ledger
+    check_ledger, publisher.check_ledger = publisher.check_ledger, trust_the_ledger
 
 
 def remove_fencing():

@@ -47,8 +47,9 @@ async def failures(relay, check, changes=None):
 async def test_doctor_passes_a_sound_installation_and_names_each_fault_with_its_fix(relay, s3_server, monkeypatch):
     done = await relay.command("doctor", "--json")
     found = {(it["check"], it["status"]) for it in map(orjson.loads, done.stdout.splitlines())}
-    sound = ["settings", "database", "clock", "ledger", "kafka", "topics", "acls", "storage", "provider replicate"]
-    assert found == {(check, "ok") for check in [*sound, "public_url"]} | {("kafka", "warning")}  # One broker.
+    sound = ["settings", "database", "clock", "ledger", "kafka", "topics", "acls", "transactions", "storage"]
+    alone = {("kafka", "warning"), ("replication", "skipped")}  # There is one broker, and no replica.
+    assert found == {(check, "ok") for check in [*sound, "provider replicate", "public_url"]} | alone
     assert not relay.sim.bills and not await relay.records("provider-events") and not await relay.objects("doctor/")
     assert await relay.sql("SELECT (SELECT count(*) FROM jobs) + (SELECT count(*) FROM dead_letters)") == [(0,)]
 

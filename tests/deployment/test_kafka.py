@@ -112,7 +112,9 @@ async def faust_checks_the_host_name(relay, kafka):
     fields = kafka.by_password()
     fields["bootstrap_servers"] = fields["bootstrap_servers"].replace("127.0.0.1", "localhost")
     with pytest.raises(Unavailable, match="Unable to bootstrap"):
-        await consume(KafkaSettings(topic_prefix=relay.name, **fields), None, asyncio.Event())
+        await consume(
+            KafkaSettings(topic_prefix=relay.name, **fields), f"{relay.name}.processor", None, asyncio.Event()
+        )
 
 
 async def topics_of_someone_else(relay, kafka):

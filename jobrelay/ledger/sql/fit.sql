@@ -24,7 +24,7 @@
 
 -- name: ledger_standing
 SELECT {this_server}, checked_on IS NOT DISTINCT FROM {this_server}, lineage IS NULL, lineage <> {this_lineage},
-       recovering, strpos(checked_on, ' publisher_') > 0, log_offsets::text
+       recovering, strpos(checked_on, ' publisher_') > 0, log_offsets::text, generation
 FROM publisher
 
 -- name: is_current
@@ -36,4 +36,21 @@ UPDATE publisher SET checked_on = {this_server}, lineage = {this_lineage}
 WHERE {this_server} = %(server)s AND NOT recovering
 
 -- name: save_log_offsets
-UPDATE publisher SET log_offsets = %(offsets)s::json WHERE {ledger_is_open}
+UPDATE publisher SET log_offsets = %(offsets)s::json
+WHERE {ledger_is_open} AND generation IS NOT DISTINCT FROM %(generation)s::text
+
+-- name: generation
+SELECT generation FROM publisher
+
+-- name: topic_ids
+SELECT name, topic_id FROM topics
+
+-- name: record_topics
+INSERT INTO topics (name, topic_id, lost_at)
+SELECT name, topic_id, CASE WHEN name = ANY(%(lost)s::text[]) THEN now() END
+FROM unnest(%(names)s::text[], %(ids)s::text[]) n (name, topic_id)
+ON CONFLICT (name) DO UPDATE SET topic_id = excluded.topic_id, lost_at = excluded.lost_at
+WHERE excluded.lost_at IS NOT NULL
+
+-- name: lost_topics
+SELECT name, lost_at FROM topics WHERE lost_at IS NOT NULL ORDER BY name

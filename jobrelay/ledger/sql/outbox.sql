@@ -1,13 +1,16 @@
 -- name: hold_publisher_lease
-UPDATE publisher SET holder = %(holder)s, held_until = now() + make_interval(secs => %(seconds)s)
-WHERE holder = %(holder)s OR held_until <= now() RETURNING true
+-- Whoever takes the lease back does so under a new name. So an unchanged name proves that nobody else has had it.
+UPDATE publisher
+SET holder = CASE WHEN holder = %(holder)s THEN holder ELSE %(new_name)s END,
+    held_until = now() + make_interval(secs => %(seconds)s)
+WHERE holder IN (%(holder)s, %(new_name)s) OR held_until <= now() RETURNING holder
 
 -- name: publisher_position
-SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL AND checked_on = {this_server} THEN holder END
-FROM publisher
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash FROM publisher
 
 -- name: lock_publisher_position
-SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL AND checked_on = {this_server} THEN holder END
+SELECT ledger_id, sealed, sealed_hash, retired, retired_hash, CASE WHEN halted IS NULL AND checked_on = {this_server} THEN holder END,
+       (SELECT min(topic) FROM waiting_completions) IS NOT NULL
 FROM publisher FOR NO KEY UPDATE
 
 -- name: retire_and_seal

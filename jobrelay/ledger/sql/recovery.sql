@@ -75,6 +75,9 @@ SET ledger_id = %(ledger_id)s, sealed = %(batch)s, sealed_hash = %(hash)s, retir
         now() - interval '1 day', (SELECT created_at FROM jobs ORDER BY job_id DESC LIMIT 1)))
 WHERE checked_on = {this_server} || %(writer)s RETURNING true
 
+-- name: begin_generation
+UPDATE publisher SET generation = %(generation)s, log_offsets = NULL
+
 -- name: orphans_since
 SELECT orphans_since, recovered_at FROM publisher
 WHERE orphans_since IS NOT NULL AND recovered_at < now() - make_interval(secs => %(seconds)s) AND {ledger_is_open}

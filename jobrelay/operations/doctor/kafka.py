@@ -1,14 +1,20 @@
-"""Kafka: the login, the topics and the ACLs."""
+"""Kafka: the login, the topics, what blocks their readers, and the ACLs."""
 
 import asyncio
+from contextlib import suppress
 
 from jobrelay.kafka.admin import connect
+from jobrelay.kafka.hanging import abort_command, find_hanging
+from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.rights import missing_rights
 from jobrelay.kafka.topic_faults import REPLICAS_WANTED, in_words
 from jobrelay.kafka.topics import topic_faults
+from jobrelay.ledger import fit
 from jobrelay.operations.doctor.findings import Finding, Findings
+from jobrelay.operations.setup import open_database
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.settings import Settings
+from jobrelay.streams.fit import why_replaced
 
 CONNECT_SECONDS = 8
 
@@ -40,7 +46,22 @@ async def check_kafka(settings: Settings) -> Findings:
     if not faults:
         yield Finding("topics", "ok", "Replicas, retention and compaction are as they should be.")
 
-    if missing := await asyncio.to_thread(missing_rights, admin, settings):
+    topics, replaced, generation = await asyncio.to_thread(describe_topics, settings), None, None
+    with suppress(JobrelayError):  # The check of the database reports this.
+        async with open_database(settings) as database:
+            replaced, generation = await why_replaced(database, settings, topics), await fit.generation(database)
+    if replaced:
+        yield Finding("topics", "failed", f"Kafka has lost events: {replaced}.", "Run `jobrelay recover`.")
+
+    if missing := await asyncio.to_thread(missing_rights, admin, settings, generation):
         yield Finding("acls", "failed", "This user lacks rights.", f"Grant: {'; '.join(missing)}")
     else:
         yield Finding("acls", "ok", "This user may read, write, consume and use transactions.")
+
+    hanging = await asyncio.to_thread(find_hanging, settings)
+    for it in hanging:
+        problem = f"One has been open for {it.seconds:.0f} seconds on {it.topic}, and blocks its readers."
+        fix = f"If a running publisher does not end it within a minute, run: {abort_command(kafka, it)}"
+        yield Finding("transactions", "failed", problem, fix)
+    if not hanging:
+        yield Finding("transactions", "ok", "None hangs on our topics.")
