@@ -19,6 +19,7 @@ FIRST_STEPS = ["README#run-a-job", "README#run-a-job/2", "routes#routes-fallback
 # In the order in which they run.
 THE_REST = """
     jobs#jobs jobs#many-jobs-from-a-file jobs#versions jobs#chained-jobs jobs#the-review-queue jobs#account-limits
+    jobs#reviews-in-bulk
     jobs#adoption api#create-a-job api#python-client api#python-client/2 files#serving files#signed-links
     files#input-files files#input-files/2 subscribing#kafka subscribing#the-secret subscribing#server-sent-events
     operations#keys replay#replay replay#export-and-import replay#past-completions-for-a-new-subscriber
