@@ -39,6 +39,7 @@ async def caller_of(request: Request, authorization: str | None = None) -> tuple
     services = services_of(request)
     caller = await services.authenticator.caller(authorization or request.headers.get("authorization"))
     request.scope[_KEY_ID] = caller.key_id
+    asgi.charge_to(request.scope, caller.tenant)
     if request.method not in ("GET", "HEAD"):
         require_writer(caller)
     return services, caller

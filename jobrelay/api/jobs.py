@@ -9,6 +9,7 @@ from jobrelay.api.openapi import PREFER, header, route_docs
 from jobrelay.api.sse import event_stream, live_stream
 from jobrelay.ledger.creation import Created
 from jobrelay.ledger.reads import JobFilter
+from jobrelay.net import asgi
 from jobrelay.schemas.identity import DEFAULT_ACTION
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.requests import JobRequest
@@ -51,6 +52,8 @@ async def create_job(request: Request) -> Response:
     created = await services.submission.create(
         caller, body, headers.get("idempotency-key"), traceparent=headers.get("traceparent")
     )
+    del body
+    asgi.release_body(request.scope)
     return await _created(services, request, created)
 
 

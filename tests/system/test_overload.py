@@ -52,7 +52,7 @@ async def test_requests_past_the_limit_get_503_and_webhooks_have_their_own_room(
     assert (await relay.http.get("/healthz")).status_code == 200
 
     await relay.sim.finish()
-    assert Counter(it.json().get("state") for it in await asyncio.gather(*waits)) == {"completed": 5, None: 1}
+    assert Counter(it.json().get("state") for it in await asyncio.gather(*waits)) == {"completed": 4, None: 2}
     assert (await relay.http.get("/v1/jobs")).status_code == 200
 
 

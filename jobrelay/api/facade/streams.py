@@ -13,6 +13,7 @@ from jobrelay.api.facade.services import FacadeServices
 from jobrelay.api.facade.views import ROOT, error_text
 from jobrelay.api.sse import END, KEEP_ALIVE, position, resumed, streamed
 from jobrelay.ledger import fit
+from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.records import JobRecord
 
@@ -36,7 +37,9 @@ async def stream_prediction(request: Request, token: str) -> Response:
         await services.authenticator.check(key_id)
     else:
         fit.require_current(await fit.is_current(services.ledger.database))
-    if _is_closed(await services.jobs.load(job_id)):
+    job = await services.jobs.load(job_id)
+    asgi.charge_to(request.scope, job.row.tenant)
+    if _is_closed(job):
         raise Refusal(410, "stream_closed", "This stream is closed. Read the prediction instead.")
     if last_event_id == END:
         return Response(status_code=204)
