@@ -1,5 +1,6 @@
 """Reads committed records outside any consumer group. Every call here blocks."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
@@ -17,6 +18,7 @@ BATCH_RECORDS = 4000
 POLL_SECONDS = 0.1
 QUIET_POLLS_MAX = 300
 _NEVER = 2**62
+_NO_LEADER = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE)
 
 # Starts a stage with a name and a number of records, if known, and returns what to call as records are done.
 Stage = Callable[[str, int | None], Callable[[int], None]]
@@ -88,11 +90,17 @@ def _span(reader: Consumer, name: str, partition: int, bounds: Bounds) -> Span:
 
 
 def watermarks(reader: Consumer, name: str, partition: int, seconds: float = ADMIN_SECONDS) -> tuple[int, int]:
-    """Return a partition's first offset, and the one after its last."""
-    offsets = reader.get_watermark_offsets(TopicPartition(name, partition), timeout=seconds)
-    if offsets is None:
-        raise Unavailable("Kafka is unavailable", f"it did not say where {name} begins and ends")
-    return offsets
+    """Return a partition's first offset, and the one after its last. A new or moving leader is waited for."""
+    give_up_at = time.monotonic() + seconds
+    while (left := give_up_at - time.monotonic()) > 0:
+        try:
+            if offsets := reader.get_watermark_offsets(TopicPartition(name, partition), timeout=left):
+                return offsets
+        except KafkaException as error:
+            if error.args[0].code() not in _NO_LEADER:
+                raise
+        time.sleep(POLL_SECONDS)
+    raise Unavailable("Kafka is unavailable", f"it did not say where {name} begins and ends")
 
 
 def read_spans(kafka: KafkaSettings, spans: Sequence[Span], *, committed: bool = True) -> Iterator[list[Message]]:
