@@ -53,11 +53,6 @@ async def current_job_id(database: Database, tenant: str, source_id: str, action
     return rows[0][0] if rows else None
 
 
-async def latest_created(database: Database, provider: str) -> JobRecord | None:
-    job_ids = [job_id for (job_id,) in await database.rows("latest_created", provider=provider)]
-    return (await load_jobs(database, job_ids)).get(job_ids[0]) if job_ids else None
-
-
 async def superseded_in_chain(database: Database, job_id: str) -> str | None:
     """This job, or one that it comes after, if it is superseded."""
     rows = await database.rows("superseded_in_chain", job_id=job_id)

@@ -205,6 +205,7 @@ class Lead(Struct, frozen=True):
 
     observation: Observation
     echoed: bool
+    heard_at: datetime | None = None
 
 
 class Operation(Struct, frozen=True, kw_only=True, gc=False):

@@ -44,6 +44,7 @@ class Lookup:
         self._may_be_of = partial(may_be_of, tokens=tokens)
         self._call_time = timedelta(seconds=settings.timing.call_timeout_seconds)
         self._settle_time = timedelta(seconds=settings.timing.settle_seconds)
+        self._missing_grace = timedelta(seconds=settings.timing.missing_grace_seconds)
         self._searcher = Searcher(account, database)
 
     async def look_up(self, claim: Claim) -> Report:
@@ -62,7 +63,7 @@ class Lookup:
                 verdict = await self._check_lead(claim.job, create, job_input, lead)
                 if isinstance(verdict, Observation):
                     finding = replace(finding, proofs=(*finding.proofs, verdict))
-                else:
+                elif verdict:
                     finding = replace(finding, false_leads=(*finding.false_leads, verdict))
             if finding.proofs or create.uncertain_since is None:
                 return finding
@@ -159,13 +160,16 @@ class Lookup:
 
     async def _check_lead(
         self, job: JobRecord, create: Operation, job_input: JsonText | None, lead: Lead
-    ) -> Observation | Candidate:
+    ) -> Observation | Candidate | None:
+        """Return the record that proves the lead, or why it is false, or None if it is too early to tell."""
         claimed = lead.observation
         if not self._account.adapter.traits.can_read:
             return claimed  # It came to this attempt's secret URL, and there is nothing else to ask.
         try:
             record = await self._account.read(self._account.about(job, claimed.provider_job_id, create.attempt))
         except NoSuchJob:
+            if lead.heard_at and datetime.now(UTC) - lead.heard_at < self._missing_grace:
+                return None
             return Candidate(claimed.provider_job_id, claimed.status, "the provider does not know it")
         is_named = self._names(record, create)
         if is_named is False:

@@ -22,15 +22,17 @@ async def operation_log(relay, job):
     [
         {"lost_create_reply": 1, "list_delay_seconds": 600},
         {"lost_create_reply": 1, "list_delay_seconds": 600, "echo_webhook": False},
+        {"lost_create_reply": 1, "list_delay_seconds": 600, "read_404": 1, "missing_seconds": 1},
         {"create_5xx_after": 1, "missing_webhook": 1},
         {"lost_create_reply": 1, "missing_webhook": 1, "list_has_input": False},
         {"lost_create_reply": 1, "missing_webhook": 1, "list_has_webhook": True},
     ],
-    ids=["webhook", "webhook without echo", "lookup", "lookup without input", "lookup with webhook"],
+    ids=["webhook", "webhook without echo", "webhook and 404", "lookup", "lookup without input", "lookup with webhook"],
 )
 async def test_a_lost_reply_is_resolved_with_one_post(idle_relay, faults):
     relay = idle_relay
     relay.configure({"timing.proof_grace_seconds": 30, "timing.poll_first_with_webhooks_seconds": 0.2})
+    relay.configure({"timing.missing_grace_seconds": 30})
     relay.sim.faults.update(faults)
     await relay.start()
     jobs = await relay.assert_promises(await relay.submit_many(3))

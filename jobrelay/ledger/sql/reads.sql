@@ -43,14 +43,6 @@ SELECT DISTINCT job_id FROM reviews r JOIN jobs j USING (job_id)
 WHERE r.resolution IS NULL AND j.provider = %(provider)s
   AND strpos(r.candidates::text, to_json(%(provider_job_id)s::text)::text) > 0
 
--- name: latest_created
--- Only a create that got its own reply tells when the provider made the job.
-SELECT j.job_id FROM (
-    SELECT job_id, attempt FROM jobs WHERE provider = %(provider)s AND provider_job_id IS NOT NULL
-    ORDER BY provider DESC, job_id DESC LIMIT 1000
-) j JOIN operations o ON o.job_id = j.job_id AND o.kind = 'create' AND o.attempt = j.attempt
-WHERE o.sent_at > now() - interval '1 day' AND o.doubt IS NULL ORDER BY o.sent_at DESC LIMIT 1
-
 -- name: resource_of_another_tenant
 -- An id belongs to the job whose provider job it is, or else to the first job that reported it. Accounts are not told
 -- apart, because two of them may be one project at the provider.

@@ -32,7 +32,7 @@ def observe(job: Draft, fact: Observed) -> None:
     if named is None:
         return
     if named.resource_id is None:
-        _keep_lead(job, named, Lead(seen, fact.echoed))
+        _keep_lead(job, named, Lead(seen, fact.echoed, job.now))
     else:
         _report_duplicate(job, seen, fact.source)
 

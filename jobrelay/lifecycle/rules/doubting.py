@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import Finding, LookedUp
 from jobrelay.lifecycle.rules import binding, sending
-from jobrelay.schemas.records import BACKGROUND, JobError, Operation, Task
+from jobrelay.schemas.records import BACKGROUND, JobError, Operation, Resolution, Task
 from jobrelay.schemas.states import ReviewAction, ReviewReason, Source
 
 # This many times `proof_grace_seconds` bounds the wait for an outage to pass, and the search for an abandoned create.
@@ -34,6 +34,7 @@ def looked_up(job: Draft, fact: LookedUp) -> None:
     for finding in fact.findings:
         for proof in finding.proofs:
             binding.bind(job, finding.attempt, proof, "lookup", "a record that names this job and attempt")
+            _close_mismatch(job, proof.provider_job_id)
         _drop_false_leads(job, finding)
     task = job.held_by(fact.lease_id)
     if task is None:
@@ -44,6 +45,12 @@ def looked_up(job: Draft, fact: LookedUp) -> None:
     for finding in fact.findings:
         _settle(job, job.operations["create", finding.attempt], finding, task)
     _look_again(job, task, fact.findings)
+
+
+def _close_mismatch(job: Draft, provider_job_id: str) -> None:
+    for review in job.reviews:
+        if (review.reason, review.subject, review.resolution) == ("result_mismatch", provider_job_id, None):
+            job.close_review(review, "lookup", Resolution(None, "jobrelay", "its record matches after all", job.now))
 
 
 def _drop_false_leads(job: Draft, finding: Finding) -> None:
