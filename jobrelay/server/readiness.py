@@ -28,6 +28,8 @@ NEEDS = {
 _SERVING = {"api", "receiver"}
 # A server that is not needed must not make the probe time out. After this long, its last verdict is shown.
 UNNEEDED_SECONDS = 0.25
+# A server that keeps its connections open and says nothing counts as failing after this long.
+NEEDED_SECONDS = 5
 
 
 class Readiness:
@@ -45,7 +47,12 @@ class Readiness:
                 self._running[name] = asyncio.create_task(self._run(name))
         running = dict(self._running)
         await asyncio.wait(running.values(), timeout=UNNEEDED_SECONDS)
-        await asyncio.gather(*(asyncio.shield(running[name]) for name in self._needed))
+        await asyncio.wait([running[name] for name in self._needed], timeout=NEEDED_SECONDS)
+        for name in self._needed:
+            if running[name].done():
+                running[name].result()  # An error that the check did not expect must not leave an old verdict standing.
+            else:
+                self._verdicts[name] = "failing"
         return all(self._verdicts[name] == "ok" for name in self._needed), dict(self._verdicts)
 
     async def _run(self, name: str) -> None:
