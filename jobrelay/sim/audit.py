@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ from jobrelay.storage.base import ObjectMissing, Store
 
 SETTLE_SECONDS = 20
 READS_AT_ONCE = 4
+
+# The records that one Kafka cluster holds or held, by stream.
+Log = Callable[[str], Iterable[bytes]]
 
 
 class Finding(NamedTuple):
@@ -161,29 +164,46 @@ def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
     return Finding("P6 announced once", f"{len(jobs)} jobs, {len(evidence.completions)} completion events", breaches)
 
 
-async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store) -> Evidence:
-    def read(stream: str, shape: type[Any]) -> Iterator[Any]:
-        for record in read_topics(kafka, [topic(kafka, stream)]):
-            with suppress(msgspec.DecodeError):  # The checks report an unreadable event as missing.
-                yield msgspec.json.decode(record.value() or b"", type=shape)
+async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store, lost_logs: Sequence[Log] = ()) -> Evidence:
+    """`lost_logs` are those of the clusters that Kafka has replaced, oldest first."""
 
-    def read_log() -> list[tuple[str, Observation]]:
-        return [(it.source, it.observation) for it in read(EVENTS, ProviderEvent) if it.observation]
+    def current(stream: str) -> Iterator[bytes]:
+        return (record.value() or b"" for record in read_topics(kafka, [topic(kafka, stream)]))
+
+    def read(stream: str, shape: type[Any]) -> Iterator[tuple[int, Any]]:
+        """Yield each event with its cluster's number. A batch that was open at a loss is in both, and counts once."""
+        first_in: dict[int, int] = {}
+        for cluster, log in enumerate([*lost_logs, current]):
+            for value in log(stream):
+                with suppress(msgspec.DecodeError):  # The checks report an unreadable event as missing.
+                    if first_in.setdefault(hash(value), cluster) == cluster:
+                        yield cluster, msgspec.json.decode(value, type=shape)
+
+    def read_log() -> None:
+        for cluster, it in read(EVENTS, ProviderEvent):
+            if it.observation:
+                logged.append((it.source, it.observation))
+                if is_end(it.observation.state):
+                    end_logged_in.setdefault(it.observation.provider_job_id, cluster)
 
     def read_transitions() -> None:
-        for it in read(TRANSITIONS, Transition):
+        for cluster, it in read(TRANSITIONS, Transition):
             if not it.job.erased_at or it.state not in states[it.job_id]:  # An erasure repeats a state.
                 states[it.job_id].append(it.state)
-                if is_end(it.state) and it.job.provider_job_id:
-                    end_sources[it.job.provider_job_id] = it.source
+                # A webhook that was lost with its cluster cannot be applied, so a poll rightly ends its job.
+                id = it.job.provider_job_id
+                if is_end(it.state) and id and end_logged_in.get(id, cluster) == cluster:
+                    end_sources[id] = it.source
 
     # These are counted before the log is read, so the log must have them all.
     acknowledged = Counter((job, clean_message(status)) for job, status, answer in sim.deliveries if answer == 200)
     states: defaultdict[str, list[State]] = defaultdict(list)
     end_sources: dict[str, str] = {}
-    completions = await asyncio.to_thread(lambda: [event.data for event in read(COMPLETIONS, Completion)])
+    logged: list[tuple[str, Observation]] = []
+    end_logged_in: dict[str, int] = {}
+    completions = await asyncio.to_thread(lambda: [event.data for _, event in read(COMPLETIONS, Completion)])
+    await asyncio.to_thread(read_log)
     await asyncio.to_thread(read_transitions)
-    logged = await asyncio.to_thread(read_log)
     files = {
         id: [PaidFile(sha256, job.is_fetchable(index)) for index, sha256 in enumerate(job.file_sha256s)]
         for id, job in sim.jobs.items()
@@ -237,13 +257,18 @@ async def human_decisions(client: AsyncClient, job_count: int) -> Finding:
 
 
 async def from_outside(
-    sim: ReplicateSim, kafka: KafkaSettings, store: Store, jobs: Sequence[Job], settle_seconds: float = SETTLE_SECONDS
+    sim: ReplicateSim,
+    kafka: KafkaSettings,
+    store: Store,
+    jobs: Sequence[Job],
+    settle_seconds: float = SETTLE_SECONDS,
+    lost_logs: Sequence[Log] = (),
 ) -> list[Finding]:
     """The promises hold at rest, so the publisher and the sweeper get a little time to finish."""
     give_up_at = time.monotonic() + settle_seconds
     while True:
         is_last_try = time.monotonic() > give_up_at
-        findings = check(jobs, await gather(sim, kafka, store))
+        findings = check(jobs, await gather(sim, kafka, store, lost_logs))
         if is_last_try or not any(finding.breaches for finding in findings):
             return findings
         await asyncio.sleep(0.5)

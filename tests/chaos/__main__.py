@@ -16,6 +16,8 @@ parser.add_argument("--jobs", type=int, default=50_000)
 parser.add_argument("--faults", type=int, default=200)
 parser.add_argument("--brokers", type=int, default=1, choices=(1, 3))
 parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--at-once", type=int, default=2, help="how many faults may overlap")
+parser.add_argument("--only", help="deal only the faults whose names match this regular expression")
 options = parser.parse_args()
 
 folder = Path(tempfile.mkdtemp(prefix="jobrelay-chaos-"))

@@ -11,6 +11,7 @@ from tests.chaos.proxy import is_kafka_commit, is_postgres_commit
 from tests.support.waiting import eventually
 
 PAUSE_SECONDS_MAX = 6  # Twice a lease.
+ALONE = "everything"  # The target of a fault that no other runs beside.
 # Roles that hand tasks straight to each other run both together and apart.
 LAYOUT = (
     ("api", "receiver"),
@@ -45,6 +46,7 @@ PROVIDER_CHANCES = {
 # For a few seconds at a time.
 PROVIDER_SPELLS = (
     {"account_status": 402},
+    {"outage": 503},
     {"creates_per_second": 20},
     {"stalled_file": 0.3, "hanging_cancel": 1},
     {"file_lifetime_seconds": 0.2, "range_requests": False},

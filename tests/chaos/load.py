@@ -2,10 +2,12 @@
 
 import asyncio
 import random
+from contextlib import asynccontextmanager
 
 import aiohttp
 
 from tests.support.relay import MODEL
+from tests.support.waiting import eventually
 
 # By a job's number, in every fifty.
 SCRIPTS = {
@@ -31,6 +33,8 @@ class Application:
     def __init__(self, relay):
         self.answers = {}  # Each key's job ids, as the API gave them.
         self._url = relay.url
+        self._may_create, self._creates_open = asyncio.Event(), 0
+        self._may_create.set()
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {relay.api_key}"},
             connector=aiohttp.TCPConnector(limit=0),
@@ -43,12 +47,25 @@ class Application:
     async def __aexit__(self, *exception):
         await self._session.close()
 
+    @asynccontextmanager
+    async def no_creates(self):
+        """Every create so far has its answer, and no other begins. The jobs themselves go on."""
+        self._may_create.clear()
+        try:
+            await eventually(lambda: self._creates_open == 0, 120)
+            yield
+        finally:
+            self._may_create.set()
+
     async def run_job(self, number):
         script = {"file_bytes": FILE_BYTES, **SCRIPTS.get(number % 50, {})}
         body = {"provider": "replicate", "model": MODEL, "input": {"prompt": f"job {number}", "sim": script}}
         key, dice = f"key-{number}", random.Random(number)
         copies = 2 if dice.random() < REPEAT_CHANCE else 1
+        await self._may_create.wait()
+        self._creates_open += 1
         jobs = await asyncio.gather(*(self._post("/v1/jobs", body, {"Idempotency-Key": key}) for _ in range(copies)))
+        self._creates_open -= 1
         self.answers[key] = {job["job_id"] for job in jobs}
         if number % 50 == CANCELED:
             await asyncio.sleep(dice.uniform(0, 3) ** 2 / 3)

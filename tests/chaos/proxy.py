@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from jobrelay.local.ports import LOOPBACK, free_port
 
@@ -30,6 +30,7 @@ class Proxy:
         self._turns = itertools.count()
         self._writers = set()
         self._trap = None
+        self._is_cut_off = None
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._connect, LOOPBACK, self.port, backlog=4096, limit=2**20)
@@ -42,6 +43,15 @@ class Proxy:
     def cut(self):
         for writer in self._writers:
             writer.transport.abort()
+
+    @contextmanager
+    def partitioning(self, is_cut_off):
+        """Hold all bytes, with no reset, to and from the client ports for which `is_cut_off` is true."""
+        self._is_cut_off = is_cut_off
+        try:
+            yield
+        finally:
+            self._is_cut_off = None
 
     async def catch(self, matches, hold_seconds):
         """Hold the next such request, cut its client off, and deliver it all the same. Returns once it is delivered."""
@@ -63,14 +73,19 @@ class Proxy:
             return client.transport.abort()
         self._writers |= {client, server}
         try:
-            await asyncio.gather(self._pass(client_reader, server, client), self._pass(server_reader, client, None))
+            port = (client.get_extra_info("peername") or (None, None))[1]
+            await asyncio.gather(
+                self._pass(client_reader, server, client, port), self._pass(server_reader, client, None, port)
+            )
         finally:
             self._writers -= {client, server}
 
-    async def _pass(self, reader, writer, client):
+    async def _pass(self, reader, writer, client, client_port):
         """`client` is given for the direction that carries requests."""
         with suppress(OSError, RuntimeError):  # uvloop raises the second for a write after a cut.
             while data := await reader.read(2**18):
+                while self._is_cut_off and self._is_cut_off(client_port):
+                    await asyncio.sleep(0.1)
                 if client and self._trap and self._trap[0](data):
                     (_, seconds, delivered), self._trap = self._trap, None
                     await asyncio.sleep(seconds)

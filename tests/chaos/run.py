@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 import time
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
@@ -13,14 +14,14 @@ from jobrelay.client import AsyncClient, calls
 from jobrelay.sim import audit
 from jobrelay.sim.audit import Finding
 from jobrelay.sim.traffic import later_jobs
-from tests.chaos.faults import LAYOUT, PAUSE_SECONDS_MAX, PROVIDER_CHANCES, Missed, all_faults
+from tests.chaos.faults import ALONE, LAYOUT, PAUSE_SECONDS_MAX, PROVIDER_CHANCES, Missed, all_faults
 from tests.chaos.load import Application
+from tests.chaos.losses import loss_faults
 from tests.chaos.proxy import Proxy
 from tests.chaos.servers import ChaosCluster
 from tests.support.relay import MODEL, QUICK, Relay
 from tests.support.waiting import eventually
 
-FAULTS_AT_ONCE = 2
 REQUESTS_AT_ONCE = 300
 UNSENT_MAX = 2000
 FAULT_SECONDS = 2.5  # A fault's share of the run. It sets the load's pace.
@@ -54,14 +55,15 @@ class Outcome(NamedTuple):
 
 
 class Run:
-    def __init__(self, folder, *, jobs, faults, seed, brokers=1, say=lambda line: None):
+    def __init__(self, folder, *, jobs, faults, seed, brokers=1, only=None, at_once=2, say=lambda line: None):
         self._folder = folder
         self._job_count, self._fault_count, self._seed, self._broker_count = jobs, faults, seed, brokers
-        self._say = say
+        self._only, self._at_once, self._say = only, at_once, say
         self._struck = Counter()
         self._faults_begun = self._jobs_begun = 0
         self._busy = set()
         self._open_jobs = None
+        self._lost_logs = []
 
     async def outcome(self):
         async with AsyncExitStack() as stack:
@@ -82,7 +84,7 @@ class Run:
             async with asyncio.TaskGroup() as group:
                 watching = group.create_task(self._watch())
                 await asyncio.gather(
-                    group.create_task(self._load(application)), group.create_task(self._strike(cluster))
+                    group.create_task(self._load(application)), group.create_task(self._strike(cluster, application))
                 )
                 async with later_jobs(operator, "replicate", MODEL) as later:
                     await eventually(self._none_can_move, 86_400)
@@ -112,11 +114,13 @@ class Run:
                 if number % 4 == 0:
                     await asyncio.sleep(4 * FAULT_SECONDS / jobs_per_fault)
 
-    async def _strike(self, cluster):
+    async def _strike(self, cluster, application):
         """Faults are dealt from shuffled decks, so that every kind comes up before any comes twice."""
-        dice, deck = random.Random(self._seed), all_faults(self._relay, cluster)
+        dice = random.Random(self._seed)
+        deck = all_faults(self._relay, cluster) + loss_faults(self._relay, cluster, application, self._lost_logs)
+        deck = [fault for fault in deck if self._only is None or re.search(self._only, fault.name)]
         dealt = itertools.chain.from_iterable(dice.sample(deck, len(deck)) for _ in itertools.count())
-        places, targets = asyncio.Semaphore(FAULTS_AT_ONCE), defaultdict(asyncio.Lock)
+        places, targets = asyncio.Semaphore(self._at_once), defaultdict(asyncio.Lock)
 
         async def strike(fault, own_dice):
             try:
@@ -136,10 +140,12 @@ class Run:
                     continue
                 fault = next(dealt)
                 await places.acquire()
+                while ALONE in self._busy or (fault.target == ALONE and self._busy):
+                    await asyncio.sleep(0.05)
                 await targets[fault.target].acquire()
                 self._busy.add(fault.target)
                 self._faults_begun += 1
-                self._say(f"fault {self._faults_begun}, at job {self._jobs_begun}: {fault.name}")
+                self._say(f"fault {self._faults_begun}, at job {self._jobs_begun}, {time.strftime('%X')}: {fault.name}")
                 group.create_task(strike(fault, random.Random(dice.random())))
 
     async def _watch(self):
@@ -171,7 +177,8 @@ class Run:
 
     async def _check(self, jobs, application):
         relay = self._relay
-        findings = await audit.from_outside(relay.sim, relay.settings.kafka, relay.store(), jobs, SETTLE_SECONDS)
+        kafka, store = relay.settings.kafka, relay.store()
+        findings = await audit.from_outside(relay.sim, kafka, store, jobs, SETTLE_SECONDS, self._lost_logs)
         listed = {job.request_key: {job.job_id} for job in jobs}
         lost = [f"{key} was answered with {ids}" for key, ids in application.answers.items() if listed.get(key) != ids]
         wrong = [f"{job.job_id} is {job.state}: {job.error}" for job in jobs if not self._fits_provider(job)]

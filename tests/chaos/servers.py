@@ -68,6 +68,9 @@ class ChaosCluster(Cluster):
     async def __aexit__(self, *exception):
         await self._cleanup.aclose()
 
+    def drop_database(self, name):
+        """The ledger stays with the logs, for whoever looks into a failed run."""
+
     def _start(self):
         with ExitStack() as booting:  # A quorum serves only once most of it runs.
             for server in (*self.brokers, self.postgres, self.s3):
