@@ -28,6 +28,14 @@ THE_REST = """
     migrate-from-replicate#3-shadow adapters#the-class simulator#in-a-python-test simulator#simulating-another-provider
     files#erasure
 """.split()  # noqa: SIM905
+# `test_runbooks.py` runs each after its event.
+RUNBOOKS = [
+    f"troubleshooting#{it}"
+    for it in """
+        postgresql-failed-over the-primary-is-read-only kafka-was-replaced subscribers-are-blocked a-provider-is-down
+        a-process-is-cut-off the-store-is-down the-store-is-down/2
+    """.split()  # noqa: SIM905
+]
 NOT_RUN = {
     "README#jobrelay": "runs these tests",
     "adapters#writing-an-adapter": "installs a package; test_conformance.py runs that plugin",
@@ -52,7 +60,7 @@ NO_VERDICT = ("routes#compare", "migrate-from-replicate#3-shadow")
 
 
 def test_every_block_is_run_or_has_a_reason_not_to_be():
-    assert sorted(BLOCKS) == sorted([*FIRST_STEPS, *THE_REST, *NOT_RUN])
+    assert sorted(BLOCKS) == sorted([*FIRST_STEPS, *THE_REST, *RUNBOOKS, *NOT_RUN])
 
 
 @pytest.fixture
