@@ -17,10 +17,13 @@ FIRST_LOOK_SECONDS = 1
 silent_log = logging.Logger("silent", logging.CRITICAL)  # librdkafka's own log would only repeat our error.
 
 
-def connect(kafka: KafkaSettings, seconds: float = ADMIN_SECONDS) -> tuple[AdminClient, ClusterMetadata]:
+def connect(
+    kafka: KafkaSettings, seconds: float = ADMIN_SECONDS, *, only: str | None = None
+) -> tuple[AdminClient, ClusterMetadata]:
     """Connect, or raise `SettingsError` for a refused login or certificate and `Unavailable` for anything else.
 
     librdkafka reports all of these to the caller as a timeout. Only the error callback learns the cause.
+    With `only`, the metadata is of that one topic, which costs a cluster with many topics far less.
     """
     complaints: list[str] = []
 
@@ -28,14 +31,14 @@ def connect(kafka: KafkaSettings, seconds: float = ADMIN_SECONDS) -> tuple[Admin
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             complaints.append(error.str())
 
-    options: dict[str, Any] = {"error_cb": note, "logger": silent_log}
+    options: dict[str, Any] = {"error_cb": note, "logger": silent_log, "allow.auto.create.topics": False}
     admin = AdminClient(client_options(kafka) | options)
     waited, failure = 0.0, "no answer"
     while waited < seconds:
         wait = min(max(waited, FIRST_LOOK_SECONDS), seconds - waited)
         waited += wait
         try:
-            return admin, admin.list_topics(timeout=wait)
+            return admin, admin.list_topics(only, timeout=wait)
         except KafkaException as error:
             failure = error.args[0].str()
         admin.poll(0)

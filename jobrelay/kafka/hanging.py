@@ -12,10 +12,11 @@ import aiokafka  # type: ignore[import-untyped]
 from confluent_kafka import IsolationLevel, Message, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
-from jobrelay.kafka.admin import ADMIN_SECONDS, connect
+from jobrelay.kafka.admin import ADMIN_SECONDS
+from jobrelay.kafka.identity import find_topics
 from jobrelay.kafka.reader import reading
 from jobrelay.kafka.tls import tls_context
-from jobrelay.kafka.topics import as_outage, own_topics
+from jobrelay.kafka.topics import as_outage
 from jobrelay.kafka.transactions import CALL_SECONDS, TRANSACTION_SECONDS, transactional_id
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.stats import HangingTransaction
@@ -27,14 +28,8 @@ HANGING_SECONDS = 3 * TRANSACTION_SECONDS
 
 def find_hanging(settings: Settings, seconds: float = ADMIN_SECONDS) -> list[HangingTransaction]:
     """Return each partition whose last stable offset is held back by an old record. Blocks."""
-    admin, cluster = connect(settings.kafka, seconds)
-    places = [
-        TopicPartition(name, number)
-        for name in own_topics(settings)
-        if name in cluster.topics
-        for number, partition in cluster.topics[name].partitions.items()
-        if partition.leader >= 0
-    ]
+    admin, _, topics = find_topics(settings, seconds)
+    places = [TopicPartition(topic.name, it.id) for topic in topics for it in topic.partitions if it.leader]
     with as_outage():
         ends = _ends(admin, places, IsolationLevel.READ_UNCOMMITTED, seconds)
         stable = _ends(admin, places, IsolationLevel.READ_COMMITTED, seconds)

@@ -13,6 +13,7 @@ from jobrelay.operations.setup import open_database, prepare_servers
 from jobrelay.schemas.stats import HangingTransaction
 from tests.support.kafka_faults import admin_of, delete_topic, failures_in_kafka, relay_on
 from tests.support.metrics import scrape
+from tests.support.relay import MODEL
 from tests.support.secure_kafka import SecureKafka, documented_acls
 from tests.support.waiting import eventually
 from tests.system.test_recover import dump, restore
@@ -76,6 +77,20 @@ async def test_completions_for_a_deleted_topic_wait_and_then_arrive_once_in_orde
     assert [it["subject"] for it in events] == hers
     assert [bool(it["data"]["output"]) for it in events] == [False] + [True] * 8
     assert f"{relay.name}.alice at " in (await relay.command("audit")).stdout
+
+
+async def test_completions_for_a_routes_missing_topic_follow_its_setting_to_another(idle_relay):
+    relay = idle_relay
+    route = f'[routes.paint]\ntargets = [{{ provider = "replicate", model = "{MODEL}" }}]\ncompletions_topic = '
+    relay.use_file(f'{route}"{relay.name}.misspelled"')
+    await relay.start()
+    job = await relay.ended(await relay.client.submit_to_route("paint", {"prompt": "a fox"}, key="fox"))
+    await others_go_on_while(relay, [job.job_id])
+
+    relay.use_file(f'{route}"{relay.name}.alice"')
+    await prepare_servers(relay.settings)
+    await relay.restart()
+    assert [it["subject"] for it in await delivered(relay)] == [job.job_id]
 
 
 async def test_a_topic_that_refuses_large_records_stops_only_its_own(idle_relay, monkeypatch):

@@ -104,6 +104,32 @@ async def test_one_recreated_topic_halts_until_recover(idle_relay, stream):
     assert "nothing was done" in (await relay.command("recover")).stderr
 
 
+async def test_a_loss_from_before_the_ids_were_recorded_is_known_by_the_marker(relay):
+    await relay.all_ended(await relay.submit_many(3))
+    await eventually(lambda: is_drained(relay))
+    await relay.stop_all()
+    await relay.sql("DELETE FROM topics")
+    for stream in ("provider-events", "transitions", "completions", "publisher-markers"):
+        await delete_topic(relay, stream)
+    await prepare_servers(relay.settings)
+    await relay.command("recover")
+    await relay.start()
+    assert (await relay.run()).state == "completed"
+    assert f"{relay.name}.completions" in (await audit(relay))["topics_lost"]
+
+
+async def test_an_empty_database_is_rebuilt_from_the_topics_and_no_loss_is_recorded(relay):
+    jobs = await relay.assert_promises(await relay.submit_many(3))
+    await relay.stop_all()
+    await relay.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    await prepare_servers(relay.settings)
+    outcome = json.loads((await relay.command("recover", "--json")).stdout)
+    assert (outcome["jobs_imported"], outcome["topics_lost"]) == (3, [])
+    await relay.call_as("default", "operator")
+    await relay.start()
+    await relay.assert_promises([*jobs, await relay.submit()])
+
+
 async def test_offsets_that_a_frozen_processor_commits_late_count_for_nothing(idle_relay):
     relay = idle_relay
     relay.configure(NO_POLLS)
