@@ -92,8 +92,8 @@ async def test_doctor_passes_a_sound_installation_and_names_each_fault_with_its_
 
 async def with_stand_ins(relay, bucket):
     async def redirect(request):
-        """It is also two minutes ahead."""
-        date = format_datetime(datetime.now(UTC) + timedelta(minutes=2), usegmt=True)
+        """It is also three minutes ahead."""
+        date = format_datetime(datetime.now(UTC) + timedelta(minutes=3), usegmt=True)
         return web.Response(status=308, headers={"Location": f"https://www.example.com{request.path}", "Date": date})
 
     async def welcome(request):
