@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cache
 
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec, ResourceType
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
 from jobrelay.kafka.admin import ADMIN_SECONDS, connect
@@ -129,14 +129,9 @@ def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dic
     if refused:
         advice = "If they exist, grant access to them. Otherwise have them made, with `kafka-topics.sh --create` and:"
         raise JobrelayError("\n".join([f"Kafka refuses to create topics: {reason}. {advice}", *refused]))
-    # Brokers hear of a new topic a moment after the controller has answered, and lead its partitions later still.
-    latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
-    ends = {TopicPartition(name, it): latest for name in created for it in range(partitions[name])}
+    # Brokers hear of a new topic a moment after the controller has answered.
     give_up_at = time.monotonic() + ADMIN_SECONDS
-    while time.monotonic() < give_up_at and (
-        configs.keys() - admin.list_topics(timeout=ADMIN_SECONDS).topics.keys()
-        or (ends and any(it.exception() for it in admin.list_offsets(ends, request_timeout=ADMIN_SECONDS).values()))
-    ):
+    while configs.keys() - admin.list_topics(timeout=ADMIN_SECONDS).topics.keys() and time.monotonic() < give_up_at:
         time.sleep(0.05)
     return created
 
