@@ -23,7 +23,8 @@ THE_REST = """
     jobs#adoption api#create-a-job api#python-client api#python-client/2 files#serving files#signed-links
     files#input-files files#input-files/2 subscribing#kafka subscribing#the-secret subscribing#server-sent-events
     operations#keys replay#replay replay#export-and-import replay#past-completions-for-a-new-subscriber
-    replay#dead-letters guarantees#check-an-installation-jobrelay-audit troubleshooting#start-with-doctor
+    replay#publish-completions-again replay#dead-letters
+    guarantees#check-an-installation-jobrelay-audit troubleshooting#start-with-doctor
     first-webhook#3-check-the-path-before-you-pay first-webhook#4-run-a-job routes#compare
     migrate-from-replicate#3-shadow adapters#the-class simulator#in-a-python-test simulator#simulating-another-provider
     files#erasure
@@ -40,6 +41,7 @@ NOT_RUN = {
     "README#jobrelay": "runs these tests",
     "adapters#writing-an-adapter": "installs a package; test_conformance.py runs that plugin",
     "deployment#first-start": "serves on the default port",
+    "deployment#hanging-transactions": "names a broker; test_hanging_transactions.py runs that command",
     "deployment#tls-and-sasl": "names a broker with TLS",
     "facade#the-replicate-facade": "names a public host",
     "first-webhook#1-open-a-tunnel": "opens a tunnel",
