@@ -235,8 +235,10 @@ class Draft:
         verdict = f"resolved by {resolution.by} with {resolution.action}" if resolution.action else "closed"
         self.note(source, f"{review.review_id} {verdict}: {resolution.reason}", "review")
 
-    def settle_reviews(self, reasons: tuple[ReviewReason, ...], source: Source, why: str) -> None:
-        """Close reviews whose cause has gone."""
+    def settle_reviews(
+        self, reasons: tuple[ReviewReason, ...], source: Source, why: str, subject: str | None = None
+    ) -> None:
+        """Close reviews whose cause has gone. With a `subject`, only those about it."""
         for review in self.reviews:
-            if review.resolution is None and review.reason in reasons:
+            if review.resolution is None and review.reason in reasons and subject in (None, review.subject):
                 self.close_review(review, source, Resolution(None, "jobrelay", why, self.now))

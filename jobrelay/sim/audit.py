@@ -19,8 +19,8 @@ from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.states import RANK, State, is_end
 from jobrelay.schemas.text import clean_message
 from jobrelay.schemas.views import Job
-from jobrelay.settings import KafkaSettings
-from jobrelay.sim.replicate import ReplicateSim
+from jobrelay.settings import KafkaSettings, TimingSettings
+from jobrelay.sim.replicate import Prediction, ReplicateSim
 from jobrelay.storage.base import ObjectMissing, Store
 
 SETTLE_SECONDS = 20
@@ -164,8 +164,10 @@ def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
     return Finding("P6 announced once", f"{len(jobs)} jobs, {len(evidence.completions)} completion events", breaches)
 
 
-async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store, lost_logs: Sequence[Log] = ()) -> Evidence:
-    """`lost_logs` are those of the clusters that Kafka has replaced, oldest first."""
+async def gather(
+    sim: ReplicateSim, kafka: KafkaSettings, store: Store, lost_logs: Sequence[Log], hashes: dict[str, str]
+) -> Evidence:
+    """`lost_logs` are those of replaced clusters, oldest first. `hashes` keeps the objects' hashes for a later try."""
 
     def current(stream: str) -> Iterator[bytes]:
         return (record.value() or b"" for record in read_topics(kafka, [topic(kafka, stream)]))
@@ -209,7 +211,7 @@ async def gather(sim: ReplicateSim, kafka: KafkaSettings, store: Store, lost_log
         for id, job in sim.jobs.items()
     }
     fetches = {id: job.page_fetches for id, job in sim.jobs.items()}
-    objects = await _hashes(store)
+    objects = await _hashes(store, hashes)
     left = _left_behind(sim, completions)
     return Evidence(sim.bills, files, left, fetches, acknowledged, logged, states, end_sources, completions, objects)
 
@@ -222,9 +224,16 @@ def _left_behind(sim: ReplicateSim, ended: Sequence[Job]) -> dict[str, LeftBehin
     for id, prediction in sim.jobs.items():
         named = cut_short.get((token_in(prediction.webhook) or "").partition(".")[0])
         job = by_provider_id.get(id) or (named if named and named.provider_job_id is None else None)
-        if job and job.provider_status not in sim.ends:
+        if job and (job.provider_status not in sim.ends or is_copy_given_up(job, prediction)):
             left[id] = LeftBehind(job.job_id, prediction.ended or prediction.cancels > 0)
     return left
+
+
+def is_copy_given_up(job: Job, prediction: Prediction) -> bool:
+    """A cancel ends a job whose copy is in trouble, but only after the copy has had its grace time."""
+    if job.state != "canceled" or prediction.status != "succeeded" or not (job.finished_at and prediction.completed_at):
+        return False
+    return (job.finished_at - prediction.completed_at).total_seconds() >= TimingSettings().end_grace_seconds
 
 
 def _was_cut_short(job: Job) -> bool:
@@ -233,8 +242,9 @@ def _was_cut_short(job: Job) -> bool:
     return job.error.code == "deadline_exceeded" or (job.error.code == "provider_failed" and not job.provider_job_id)
 
 
-async def _hashes(store: Store) -> dict[str, str]:
-    keys, hashes = iter([key async for key in store.keys("assets/")]), {}
+async def _hashes(store: Store, hashes: dict[str, str]) -> dict[str, str]:
+    listed = [key async for key in store.keys("assets/")]
+    keys = (key for key in listed if key not in hashes)
 
     async def hash_some() -> None:
         for key in keys:
@@ -245,7 +255,7 @@ async def _hashes(store: Store) -> dict[str, str]:
                 hashes[key] = digest.hexdigest()
 
     await asyncio.gather(*(hash_some() for _ in range(READS_AT_ONCE)))
-    return hashes
+    return {key: hashes[key] for key in listed if key in hashes}
 
 
 async def human_decisions(client: AsyncClient, job_count: int) -> Finding:
@@ -266,9 +276,10 @@ async def from_outside(
 ) -> list[Finding]:
     """The promises hold at rest, so the publisher and the sweeper get a little time to finish."""
     give_up_at = time.monotonic() + settle_seconds
+    hashes: dict[str, str] = {}
     while True:
         is_last_try = time.monotonic() > give_up_at
-        findings = check(jobs, await gather(sim, kafka, store, lost_logs))
+        findings = check(jobs, await gather(sim, kafka, store, lost_logs, hashes))
         if is_last_try or not any(finding.breaches for finding in findings):
             return findings
         await asyncio.sleep(0.5)

@@ -99,13 +99,15 @@ class Run:
             return Outcome(findings, ends, self._struck, relay.sim.injected, len(later), seconds)
 
     async def _load(self, application):
-        """Steady, and never ahead of the faults, so that each of them meets jobs in flight."""
+        """Steady, and never far ahead of the faults, so that each of them meets jobs in flight."""
         jobs_per_fault = self._job_count / self._fault_count
+        faults_ahead_max = max(0.5, self._fault_count / 100)
         places = asyncio.Semaphore(REQUESTS_AT_ONCE)
         async with asyncio.TaskGroup() as group:
             for number in range(self._job_count):
                 while (
-                    number > (self._faults_begun + 0.5) * jobs_per_fault and self._faults_begun < self._fault_count
+                    number > (self._faults_begun + faults_ahead_max) * jobs_per_fault
+                    and self._faults_begun < self._fault_count
                 ) or number * 0.98 - len(self._relay.sim.bills) > UNSENT_MAX:
                     await asyncio.sleep(0.05)
                 await places.acquire()
@@ -196,6 +198,8 @@ class Run:
         prediction = self._relay.sim.predictions.get(job.provider_job_id)
         if prediction is None or (job.cancel_requested and job.provider_status not in PROVIDER_ENDS):
             return job.state == "canceled" and job.cancel_requested
+        if audit.is_copy_given_up(job, prediction):
+            return job.cancel_requested
         if job.error and job.error.code == "output_expired":
             return prediction.data_removed
         return job.state == PROVIDER_ENDS.get(prediction.status)

@@ -82,6 +82,7 @@ def bind(job: Draft, attempt: int, seen: Observation, source: Source, proof: str
         uncertain_since=None,
         leads=(),
     )
+    job.settle_reviews(("result_mismatch",), source, "its record matches after all", seen.provider_job_id)
     wanted = attempt == job.row.attempt and not job.ended
     if wanted:
         job.row.provider_job_id = seen.provider_job_id

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import Finding, LookedUp
 from jobrelay.lifecycle.rules import binding, sending
-from jobrelay.schemas.records import BACKGROUND, JobError, Operation, Resolution, Task
+from jobrelay.schemas.records import BACKGROUND, JobError, Operation, Task
 from jobrelay.schemas.states import ReviewAction, ReviewReason, Source
 
 # This many times `proof_grace_seconds` bounds the wait for an outage to pass, and the search for an abandoned create.
@@ -34,7 +34,6 @@ def looked_up(job: Draft, fact: LookedUp) -> None:
     for finding in fact.findings:
         for proof in finding.proofs:
             binding.bind(job, finding.attempt, proof, "lookup", "a record that names this job and attempt")
-            _close_mismatch(job, proof.provider_job_id)
         _drop_false_leads(job, finding)
     task = job.held_by(fact.lease_id)
     if task is None:
@@ -47,17 +46,13 @@ def looked_up(job: Draft, fact: LookedUp) -> None:
     _look_again(job, task, fact.findings)
 
 
-def _close_mismatch(job: Draft, provider_job_id: str) -> None:
-    for review in job.reviews:
-        if (review.reason, review.subject, review.resolution) == ("result_mismatch", provider_job_id, None):
-            job.close_review(review, "lookup", Resolution(None, "jobrelay", "its record matches after all", job.now))
-
-
 def _drop_false_leads(job: Draft, finding: Finding) -> None:
     for false_lead in finding.false_leads:
         create = job.operations["create", finding.attempt]
-        kept = (lead for lead in create.leads if lead.observation.provider_job_id != false_lead.provider_job_id)
-        job.put(replace(create, leads=tuple(kept)))
+        kept = tuple(lead for lead in create.leads if lead.observation.provider_job_id != false_lead.provider_job_id)
+        if kept == create.leads:
+            continue  # The create was settled while this lookup ran.
+        job.put(replace(create, leads=kept))
         detail = "A webhook named this job, but the provider's record does not match it. It moves nothing."
         job.open_review("result_mismatch", "lookup", detail, "dismiss", false_lead.provider_job_id, (false_lead,))
 
