@@ -151,3 +151,16 @@ def test_a_retry_after_the_deadline_takes_a_result_that_came_since_and_otherwise
     retry = adopt(row, result_to_refetch(overdue, POLICY), "api", POLICY).job
     retry = decide(retry, facts.Observed(JOB, read, "poll", 1), START, POLICY).job
     assert (retry.row.attempt, [task.kind for task in retry.tasks]) == (attempt, ["copy" if attempt == 1 else "submit"])
+
+
+UNKNOWN = facts.Finding(1, false_leads=(Candidate("p1", "processing", "the provider does not know it"),))
+
+
+@pytest.mark.parametrize("first", ["the reply", "the lookup"])
+def test_a_doubt_about_the_jobs_own_provider_job_leaves_no_review_open(first):
+    story = Story().claim("submit").apply(facts.Observed(JOB, RUNNING, "webhook", 1)).claim("lookup")
+    news = [facts.CreateAccepted(JOB, "submit", 1, RUNNING), facts.LookedUp(JOB, "lookup", (UNKNOWN,))]
+    for fact in news if first == "the reply" else reversed(news):
+        story.apply(fact)
+    assert story.job.row.provider_job_id == "p1"
+    assert [bool(review.resolution) for review in story.job.reviews] == ([] if first == "the reply" else [True])
