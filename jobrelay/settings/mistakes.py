@@ -91,6 +91,7 @@ def _suggest(place: tuple[str, ...], tables: Table) -> str:
 
 
 def fields_at(place: tuple[str, ...], tables: Table) -> list[str]:
+    """Return the names of the settings in a section, the required ones first."""
     shape: Any = Settings
     for depth, part in enumerate(place):
         if depth == 1 and place[0] == "providers":
@@ -100,4 +101,5 @@ def fields_at(place: tuple[str, ...], tables: Table) -> list[str]:
             shape = get_args(shape)[0] if NoneType in get_args(shape) else shape
         else:
             shape = next((it for it in get_args(shape) if hasattr(it, "model_fields")), None)
-    return list(getattr(shape, "model_fields", ()))
+    fields = getattr(shape, "model_fields", {})
+    return sorted(fields, key=lambda name: not fields[name].is_required())

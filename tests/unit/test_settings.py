@@ -73,6 +73,7 @@ def test_the_token_alone_sets_up_replicate(load):
         (FILE.replace("kafka:9092", "kafka://kafka:9092"), {}, "bootstrap_servers: must be host:port"),
         (FILE.encode("utf-16"), {}, "not UTF-8"),
         ("", {}, "database.url: missing. Set it in the settings file, or as JOBRELAY_DATABASE__URL."),
+        ("", {}, "kafka.bootstrap_servers: missing."),
         (FILE, {"JOBRELAY_KAFKA__TOPIC_PREFX": "x"}, "Did you mean topic_prefix?"),
         (FILE, {"JOBRELAY_DATABASE_URL": "x"}, "Did you mean JOBRELAY_DATABASE__URL?"),
         (FILE, {"JOBRELAY_PUBLIC_URL": "http://jobs.test"}, "https:// unless its host is loopback"),
