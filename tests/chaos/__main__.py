@@ -1,6 +1,7 @@
 """The command behind `make chaos`."""
 
 import argparse
+import math
 import shutil
 import sys
 import tempfile
@@ -17,6 +18,7 @@ parser.add_argument("--faults", type=int, default=200)
 parser.add_argument("--brokers", type=int, default=1, choices=(1, 3))
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--at-once", type=int, default=2, help="how many faults may overlap")
+parser.add_argument("--minutes", type=float, default=math.inf, help="stop the load after this long, and check what ran")
 parser.add_argument("--only", help="deal only the faults whose names match this regular expression")
 options = parser.parse_args()
 

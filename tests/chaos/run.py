@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import re
 import time
@@ -55,10 +56,13 @@ class Outcome(NamedTuple):
 
 
 class Run:
-    def __init__(self, folder, *, jobs, faults, seed, brokers=1, only=None, at_once=2, say=lambda line: None):
+    def __init__(
+        self, folder, *, jobs, faults, seed, brokers=1, only=None, at_once=2, minutes=math.inf, say=lambda line: None
+    ):
         self._folder = folder
         self._job_count, self._fault_count, self._seed, self._broker_count = jobs, faults, seed, brokers
         self._only, self._at_once, self._say = only, at_once, say
+        self._stop_at = time.monotonic() + 60 * minutes
         self._struck = Counter()
         self._faults_begun = self._jobs_begun = 0
         self._busy = set()
@@ -110,6 +114,9 @@ class Run:
                     and self._faults_begun < self._fault_count
                 ) or number * 0.98 - len(self._relay.sim.bills) > UNSENT_MAX:
                     await asyncio.sleep(0.05)
+                if time.monotonic() > self._stop_at:
+                    self._job_count, self._fault_count = number, self._faults_begun
+                    break
                 await places.acquire()
                 group.create_task(application.run_job(number)).add_done_callback(lambda _: places.release())
                 self._jobs_begun += 1

@@ -14,7 +14,11 @@ PAGE_SIZE = 100
 
 
 def list_page(
-    oldest_first: list[Prediction], query: Mapping[str, str], url: str, view: Callable[[Prediction], object]
+    oldest_first: list[Prediction],
+    newest: datetime,
+    query: Mapping[str, str],
+    url: str,
+    view: Callable[[Prediction], object],
 ) -> dict[str, object]:
     """A cursor counts from the oldest prediction, so new ones do not shift the pages."""
 
@@ -25,7 +29,7 @@ def list_page(
         cursor = base64.urlsafe_b64encode(position.to_bytes(6)).decode()
         return f"{url}?{urlencode({**query, 'cursor': cursor})}"
 
-    low, high = 0, len(oldest_first)
+    low, high = 0, count_before(newest)
     if "created_after" in query:
         low = count_before(moment_of(query, "created_after"))
     if "created_before" in query:

@@ -1,6 +1,8 @@
 """Replicate's routes."""
 
 import hashlib
+from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 from aiohttp import web
@@ -36,6 +38,11 @@ class ReplicateSim(Simulator[Prediction]):
     @property
     def predictions(self) -> dict[str, Prediction]:
         return self.jobs
+
+    @cached_property
+    def _collections(self) -> defaultdict[str, list[Prediction]]:
+        """Each list's jobs, oldest first. They are kept so that a page's cost does not grow with the account."""
+        return defaultdict(list)
 
     def account(self) -> dict[str, Any]:
         return super().account() | {"webhook_secret": self.webhook_secret}
@@ -105,8 +112,11 @@ class ReplicateSim(Simulator[Prediction]):
         return json_response(self.show(await self.desk.cancel_or_refuse(self._find(request))))
 
     async def _list(self, request: web.Request) -> web.Response:
-        jobs = [job for job in self.desk.listed() if job.collection == request.match_info["collection"]]
-        return json_response(list_page(jobs, request.query, self.url + request.path, self._list_item))
+        newest = self.desk.listed_until()
+        for id, _ in self.bills[sum(map(len, self._collections.values())) :]:
+            self._collections[self.jobs[id].collection].append(self.jobs[id])
+        jobs = self._collections[request.match_info["collection"]]
+        return json_response(list_page(jobs, newest, request.query, self.url + request.path, self._list_item))
 
     def _list_item(self, job: Prediction) -> dict[str, object]:
         view = self.view(job, job.status, self.faults.list_has_webhook)
