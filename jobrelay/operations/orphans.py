@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from jobrelay.adapters.types import ProviderJob, Record, Rejected
+from jobrelay.adapters.types import NoSuchJob, ProviderJob, Record, Rejected
 from jobrelay.ledger import events, recovery
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.net.http import CallFailed
@@ -46,9 +46,11 @@ async def _search(ledger: Ledger, account: Account, since: datetime) -> None:
                 continue
             async for page in searcher.pages(where, since - CLOCK_SKEW, datetime.now(UTC) + CLOCK_SKEW):
                 for listed in await unclaimed(database, account.name, page):
-                    await _report(
-                        ledger, account, await account.read(ProviderJob(listed.observation.provider_job_id, model))
-                    )
+                    try:
+                        record = await account.read(ProviderJob(listed.observation.provider_job_id, model))
+                    except NoSuchJob:
+                        record = listed  # One job that cannot be read must not end the search.
+                    await _report(ledger, account, record)
     except Rejected as error:
         log.warning("The list of %s cannot be searched for lost jobs: %s", account.name, error)
 

@@ -48,27 +48,27 @@ _MODEL = re.compile(r"\w[\w.:@-]*(/\w[\w.:@-]*)*", re.ASCII)
 
 class HttpProviderAdapter(Adapter):
     def __init__(self, name: str, settings: Settings) -> None:
-        described = self._description = cast(HttpProviderSettings, settings.providers[name])
-        self.title, self.api_hosts = name, described.api_hosts
+        section = self._description = cast(HttpProviderSettings, settings.providers[name])
+        self.title, self.api_hosts = name, section.api_hosts
         self.traits = Traits(
-            asset_hosts=described.file_hosts,
-            webhooks="per_job" if described.webhook else None,
+            asset_hosts=section.file_hosts,
+            webhooks="per_job" if section.webhook else None,
             webhooks_are_hints=True,
-            has_live=any(action.reply.progress for action in (described, *described.actions.values())),
-            keeps_seconds=described.keeps_seconds,
+            has_live=any(action.reply.progress for action in (section, *section.actions.values())),
+            keeps_seconds=section.keeps_seconds,
         )
         super().__init__(name, settings)
-        header, _, value = described.auth.partition(": ")
-        self.key_headers = described.headers | (
+        header, _, value = section.auth.partition(": ")
+        self.key_headers = section.headers | (
             {header: value.replace("{api_key}", self.api_key)} if self.api_key else {}
         )
-        self._verifier = HttpProviderVerifier(self, settings, described.webhook) if described.webhook else None
+        self._verifier = HttpProviderVerifier(self, settings, section.webhook) if section.webhook else None
         self._contract = None
-        if described.openapi:
+        if section.openapi:
             from jobrelay.adapters.http_provider.contract import Contract  # Its libraries take a second to load.
 
-            self._contract = Contract(f"providers.{name}.openapi", described.openapi, self.base_url)
-        check_account(name, described, self._contract.has_call if self._contract else None)
+            self._contract = Contract(f"providers.{name}.openapi", section.openapi, self.base_url)
+        check_account(name, section, self._contract.has_call if self._contract else None)
 
     def _action(self, model: str) -> tuple[Action, CreateCall]:
         action = self._description.actions.get(model, self._description)

@@ -16,21 +16,21 @@ _ALLOWED = {
 }
 
 
-def check_account(name: str, described: HttpProviderSettings, has_call: Callable[[str], bool] | None) -> None:
+def check_account(name: str, section: HttpProviderSettings, has_call: Callable[[str], bool] | None) -> None:
     """`has_call` tells whether the OpenAPI document defines a call."""
     place = f"providers.{name}"
-    actions: dict[str, Action] = {f"{place}.actions.{key}": it for key, it in described.actions.items()}
-    actions |= {place: described} if described.create else {}
-    if described.api_key is None and (described.preset or "auth" in described.model_fields_set):
+    actions: dict[str, Action] = {f"{place}.actions.{key}": it for key, it in section.actions.items()}
+    actions |= {place: section} if section.create else {}
+    if section.api_key is None and (section.preset or "auth" in section.model_fields_set):
         raise SettingsError(f"{place}.api_key is missing.")
-    if described.adopt_into and described.webhook and (described.webhook.scheme == "ed25519" or not described.create):
+    if section.adopt_into and section.webhook and (section.webhook.scheme == "ed25519" or not section.create):
         raise SettingsError(
             f"{place}.adopt_into needs webhooks signed with the account's own secret, "
             "and a status call for the account itself."
         )
     for place, action in actions.items():
         _check_placeholders(place, action)
-        if "webhook_url" in placeholders(action.create) and described.webhook is None:
+        if "webhook_url" in placeholders(action.create) and section.webhook is None:
             raise SettingsError(f"{place}.create sends {{webhook_url}}, so the account needs a webhook section.")
         for purpose, call in _calls_of(action).items():
             if has_call and not has_call(call.call):
