@@ -28,7 +28,8 @@ LIBRARY_LEVELS = {
 }
 
 _JOB_ID = re.compile(JOB_ID_PATTERN)
-_ULID = re.compile(ULID_PATTERN)
+# What differs between repeats of one error: our ids, and librdkafka's client, thread and timing.
+_INCIDENTAL = re.compile(rf"{ULID_PATTERN}|\[jobrelay#\w+-\d+\] \[thrd:[^\]]*\]|\(after \d+ms[^)]*\)")
 
 
 class _Text(logging.Formatter):
@@ -86,7 +87,7 @@ class _CountingRepeats(logging.StreamHandler[TextIO]):
         seen = self._seen.setdefault((record.pathname, record.lineno), {})
         error = record.exc_info and record.exc_info[1]
         text = record.getMessage() + (f" ({type(error).__name__}: {error})" if error else "")
-        kind, label = _ULID.sub("", text), "Repeats of this line"
+        kind, label = _INCIDENTAL.sub("", text), "Repeats of this line"
         if kind not in seen and len(seen) >= DISTINCT_MAX:
             kind, label = "", "Further lines from this place"
         count = seen[kind][0] + 1 if kind in seen else 0

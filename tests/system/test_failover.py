@@ -84,8 +84,10 @@ async def test_after_a_failover_to_a_lagging_replica_each_key_returns_its_first_
 
 async def test_without_the_check_the_same_failover_pays_twice(idle, postgres, monkeypatch):
     """This shows that the test above can fail."""
-    relay, check = idle, f"checked_on = {SQL['this_server']}"
+    relay, check, is_current = idle, f"checked_on = {SQL['this_server']}", SQL["ledger_is_current"]
     monkeypatch.setitem(SQL, "set_up_transaction", SQL["set_up_transaction"].replace(check, "'' = ''"))
+    for name, text in SQL.copy().items():
+        monkeypatch.setitem(SQL, name, text.replace(is_current, "true"))
     monkeypatch.setattr("jobrelay.ledger.pipeline._numbered", pipeline._numbered.__wrapped__)
     await relay.start(without("publisher"))
     publisher = await relay.start(["publisher"])
