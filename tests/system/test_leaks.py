@@ -133,7 +133,7 @@ async def test_recovery_opens_a_plain_callback_url_and_survives_one_that_it_cann
     for event in (plain, foreign):
         event.job_id = event.job.job_id = event.job.request_key = new_id("job")
     plain.sealed_callback_url, plain.job.callback_url = None, url
-    await import_transitions(node.process.ledger, [plain, foreign])
+    await import_transitions(node.process.ledger, [plain, foreign], lambda tenant, route: None)
     assert await relay.sql("SELECT callback_url FROM jobs ORDER BY callback_url") == [(url,), (url,), (None,)]
 
 

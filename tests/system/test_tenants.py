@@ -45,6 +45,10 @@ def api_tries(alice):
         "GET /v1/links/{token}/{name}": 404,
         "POST /v1/files": [(201, {"content": b"her bytes", "headers": {"Idempotency-Key": "upload"}})],
         "GET /v1/reviews": [(200, {}), (403, AS_ALICE)],
+        "GET /v1/reviews/preview": [(200, {}), (403, AS_ALICE)],
+        "POST /v1/reviews/resolve": [
+            (200, {"json": {"review_ids": [alice["review_id"]], "action": "dismiss", "reason": "mine"}})
+        ],
         "GET /v1/reviews/{review_id}": 404,
         "POST /v1/reviews/{review_id}/resolve": [(404, {"json": {"action": "dismiss", "reason": "mine"}})],
         "GET /v1/providers": 403,
