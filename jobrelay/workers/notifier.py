@@ -34,7 +34,7 @@ from jobrelay.schemas.views import CallbackSecret
 from jobrelay.settings import CallbackSettings, Settings
 from jobrelay.workers.live import LiveOutputs
 
-CALLS_PER_HOST = 16  # For each tenant, in each loop.
+CALLS_PER_HOST = 16  # For each tenant.
 CALLS_PER_HOST_IN_ALL = 64
 OVERLAP = timedelta(days=1)
 HOST_NAME_CHARS_MAX = 253
@@ -134,7 +134,7 @@ class _Host:
     async def turn(self, tenant: str) -> AsyncIterator[None]:
         async with self._freed:
             await self._freed.wait_for(
-                lambda: self._calls[tenant] < max(1, CALLS_PER_HOST_IN_ALL - self._calls.total())
+                lambda: self._calls[tenant] < max(1, min(CALLS_PER_HOST, CALLS_PER_HOST_IN_ALL - self._calls.total()))
             )
             self._calls[tenant] += 1
         try:

@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 async def test_hanging_callbacks_delay_no_other_tenant_and_a_host_gets_only_so_many(idle_relay):
     relay, released = idle_relay, asyncio.Event()
     relay.configure({"callbacks.private_hosts": "127.0.0.1", "callbacks.timeout_seconds": 300})
-    relay.configure({"timing.lease_seconds": 60})  # A lease that ran out would add a call to the count.
+    relay.configure({"timing.lease_seconds": 60})  # A lease that ran out could add a call to the count.
     await relay.start()
 
     async def take(request):
