@@ -36,6 +36,9 @@ RELIED_ON = {
         "minio:Minio._list_multipart_uploads": "7f366994e2c8",
         "minio:Minio._delete_objects": "3abaceefa1a8",
     },
+    "kafka/hanging.py": {
+        "aiokafka.producer.transaction_manager:TransactionManager.maybe_add_partition_to_txn": "e0a118be379a",
+    },
     "ledger/pipeline.py": {
         "psycopg.generators:_send": "b367017b1de9",
         "psycopg.generators:_fetch_many": "041a3852fc9f",
@@ -59,6 +62,7 @@ def test_a_private_part_has_not_changed(module, name, digest):
 def test_each_library_has_one_module_that_uses_its_private_parts():
     owners = dict.fromkeys(["faust", "mode"], "streams/faust_agent.py")
     owners |= dict.fromkeys(["generators", "error_from_result"], "ledger/pipeline.py")
+    owners["_txn_manager"] = "kafka/hanging.py"
     owners |= {name: "storage/s3.py" for name in vars(Minio) if name[0] == "_" and name[1] != "_"}
     root, found = Path(jobrelay.__file__).parent, set()
     for path in root.rglob("*.py"):
