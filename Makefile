@@ -20,7 +20,7 @@ test-long: .venv/tools
 
 chaos: .venv/tools
 	$(BIN)/python -m tests.chaos --seed $(SEED)
-	$(BIN)/python -m tests.chaos --seed $(SEED) --brokers 3 --jobs 3000 --faults 41
+	$(BIN)/python -m tests.chaos --seed $(SEED) --brokers 3 --jobs 3000 --faults 46
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from tests.chaos.run import Run
     [
         pytest.param(500, 10, 1, marks=pytest.mark.timeout(420)),
         pytest.param(50_000, 200, 1, marks=[pytest.mark.long, pytest.mark.timeout(3600)]),
-        pytest.param(3000, 41, 3, marks=[pytest.mark.long, pytest.mark.timeout(1800)]),
+        pytest.param(3000, 46, 3, marks=[pytest.mark.long, pytest.mark.timeout(1800)]),
     ],
 )
 async def test_every_promise_holds_under_faults(tmp_path, jobs, faults, brokers):
