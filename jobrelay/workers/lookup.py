@@ -25,7 +25,7 @@ from jobrelay.settings import Settings
 from jobrelay.workers.account import Account
 from jobrelay.workers.matching import has_other_input, has_same_input, may_be_of, names
 from jobrelay.workers.orders import OrderBuilder, resolved_input
-from jobrelay.workers.search import ONWARDS, Search, Searcher, unclaimed
+from jobrelay.workers.search import Search, Searcher, unclaimed
 
 # The allowance for a provider's clock, until a job of ours there has shown how it runs.
 CLOCK_SKEW = timedelta(minutes=2)
@@ -44,6 +44,7 @@ class Lookup:
         self._may_be_of = partial(may_be_of, tokens=tokens)
         self._call_time = timedelta(seconds=settings.timing.call_timeout_seconds)
         self._settle_time = timedelta(seconds=settings.timing.settle_seconds)
+        self._late_time = max(2 * self._call_time, timedelta(seconds=settings.timing.proof_grace_seconds))
         self._missing_grace = timedelta(seconds=settings.timing.missing_grace_seconds)
         self._searcher = Searcher(account, database)
 
@@ -75,8 +76,9 @@ class Lookup:
             search = await self._searcher.search(await self._plan(claim.job, create, job_input, where))
             finding = await self._read_hits(claim.job, create, job_input, search, finding)
             if finding.is_absent and create.attempt == claim.job.row.attempt and not claim.job.row.finished_at:
-                # The job is about to be sent again, so the rest of the list is read too, in case it landed late.
-                rest = replace(search, after=search.before, before=search.before + ONWARDS, needs_cover=False, hits=[])
+                # The job is about to be sent again, so the list is read further, in case the create landed late.
+                later = search.before + self._late_time
+                rest = replace(search, after=search.before, before=later, needs_cover=False, hits=[])
                 return await self._read_hits(claim.job, create, job_input, await self._searcher.search(rest), finding)
             return finding
         except (CallFailed, Refusal) as failure:

@@ -1,14 +1,18 @@
 """Searches a provider's list of jobs for lost creates, and tells how far that list is known to reach.
 
 All times here are on the provider's own clock. An outage leaves many creates uncertain at once, so searches that wait
-together share their passes over the list.
+together share their passes over the list. On a busy account a pass is many pages, so each covers only searches of about
+the same time, and a page that fails is asked for again rather than the whole pass.
 """
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -17,9 +21,16 @@ from jobrelay.ledger.database import Database
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.net.http import CallFailed
 from jobrelay.runtime.batching import Batcher
+from jobrelay.schemas.errors import Unavailable
 from jobrelay.workers.account import Account
 
-PAGES_MAX = 500
+Result = TypeVar("Result")
+
+PAGES_MAX = 2000
+PAGE_TRIES = 15
+PAGE_RETRY_SECONDS = 1
+# Searches share a pass if their spans end within one period of this length.
+PASS_SECONDS = 60
 OFFSET_PAGES_MAX = 5
 OFFSET_SPAN = timedelta(days=1)
 # A list is asked for records up to this far ahead, which stands for "from then on".
@@ -41,10 +52,14 @@ class Searcher:
     def __init__(self, account: Account, database: Database) -> None:
         self._account = account
         self._database = database
-        self.search = Batcher[Search, Search](self._search_together).submit
+        self._passes = WeakValueDictionary[tuple[str, float], Batcher[Search, Search]]()
         self.clock_offset = Batcher[str, timedelta | None](self._clock_offsets)
         self._offset: timedelta | None = None
         self._offset_stale_at = 0.0
+
+    async def search(self, search: Search) -> Search:
+        period = search.where, search.before.timestamp() // PASS_SECONDS
+        return await self._passes.setdefault(period, Batcher(self._search_together)).submit(search)
 
     async def _clock_offsets(self, wheres: list[str]) -> list[timedelta | None]:
         """How far the provider's clock is ahead of the ledger's at most. None until a list shows a job of ours."""
@@ -69,25 +84,18 @@ class Searcher:
                     return min(offsets, default=None)
         return None
 
-    async def _search_together(self, searches: list[Search]) -> list[Search | Exception]:
-        failures: dict[str, Exception] = {}
-        for where in {search.where for search in searches}:
-            try:
-                await self._search(where, [search for search in searches if search.where == where])
-            except CallFailed as failure:
-                failures[where] = failure
-        return [failures.get(search.where, search) for search in searches]
-
-    async def _search(self, where: str, searches: list[Search]) -> None:
+    async def _search_together(self, searches: list[Search]) -> list[Search]:
+        where = searches[0].where
         await self._check_cover(where, [search for search in searches if search.needs_cover])
         for after, before in _merged([(search.after, search.before) for search in searches]):
             async for page in self.pages(where, after, before):
-                bound = await self._sent_times(page)
+                bound = await _insisting(partial(self._sent_times, page))
                 for record in (it for it in page if it.observation.provider_job_id not in bound):
                     for search in searches:
                         is_later = record.created_at is not None and record.created_at > search.before
                         if not is_later and search.may_be_it(record):
                             search.hits.append(record)
+        return searches
 
     async def _sent_times(self, records: list[Record]) -> dict[str, datetime | None]:
         """When we sent those that our creates made. An adopted job is not among them, since it may be a lost create."""
@@ -110,11 +118,21 @@ class Searcher:
     async def pages(self, where: str, after: datetime, before: datetime) -> AsyncGenerator[list[Record]]:
         cursor = None
         for _ in range(PAGES_MAX):
-            listing = await self._account.paced(partial(self._account.adapter.find, where, after, before, cursor))
+            read = partial(self._account.paced, partial(self._account.adapter.find, where, after, before, cursor))
+            listing = await (read() if cursor is None else _insisting(read))
             yield listing.records
             if (cursor := listing.next_cursor) is None:
                 return
         raise CallFailed(f"The provider's list for that time has over {PAGES_MAX} pages.")
+
+
+async def _insisting(read: Callable[[], Awaitable[Result]]) -> Result:
+    """Outlast a short outage of the provider or the ledger, so that the pages before this one were not read in vain."""
+    for _ in range(PAGE_TRIES - 1):
+        with suppress(CallFailed, Unavailable):
+            return await read()
+        await asyncio.sleep(PAGE_RETRY_SECONDS)
+    return await read()
 
 
 async def unclaimed(

@@ -1,0 +1,73 @@
+"""What a search of a busy account's list costs, and what it survives."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+from jobrelay.adapters.types import Listing, Record
+from jobrelay.net.http import CallFailed
+from jobrelay.schemas.observation import Observation
+from jobrelay.workers.search import Search, Searcher
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def at(seconds):
+    return START + timedelta(seconds=seconds)
+
+
+class BusyAccount:
+    """Its list has a job for each second, ten to a page, newest first. `before_page` may fail or hold a call."""
+
+    name = "busy"
+
+    def __init__(self, before_page):
+        self.adapter, self.pages_read, self._before_page = self, [], before_page
+
+    async def paced(self, call):
+        return await call()
+
+    async def find(self, where, after, before, cursor):
+        first, end = (int((it - START).total_seconds()) for it in (after, before))
+        end = int(cursor or end)
+        await self._before_page(end)
+        self.pages_read.append(end)
+        seconds = range(end - 1, max(first, end - 10) - 1, -1)
+        records = [Record(Observation(str(it), "starting", "queued"), b"", created_at=at(it)) for it in seconds]
+        return Listing(records, str(end - 10) if end - 10 > first else None)
+
+
+def searcher_of(account):
+    return Searcher(account, SimpleNamespace(rows=lambda *_, **__: asyncio.sleep(0, [])))
+
+
+async def find(searcher, second):
+    def is_it(record):
+        return record.created_at == at(second)
+
+    search = await searcher.search(Search("jobs", at(second - 20), at(second + 20), is_it, needs_cover=False))
+    return [it.observation.provider_job_id for it in search.hits]
+
+
+async def test_a_page_that_fails_is_read_again_and_the_others_are_not(monkeypatch):
+    monkeypatch.setattr("jobrelay.workers.search.PAGE_RETRY_SECONDS", 0)
+    failures = [CallFailed("503")] * 3
+
+    async def fail_for_a_while(end):
+        if end == 30 and failures:
+            raise failures.pop()
+
+    account = BusyAccount(fail_for_a_while)
+    searcher = searcher_of(account)
+    assert await asyncio.gather(find(searcher, 30), find(searcher, 30)) == [["30"], ["30"]]
+    assert (account.pages_read, failures) == ([50, 40, 30, 20], [])
+
+
+async def test_a_search_does_not_wait_for_those_of_another_time():
+    released = asyncio.Event()
+    searcher = searcher_of(BusyAccount(lambda end: released.wait() if end < 100 else asyncio.sleep(0)))
+    held = asyncio.create_task(find(searcher, 30))
+    await asyncio.sleep(0)
+    assert await asyncio.wait_for(find(searcher, 3000), 30) == ["3000"]
+    released.set()
+    assert await held == ["30"]
