@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from jobrelay.ledger import fit, waiting
 from jobrelay.ledger.batch import as_json
-from jobrelay.ledger.database import Database
+from jobrelay.ledger.database import Database, Row
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
 from jobrelay.lifecycle.facts import Displaced, Erased, MayHaveBeenSent, Recovered, Superseded
@@ -152,12 +152,20 @@ async def drop_from_outbox(ledger: Ledger, is_stale: Callable[[Outgoing], bool])
 
 
 async def doubt_unsent(ledger: Ledger) -> int:
-    count = 0
-    while rows := await ledger.database.rows("unsent_jobs", limit=PAGE):
+    """Doubt every create that has no provider job yet, and return how many of them were unsent."""
+
+    async def doubt(rows: list[Row]) -> None:
         async with ledger.batch() as batch:
             await batch.lock([job_id for (job_id,) in rows])
             for job_id in list(batch.jobs):
                 batch.apply(MayHaveBeenSent(job_id))
+
+    after, count = "", 0
+    while rows := await ledger.database.rows("unsettled_jobs", after=after, limit=PAGE):
+        await doubt(rows)
+        after = rows[-1][0]
+    while rows := await ledger.database.rows("unsent_jobs", limit=PAGE):
+        await doubt(rows)
         count += len(rows)
     return count
 

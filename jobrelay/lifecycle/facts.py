@@ -3,6 +3,8 @@
 A new fact joins `Report` or `Fact` at the end of this file. The type checker then asks for its rule in `decide`.
 """
 
+from datetime import datetime
+
 from msgspec import Struct
 
 from jobrelay.schemas.observation import Observation
@@ -90,6 +92,7 @@ class Finding(Struct, frozen=True):
     error: str | None = None
     has_list: bool = True
     is_absent: bool = False  # The provider's list covers the time of the send, and holds nothing like it.
+    uncertain_since: datetime | None = None  # The create's, when the search began. A recovery changes it.
     is_outage: bool = False  # The provider is failing, so its records may show more later.
 
 

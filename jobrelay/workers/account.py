@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -15,6 +14,7 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Probe, Rate
 from jobrelay.ledger.signals import task_topic
 from jobrelay.net.http import CallFailed, NotSent
+from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.names import reference
 from jobrelay.schemas.records import JobRecord
@@ -43,7 +43,8 @@ class Account:
         self._failed_in_a_row: set[str] = set()
         self._database = ledger.database
         self._signals = ledger.signals
-        self._queues_for_tokens: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._queue_for_creates = asyncio.Lock()
+        self._read_tokens = Batcher[None, limits.Grant | None](self._take_read_tokens)
 
     async def create(self, order: Order, quota: str | None, probe: Probe | None) -> Record:
         """Send a create whose token is paid. When a few in a row fail, the circuit opens for all processes."""
@@ -112,32 +113,37 @@ class Account:
                         self._signals.emit(task_topic(kind, self.name), to_all=True)
 
     async def token_soon(self, rate: Rate) -> limits.Grant:
-        """Wait for a token, but not through a pause or a long hold."""
+        """Wait for a create's token, but not through a pause or a long hold."""
         try:
-            async with asyncio.timeout(TOKEN_SECONDS_MAX):
-                return await self._token(rate)
+            async with asyncio.timeout(TOKEN_SECONDS_MAX), self._queue_for_creates:
+                return await self._tokens(rate, 1)
         except TimeoutError:
             raise NotSent(f"{self.name} is paused, held or busy.") from None
 
-    async def _token(self, rate: Rate) -> limits.Grant:
-        async with self._queues_for_tokens[rate.calls]:
-            while not (grant := await self._take_token(rate)).count:
-                await asyncio.sleep(min(grant.wait_seconds, 1))
+    async def _tokens(self, rate: Rate, wanted: int) -> limits.Grant:
+        while not (grant := await self._take_tokens(rate, wanted)).count:
+            await asyncio.sleep(min(grant.wait_seconds, 1))
         return grant
+
+    async def _take_read_tokens(self, waiting: list[None]) -> list[limits.Grant | None]:
+        """One transaction serves all the reads that wait, as far as the tokens go."""
+        grant = await self._tokens(self.reads, len(waiting))
+        return [grant if place < grant.count else None for place in range(len(waiting))]
 
     async def paced(self, call: Callable[[], Awaitable[Result]]) -> Result:
         """Wait for a read's token, then call."""
-        grant = await self._token(self.reads)
+        while (grant := await self._read_tokens.submit(None)) is None:
+            pass
         return await self.call(self.reads, call(), grant.probe)
 
     async def if_spare(self, call: Callable[[], Awaitable[Result]]) -> Result | None:
         """Make a read that no job depends on, if the account has reads to spare."""
-        grant = await self._take_token(self.reads, if_spare=True)
+        grant = await self._take_tokens(self.reads, 1, if_spare=True)
         return await self.call(self.reads, call(), grant.probe) if grant.count else None
 
-    async def _take_token(self, rate: Rate, *, if_spare: bool = False) -> limits.Grant:
+    async def _take_tokens(self, rate: Rate, wanted: int, *, if_spare: bool = False) -> limits.Grant:
         async with self._database.transaction() as transaction:
-            return await limits.take_tokens(transaction, rate, 1, if_spare=if_spare)
+            return await limits.take_tokens(transaction, rate, wanted, if_spare=if_spare)
 
     async def read(self, job: ProviderJob) -> Record:
         return await self.paced(lambda: self.adapter.read(job))

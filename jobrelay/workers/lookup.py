@@ -58,7 +58,7 @@ class Lookup:
 
     async def _find(self, claim: Claim, create: Operation, job_input: JsonText | None) -> Finding:
         where = self._account.adapter.where_to_find(claim.job.row.model, job_input)
-        finding = Finding(create.attempt, has_list=where is not None)
+        finding = Finding(create.attempt, has_list=where is not None, uncertain_since=create.uncertain_since)
         try:
             for lead in create.leads:
                 verdict = await self._check_lead(claim.job, create, job_input, lead)

@@ -204,7 +204,7 @@ class AnyOrder(RuleBasedStateMachine):
                 for finding in (
                     lambda op: facts.Finding(op.attempt),
                     lambda op: facts.Finding(op.attempt, has_list=False),
-                    lambda op: facts.Finding(op.attempt, is_absent=True),
+                    lambda op: facts.Finding(op.attempt, is_absent=True, uncertain_since=op.uncertain_since),
                     lambda op: facts.Finding(op.attempt, proofs=(seen(op.attempt, report),)),
                     lambda op: facts.Finding(op.attempt, candidates=(candidate, candidate)),
                     lambda op: facts.Finding(op.attempt, false_leads=(Candidate(f"p{op.attempt}", "x", "other"),)),

@@ -38,7 +38,8 @@ class Story:
         return self.claim("submit").apply(facts.CreateUncertain(JOB, "submit", "503"))
 
     def look_up(self, attempt=None, **finding):
-        found = facts.Finding(attempt or self.job.row.attempt, **finding)
+        attempt = attempt or self.job.row.attempt
+        found = facts.Finding(attempt, uncertain_since=self.job.create(attempt).uncertain_since, **finding)
         return self.claim("lookup").apply(facts.LookedUp(JOB, "lookup", (found,)))
 
     def look_up_until(self, condition, **finding):
@@ -164,3 +165,15 @@ def test_a_doubt_about_the_jobs_own_provider_job_leaves_no_review_open(first):
         story.apply(fact)
     assert story.job.row.provider_job_id == "p1"
     assert [bool(review.resolution) for review in story.job.reviews] == ([] if first == "the reply" else [True])
+
+
+@pytest.mark.parametrize(("between", "attempt"), [("another claim", 2), ("a recovery", 1)])
+def test_a_proof_of_absence_outlasts_its_lease_but_not_a_recovery(between, attempt):
+    story = Story().uncertain().claim("lookup")
+    proof = facts.Finding(1, is_absent=True, uncertain_since=story.job.create(1).uncertain_since)
+    story.now = story.job.task("lookup").due_at
+    story.apply(facts.Claimed(JOB, "lookup", "another") if attempt == 2 else facts.MayHaveBeenSent(JOB))
+    for _ in range(2):
+        story.apply(facts.LookedUp(JOB, "lookup", (proof,)))
+        assert story.job.row.attempt == attempt
+    assert {task.kind for task in story.job.tasks} - {"deadline"} == {"submit" if attempt == 2 else "lookup"}

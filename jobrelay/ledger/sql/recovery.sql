@@ -62,6 +62,9 @@ SELECT job_id FROM tasks t WHERE kind IN ('after', 'submit') OR kind IN ('poll',
     WHERE j.job_id = t.job_id AND j.key_kind = 'retry' AND o.borrowed)
 LIMIT %(limit)s
 
+-- name: unsettled_jobs
+SELECT job_id FROM tasks WHERE kind = 'lookup' AND job_id > %(after)s ORDER BY job_id LIMIT %(limit)s
+
 -- name: finish_recovery
 -- A job that reached neither this ledger nor the log was made after the newest one that did, or just before.
 -- An open job may have had a copy that this ledger does not know of, so it is marked to be swept at its end.

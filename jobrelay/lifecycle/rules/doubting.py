@@ -36,7 +36,11 @@ def looked_up(job: Draft, fact: LookedUp) -> None:
             binding.bind(job, finding.attempt, proof, "lookup", "a record that names this job and attempt")
         _drop_false_leads(job, finding)
     task = job.held_by(fact.lease_id)
+    # A proof counts even if its lease has run out. Otherwise a search that outlasts each lease would never end.
+    settled = [_settle_if_absent(job, finding) for finding in fact.findings]
     if task is None:
+        if any(settled) and not sending.in_flight(job):
+            sending.hand_back_lookup(job)
         return
     # The grace time counts only while the provider is well, since only then can its records show anything.
     is_outage = any(finding.is_outage for finding in fact.findings)
@@ -57,17 +61,26 @@ def _drop_false_leads(job: Draft, finding: Finding) -> None:
         job.open_review("result_mismatch", "lookup", detail, "dismiss", false_lead.provider_job_id, (false_lead,))
 
 
+def _settle_if_absent(job: Draft, finding: Finding) -> bool:
+    """The proof must be about the present doubt: after a recovery, an earlier one may lack a forgotten resend."""
+    create = job.operations.get(("create", finding.attempt))
+    if not (finding.is_absent and create and create.uncertain_since) or create.leads:
+        return False
+    if create.uncertain_since != finding.uncertain_since:
+        return False
+    job.mark(create, "failed", "lookup", "the provider's list shows that it did not happen", uncertain_since=None)
+    if create.attempt == job.row.attempt and not job.ended:
+        _send_again(job, UNPAID_ATTEMPTS_MAX, "The provider failed each create, and made no job. Nothing was paid.")
+    return True
+
+
 def _settle(job: Draft, create: Operation, finding: Finding, task: Task) -> None:
     if create.uncertain_since is None:
         return
     is_wanted, grace = create.attempt == job.row.attempt and not job.ended, _grace(job)
     is_past_grace = task.missing_since is not None and job.now - task.missing_since >= grace
     is_past_hope = job.now - create.uncertain_since >= GRACES_MAX * grace
-    if finding.is_absent and not create.leads:
-        job.mark(create, "failed", "lookup", "the provider's list shows that it did not happen", uncertain_since=None)
-        if is_wanted:
-            _send_again(job, UNPAID_ATTEMPTS_MAX, "The provider failed each create, and made no job. Nothing was paid.")
-    elif not is_wanted:
+    if not is_wanted:
         if is_past_hope or (is_past_grace and not finding.has_list):
             job.mark(create, "failed", "lookup", "no provider job turned up", uncertain_since=None)
     elif is_past_hope or create.state == "needs_review" or (is_past_grace and not _is_too_early(job, create, finding)):
