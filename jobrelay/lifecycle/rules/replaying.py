@@ -114,9 +114,7 @@ def doubt_unsent(job: Draft) -> None:
         job.put(replace(job.create, sent_at=job.row.created_at))
         sending.become_uncertain(job, "recover", "the ledger was restored, and may have forgotten the send", "restored")
     elif not job.ended and sending.in_flight(job):
-        sending.become_uncertain(
-            job, "recover", "the ledger was restored, and may lack the reply", "restored"
-        )
+        sending.become_uncertain(job, "recover", "the ledger was restored, and may lack the reply", "restored")
     elif not job.ended and job.create.uncertain_since:
         # It may have been sent again since, so a proof of absence must now reach up to this moment.
         job.put(replace(job.create, uncertain_since=job.now, doubt="restored"))
