@@ -233,7 +233,8 @@ def is_copy_given_up(job: Job, prediction: Prediction) -> bool:
     """A cancel ends a job whose copy is in trouble, but only after the copy has had its grace time."""
     if job.state != "canceled" or prediction.status != "succeeded" or not (job.finished_at and prediction.completed_at):
         return False
-    return (job.finished_at - prediction.completed_at).total_seconds() >= TimingSettings().end_grace_seconds
+    # The grace time runs from the start of a transaction, which a stall can put seconds before the provider's end.
+    return (job.finished_at - prediction.completed_at).total_seconds() >= TimingSettings().end_grace_seconds / 2
 
 
 def _was_cut_short(job: Job) -> bool:

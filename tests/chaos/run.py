@@ -214,5 +214,5 @@ class Run:
 
 def _crashed(log):
     """Faust logs a traceback when its broker goes away. Our own code must have no cause to."""
-    records = log.read_text().split("\n20")
+    records = re.split(r"\n(?=20|Listening on)", log.read_text())
     return any("Traceback" in it and " jobrelay." in it.partition("\n")[0] for it in records)

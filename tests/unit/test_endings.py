@@ -177,3 +177,17 @@ def test_a_proof_of_absence_outlasts_its_lease_but_not_a_recovery(between, attem
         story.apply(facts.LookedUp(JOB, "lookup", (proof,)))
         assert story.job.row.attempt == attempt
     assert {task.kind for task in story.job.tasks} - {"deadline"} == {"submit" if attempt == 2 else "lookup"}
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        facts.CancelAnswered(JOB, "forgotten", 1, RUNNING, None),
+        facts.CancelAnswered(JOB, "forgotten", 2, Observation("p2", "canceled", "canceled"), None),
+        facts.LookedUp(JOB, "forgotten", (facts.Finding(2, is_absent=True),)),
+    ],
+)
+def test_a_report_of_an_operation_that_a_failover_forgot_moves_nothing(report):
+    story = Story().accepted()
+    before = story.job
+    assert (story.apply(report).job.row.state, story.job.operations) == (before.row.state, before.operations)

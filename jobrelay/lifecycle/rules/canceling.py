@@ -69,8 +69,8 @@ def claim(job: Draft, task: Task, lease_id: str) -> None:
 
 
 def answered(job: Draft, fact: CancelAnswered) -> None:
-    cancel = job.operations["cancel", fact.attempt]
-    if cancel.state == "sent":
+    cancel = job.operations.get(("cancel", fact.attempt))  # A failover may have made the ledger forget it.
+    if cancel and cancel.state == "sent":
         state: OperationState = "failed" if fact.refusal else "accepted"
         job.mark(cancel, state, "cancel", fact.refusal or "the provider took the request")
     if job.held_by(fact.lease_id):

@@ -31,6 +31,8 @@ def claim_lookup(job: Draft, task: Task, lease_id: str) -> None:
 
 
 def looked_up(job: Draft, fact: LookedUp) -> None:
+    # A failover may have made the ledger forget an attempt that this lookup knew of.
+    fact = replace(fact, findings=tuple(it for it in fact.findings if ("create", it.attempt) in job.operations))
     for finding in fact.findings:
         for proof in finding.proofs:
             binding.bind(job, finding.attempt, proof, "lookup", "a record that names this job and attempt")
@@ -63,8 +65,8 @@ def _drop_false_leads(job: Draft, finding: Finding) -> None:
 
 def _settle_if_absent(job: Draft, finding: Finding) -> bool:
     """The proof must be about the present doubt: after a recovery, an earlier one may lack a forgotten resend."""
-    create = job.operations.get(("create", finding.attempt))
-    if not (finding.is_absent and create and create.uncertain_since) or create.leads:
+    create = job.operations["create", finding.attempt]
+    if not (finding.is_absent and create.uncertain_since) or create.leads:
         return False
     if create.uncertain_since != finding.uncertain_since:
         return False

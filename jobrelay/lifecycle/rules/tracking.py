@@ -165,7 +165,7 @@ def poll_now(job: Draft) -> None:
 
 
 def cancel_answered(job: Draft, fact: CancelAnswered) -> None:
-    if fact.observation:
+    if fact.observation and ("create", fact.attempt) in job.operations:
         track(job, fact.attempt, fact.observation, "cancel")
     canceling.answered(job, fact)
     poll_now(job)
