@@ -87,6 +87,7 @@ async def test_no_key_token_or_signed_link_leaves_and_providers_links_stay_on_th
         node = await relay.spawn()
         jobs, link = await run_jobs(relay, endpoint)
         given = [(it.webhook, it.input.get("image", "")) for it in sim.predictions.values()]
+        given.sort(key=lambda it: bool(it[1]))  # A job that was added to prove a create absent has no image.
         assert SIGNATURE.search(given[-1][0]) and SIGNATURE.search(given[-1][1]) and SIGNATURE.search(link)
         places = {"error bodies": await refusals(relay, link, given[-1][0])}
         places["metrics"] = (await scrape(relay.http_with(METRICS_TOKEN))).text
