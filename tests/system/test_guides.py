@@ -122,12 +122,13 @@ async def test_the_first_steps_work(installation):
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
-async def test_the_guides_work(installation):
+async def test_the_guides_work(with_fsync, installation):
     relay = installation
     (relay.folder / "sketch.png").write_bytes((ROOT / "docs/images/console.png").read_bytes())
     relay.sim.faults.update({"lost_create_reply": 1, "missing_webhook": 1, "echo_webhook": False})
     await relay.submit()
     review, (billed,) = await relay.review("no_proof"), relay.sim.predictions
+    relay.sim.predictions[billed].webhook = None  # Otherwise the search would find it, and close the review.
     relay.sim.faults.update({"lost_create_reply": 0, "missing_webhook": 0, "echo_webhook": True})
     job = await relay.run()
     await relay.post_webhook({"no": "prediction"})
