@@ -11,9 +11,13 @@ LOOPBACK = "127.0.0.1"
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+    """A port that the system gives to nobody else for about a minute, but that a server can listen on at once.
+
+    Closing our end of a connection first leaves the port in TIME_WAIT, which only SO_REUSEADDR gets past.
+    """
+    with socket.create_server((LOOPBACK, 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return int(server.getsockname()[1])
 
 
 def is_free(port: int) -> bool:
