@@ -19,8 +19,8 @@ from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.states import RANK, State, is_end
 from jobrelay.schemas.text import clean_message
 from jobrelay.schemas.views import Job
-from jobrelay.settings import KafkaSettings, TimingSettings
-from jobrelay.sim.replicate import Prediction, ReplicateSim
+from jobrelay.settings import KafkaSettings
+from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.storage.base import ObjectMissing, Store
 
 SETTLE_SECONDS = 20
@@ -224,17 +224,9 @@ def _left_behind(sim: ReplicateSim, ended: Sequence[Job]) -> dict[str, LeftBehin
     for id, prediction in sim.jobs.items():
         named = cut_short.get((token_in(prediction.webhook) or "").partition(".")[0])
         job = by_provider_id.get(id) or (named if named and named.provider_job_id is None else None)
-        if job and (job.provider_status not in sim.ends or is_copy_given_up(job, prediction)):
+        if job and job.provider_status not in sim.ends:
             left[id] = LeftBehind(job.job_id, prediction.ended or prediction.cancels > 0)
     return left
-
-
-def is_copy_given_up(job: Job, prediction: Prediction) -> bool:
-    """A cancel ends a job whose copy is in trouble, but only after the copy has had its grace time."""
-    if job.state != "canceled" or prediction.status != "succeeded" or not (job.finished_at and prediction.completed_at):
-        return False
-    # The grace time runs from the start of a transaction, which a stall can put seconds before the provider's end.
-    return (job.finished_at - prediction.completed_at).total_seconds() >= TimingSettings().end_grace_seconds / 2
 
 
 def _was_cut_short(job: Job) -> bool:

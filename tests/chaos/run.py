@@ -205,8 +205,6 @@ class Run:
         prediction = self._relay.sim.predictions.get(job.provider_job_id)
         if prediction is None or (job.cancel_requested and job.provider_status not in PROVIDER_ENDS):
             return job.state == "canceled" and job.cancel_requested
-        if audit.is_copy_given_up(job, prediction):
-            return job.cancel_requested
         if job.error and job.error.code == "output_expired":
             return prediction.data_removed
         return job.state == PROVIDER_ENDS.get(prediction.status)

@@ -85,7 +85,7 @@ def test_it_ends_with_no_other_worker_and_no_provider(wait, by):
         story.apply(facts.CancelRequested(JOB))
     row = story.job.row if story.job.row.finished_at else story.claim("deadline").job.row
 
-    assert limit <= story.seconds <= limit + 15
+    assert limit <= story.seconds <= limit + (900 if by == "cancel" and row.latch else 15)
     assert (row.state, row.error and row.error.code) == (
         ("failed", "deadline_exceeded") if by == "deadline" else ("canceled", None)
     )
@@ -107,6 +107,25 @@ def test_a_healthy_copy_outlasts_the_deadline_and_a_troubled_one_keeps_what_it_h
     files = (FileCopy("$[0]", ASSET), FileCopy("$[1]", None, "failing", "503"))
     row = story.apply(facts.FilesCopied(JOB, "copy", Copied(files, output="[1,null]"))).claim("deadline").job.row
     assert (row.state, row.output, len(row.files_lost)) == ("completed", "[1,null]", 1)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "seconds_min", "seconds_max"), [("failing", 15, 45), ("blocked", 15, 45), ("unstored", 900, 900)]
+)
+def test_a_cancel_soon_gives_up_a_file_whose_host_fails_but_waits_for_our_store(trouble, seconds_min, seconds_max):
+    story = Story().copy_fails(trouble).apply(facts.CancelRequested(JOB))
+    failed = facts.FilesCopied(JOB, "copy", Copied((FileCopy("$[0]", None, trouble, "why"),), output="[null]"))
+    while not story.job.row.finished_at:
+        story.claim(min(story.job.tasks, key=lambda task: task.due_at).kind).apply(failed)
+    assert story.job.row.state == "canceled" and seconds_min <= story.seconds <= seconds_max
+
+
+def test_a_cancel_discards_no_result_because_our_finalizers_stall():
+    story = Story().copy_fails("missing").apply(facts.CancelRequested(JOB))
+    while story.seconds < 300:
+        story.claim("copy").apply(facts.Claimed(JOB, "deadline", "deadline"))
+    story.apply(facts.FilesCopied(JOB, "copy", Copied((FileCopy("$[0]", ASSET),), output="[1]")))
+    assert (story.job.row.state, len(story.job.assets)) == ("completed", 1)
 
 
 def test_a_provider_that_took_the_cancel_is_given_time_to_report_its_end():

@@ -25,6 +25,8 @@ def request(job: Draft) -> None:
             job.make_due(kind)
     if row.latch:
         job.note("api", "cancel requested after the provider's end, which stands")
+        if (copy := job.tasks.get("copy")) and copy.lease_id is None:
+            job.make_due("copy")  # The next try shows whether the files are worth the wait.
     elif sending.is_unsent(job.create):
         sending.may_send(job, "api")
     elif row.provider_job_id is None:

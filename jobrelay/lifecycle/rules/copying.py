@@ -18,6 +18,8 @@ from jobrelay.schemas.states import Source
 SWEEP_AGAIN_SECONDS = (60, 3600, 86_400)
 # A job names this many of its lost files, and of the links that it left.
 LISTED_MAX = 100
+# A cancel gives up a file only after this many earlier tries, since a stall of ours can put two tries far apart.
+TRIES_BEFORE_CANCEL = 3
 
 
 def _latch(job: Draft) -> Latch:
@@ -92,6 +94,11 @@ def _is_gone(file: FileCopy) -> bool:
 
 
 def _try_again(job: Draft, task: Task, waiting: list[FileCopy]) -> None:
+    if job.row.cancel_requested and task.tries >= TRIES_BEFORE_CANCEL:
+        failing_by = job.after(-job.policy.timing.end_grace_seconds)
+        if all(file.failing_since and file.failing_since <= failing_by for file in waiting):
+            give_up(job, "cancel", None)
+            return
     job.retry_later(task, waiting[0].detail)
     if blocked := next((file for file in waiting if file.trouble == "blocked"), None):
         job.open_review("host_not_allowed", "copy", blocked.detail, None)

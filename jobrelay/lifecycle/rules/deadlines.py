@@ -11,7 +11,8 @@ from jobrelay.lifecycle.rules import canceling, copying, sending
 from jobrelay.schemas.records import JobError
 from jobrelay.schemas.states import Source
 
-# A provider that has taken a cancel may need minutes to write out the part that it bills for.
+# A provider that has taken a cancel may need minutes to write out the part that it bills for. A result that is paid
+# for waits as long for our own finalizer or store.
 CANCELING_SECONDS_MAX = 900
 
 
@@ -34,7 +35,7 @@ def _ends_at(job: Draft) -> datetime | None:
         limits.append(row.deadline_at + grace if row.provider_job_id else row.deadline_at)
     if row.cancel_requested:
         cancel, asked_at = job.operations.get(("cancel", row.attempt)), row.cancel_requested_at or row.created_at
-        if cancel and cancel.state == "accepted":
+        if row.latch or (cancel and cancel.state == "accepted"):
             limits.append(asked_at + max(grace, timedelta(seconds=CANCELING_SECONDS_MAX)))
         else:
             limits.append(asked_at if job.create.uncertain_since else asked_at + grace)
