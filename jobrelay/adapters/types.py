@@ -9,6 +9,7 @@ from msgspec import Raw, Struct, field
 from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.states import EndState
 from jobrelay.schemas.text import JsonText
 
 
@@ -115,3 +116,6 @@ class Traits(Struct, frozen=True, kw_only=True):
     keeps_seconds: float | None = None  # The provider keeps a result at least this long after the job's end.
     # A pattern for the ids that an input can name. Those in another tenant's `Observation.resources` are refused.
     resource_id: str | None = None
+    # For a price by the second: the name of the run time in `Observation.metrics`, and the seconds in one unit of it.
+    run_seconds: tuple[str, float] | None = None
+    billed_ends: tuple[EndState, ...] = ("completed", "canceled")  # The ends whose measured usage is billed.
