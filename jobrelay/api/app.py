@@ -22,7 +22,8 @@ from jobrelay.service.services import Services
 log = logging.getLogger(__name__)
 
 
-def create_app(services: Services) -> ASGIApp:
+def routed_app() -> FastAPI:
+    """The routes and their document, which need no running service."""
     app = FastAPI(
         title="jobrelay",
         summary="Pay for a job once, keep its files, and announce its end once.",
@@ -34,12 +35,17 @@ def create_app(services: Services) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.services = services
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
     for routes in (jobs, assets, operations, creating, predictions, streams, files, catalog):
         app.include_router(routes.router)
     for kind in (Refusal, Unavailable, BadData, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_problem)
+    return app
+
+
+def create_app(services: Services) -> ASGIApp:
+    app = routed_app()
+    app.state.services = services
 
     async def with_shortcut(scope: Scope, receive: Receive, send: Send) -> None:
         """Send a create straight to its handler, because FastAPI's routing costs more than the handler does."""

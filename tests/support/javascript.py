@@ -1,9 +1,10 @@
-"""Node, and npm packages that are installed once into the user's cache."""
+"""Node, and npm packages that are installed once into the user's cache. As a program, it runs a command with Node."""
 
 import fcntl
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from jobrelay.local.fetch import cache_folder, fetch_conda
@@ -12,11 +13,17 @@ NODE_OLDEST = 20
 NODE_FETCHED = 22
 
 
-def node_environment(package: str) -> dict[str, str]:
-    """Variables under which `node` runs and can `require` a pinned package, such as `replicate@1.4.0`."""
+def with_node() -> dict[str, str]:
+    """Variables under which `node` and `npm` run. Node is fetched if the machine has none that is new enough."""
     variables = os.environ | {"npm_config_update_notifier": "false"}
     if not _has_node():
         variables["PATH"] = f"{fetch_conda(f'nodejs={NODE_FETCHED}') / 'bin'}{os.pathsep}{variables['PATH']}"
+    return variables
+
+
+def node_environment(package: str) -> dict[str, str]:
+    """Variables under which `node` runs and can `require` a pinned package, such as `replicate@1.4.0`."""
+    variables = with_node()
     return variables | {"NODE_PATH": str(_installed(package, variables) / "node_modules")}
 
 
@@ -39,3 +46,7 @@ def _installed(package: str, variables: dict[str, str]) -> Path:
             assert install.returncode == 0, f"Could not install {package}: {install.stderr[-2000:]}"
             (folder / ".complete").touch()
     return folder
+
+
+if __name__ == "__main__":
+    os.execvpe(sys.argv[1], sys.argv[1:], with_node())
