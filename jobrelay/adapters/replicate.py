@@ -53,6 +53,8 @@ _OFFICIAL = re.compile(_NAME, re.ASCII)
 _DEPLOYMENT = re.compile(f"deployments/{_NAME}", re.ASCII)
 _VERSION = re.compile(f"(?:{_NAME}:)?[0-9a-f]{{64}}", re.ASCII)
 _TRAINING = re.compile(rf"{TRAININGS}({_NAME}):([0-9a-f]{{64}})\?destination=({_NAME})", re.ASCII)
+# Models show their progress only as tqdm's bar in the logs, such as ` 40%|████      | 2/5`.
+_PROGRESS_BAR = re.compile(r"\b(100|[0-9]{1,2})%\|[^|\n]*\| *[0-9]+/[0-9]")
 _STREAM_HOSTS = ("*.replicate.com", "*.replicate.net")
 
 
@@ -220,10 +222,12 @@ def parse_live_prediction(payload: bytes) -> Live:
     stream_url = urls.get("stream") if isinstance(urls, dict) else None
     # A stream under /v1/files/ carries the provider's links rather than text.
     is_text = isinstance(stream_url, str) and "/v1/files/" not in stream_url
+    logs = logs if isinstance(logs, str) else None
+    percentages = _PROGRESS_BAR.findall(logs or "")
     return Live(
         payloads.output_text(Raw(msgspec.json.encode(payloads.value_of(prediction.output)))),
-        logs if isinstance(logs, str) else None,
-        None,
+        logs,
+        int(percentages[-1]) / 100 if percentages else None,
         stream_url if is_text else None,
     )
 

@@ -52,7 +52,14 @@ class Job:
     def logs(self) -> str:
         size = self.script.logs_bytes
         steps = "".join(f"\nToken {number + 1}" for number in range(self.steps))
-        return (LOG_LINE * (size // len(LOG_LINE) + 1))[:size] + steps
+        return (LOG_LINE * (size // len(LOG_LINE) + 1))[:size] + steps + self._progress_bar()
+
+    def _progress_bar(self) -> str:
+        """A line for each tenth of `bar_seconds` that has passed, as tqdm prints it."""
+        if not self.script.bar_seconds:
+            return ""
+        tenths = int(10 * min(self.seconds_run / self.script.bar_seconds, 1))
+        return "".join(f"\n{done * 10:3}%|{'█' * done:10}| {done}/10" for done in range(tenths + 1))
 
     @property
     def seconds_run(self) -> float:

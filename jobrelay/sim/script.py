@@ -34,6 +34,7 @@ class Script(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     webhook_before_reply: bool = False
     tokens: tuple[str, ...] = ()
     progress: str | None = None
+    bar_seconds: Seconds = 0
     error_code: str | None = None
     failed_rows: Annotated[int, msgspec.Meta(ge=0)] = 0
     metrics: dict[str, float] = {}

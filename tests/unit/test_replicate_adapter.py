@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jobrelay.adapters import standard_webhooks
 from jobrelay.adapters.outputs import find_files
 from jobrelay.adapters.payloads import parse_error
-from jobrelay.adapters.replicate import ReplicateAdapter, parse_prediction
+from jobrelay.adapters.replicate import ReplicateAdapter, parse_live_prediction, parse_prediction
 from jobrelay.adapters.types import NotJson, Unreadable
 from jobrelay.schemas.errors import Refusal, SettingsError
 from tests.support.values import JSON_VALUES, settings_with
@@ -157,3 +157,20 @@ def test_files_are_whole_strings_at_any_depth_in_order():
     }
     found = [(file.path, file.kind) for file in find_files(output)]
     assert found == [(("a", 0, "image"), "url"), (("a", 1, 0), "data_uri"), (("z",), "base64")]
+
+
+@pytest.mark.parametrize(
+    ("logs", "progress"),
+    [
+        ("Using seed: 7\n  0%|          | 0/5 [00:00<?, ?it/s]\n 40%|████▍     | 2/5 [00:01<00:01, 22.46it/s]", 0.4),
+        ("Sampling:  50%|█████     | 1/2\rSampling: 100%|██████████| 2/2\nSaving\n", 1),
+        ("  0%|          | 0/5", 0),
+        ("Prompt: 100% cotton | 1/2 price", None),
+        ("250%|█| 5/2", None),
+        (None, None),
+        (["40%|█| 2/5"], None),
+    ],
+)
+def test_progress_is_the_last_bar_in_the_logs(logs, progress):
+    payload = orjson.dumps({"id": "abc", "status": "processing", "logs": logs})
+    assert parse_live_prediction(payload).progress == progress
