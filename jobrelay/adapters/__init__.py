@@ -3,6 +3,7 @@
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.outputs import OutputFile
 from jobrelay.adapters.types import (
+    InputFile,
     Listing,
     Live,
     NoSuchJob,
@@ -21,6 +22,7 @@ from jobrelay.schemas.observation import Observation
 __all__ = [
     "Adapter",
     "CallFailed",
+    "InputFile",
     "Listing",
     "Live",
     "NoSuchJob",

@@ -6,9 +6,12 @@ from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from msgspec.structs import replace
+
 from jobrelay.adapters.outputs import OutputFile, find_files
-from jobrelay.adapters.payloads import parse_error, without_fields
+from jobrelay.adapters.payloads import last_logs, parse_error, without_fields
 from jobrelay.adapters.types import (
+    InputFile,
     Listing,
     Live,
     NoSuchJob,
@@ -52,6 +55,7 @@ class Adapter(ABC):
         self.account = account
         self.options = account.options if isinstance(account, PluginSettings) else {}
         self.limits = settings.limits
+        self.keeps_logs = settings.kafka.keep_inputs  # Logs repeat inputs, and reach the ledger through Kafka.
         self.base_url = account.base_url or traits.base_url
         if not self.base_url:
             raise SettingsError(f"providers.{name}.base_url is missing.")
@@ -105,6 +109,10 @@ class Adapter(ABC):
         """Whether the same order sent twice makes one job."""
         return False
 
+    async def upload(self, file: InputFile) -> str:
+        """Store an input file at the provider, and return its URL. Only called if `upload_bytes_max` is set."""
+        raise Rejected(f"{self.title} stores no files.")
+
     @abstractmethod
     async def create(self, order: Order) -> Record: ...
 
@@ -143,6 +151,15 @@ class Adapter(ABC):
 
     def parse_live(self, payload: bytes) -> Live:
         return Live()
+
+    def last_logs(self, payload: bytes) -> str | None:
+        return last_logs(self.parse_live(payload).logs) if self.keeps_logs else None
+
+    def with_last_logs(self, record: Record) -> Record:
+        """Add the end of the logs that `parse_live` finds, if the job has failed."""
+        if record.observation.state != "failed":
+            return record
+        return replace(record, observation=replace(record.observation, logs=self.last_logs(record.payload)))
 
     def redact(self, payload: bytes) -> bytes:
         """Remove the job's input and logs from a payload that `parse` has read."""

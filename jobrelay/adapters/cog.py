@@ -28,7 +28,13 @@ BUSY_SECONDS = 0.5
 class CogAdapter(Adapter):
     title = "Cog"
     # The deadline is long enough for a training. A job whose last webhook is lost ends only at its deadline.
-    traits = Traits(creates_per_second=20, deadline_seconds=86_400, can_read=False)
+    traits = Traits(
+        creates_per_second=20,
+        deadline_seconds=86_400,
+        can_read=False,
+        run_seconds=("predict_time", 1),
+        billed_ends=("completed", "failed", "canceled"),
+    )
 
     def __init__(self, name: str, settings: Settings) -> None:
         has_live = cast(CogSettings, settings.providers[name]).live_output
@@ -64,7 +70,8 @@ class CogAdapter(Adapter):
         seen = record.observation
         # Cog 0.16 follows a refused upload with `succeeded`, an error and no output.
         state = "failed" if seen.partial and seen.error else seen.state
-        return replace(record, observation=replace(seen, state=state, partial=False, expires_at=None))
+        seen = replace(seen, state=state, partial=False, expires_at=None)
+        return self.with_last_logs(replace(record, observation=seen))
 
     def parse_live(self, payload: bytes) -> Live:
         return parse_live_prediction(payload)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 import re
 import time
 from collections.abc import Mapping
@@ -17,8 +18,10 @@ from msgspec.structs import replace
 
 from jobrelay.adapters import payloads, signatures
 from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.fal_storage import FILE_HOSTS, FalStorage
 from jobrelay.adapters.payloads import NULL
 from jobrelay.adapters.types import (
+    InputFile,
     Listing,
     Live,
     NoSuchJob,
@@ -30,7 +33,7 @@ from jobrelay.adapters.types import (
     Unreadable,
 )
 from jobrelay.net.hosts import HostRules, host_of
-from jobrelay.net.http import Reply, same_origin
+from jobrelay.net.http import CallFailed, Reply, same_origin
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.states import State
@@ -40,6 +43,8 @@ from jobrelay.settings.providers import FalSettings
 
 STATES: dict[str, State] = {"IN_QUEUE": "queued", "IN_PROGRESS": "running"}
 HISTORY_URL = "https://api.fal.ai/v1/models/requests/by-endpoint"
+STORAGE_URL = "https://rest.fal.ai/storage/auth/token"
+UPLOAD_BYTES_MAX = 100 * 1024 * 1024
 CLIENT_CANCELED = 499
 
 _MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
@@ -86,18 +91,27 @@ class FalAdapter(Adapter):
     title = "fal"
     traits = Traits(
         base_url="https://queue.fal.run",
-        asset_hosts=("fal.media", "*.fal.media"),
+        asset_hosts=FILE_HOSTS,
         creates_per_second=20,
         has_live=True,
         keeps_seconds=360,
+        run_seconds=("inference_time", 1),
+        billed_ends=("completed",),
     )
 
     def __init__(self, name: str, settings: Settings) -> None:
         account = cast(FalSettings, settings.providers[name])
-        # Use fal's own history host only with fal's own queue, so that a key for another `base_url` is not sent there.
+        # Use fal's other hosts only with fal's own queue, so that a key for another `base_url` is not sent there.
         self._history_url = account.history_url or (HISTORY_URL if account.base_url is None else None)
-        self.api_hosts = (host_of(self._history_url),) if self._history_url else ()
+        storage_url = account.storage_url or (STORAGE_URL if account.base_url is None else None)
+        self.api_hosts = tuple(host_of(url) for url in (self._history_url, storage_url) if url)
         super().__init__(name, settings)
+        if storage_url:
+            self.traits = replace(self.traits, upload_bytes_max=UPLOAD_BYTES_MAX)
+            self._storage = FalStorage(self, storage_url)
+            self.downloads.unlock = self._storage.unlock
+        # Only a result call shows what was billed, and it is worth making after a webhook only if a price needs it.
+        self._is_metered = False
         self.key_headers = {"Authorization": f"Key {self.api_key}"}
         self._user_id = account.user_id
         if (account.adopt_into or account.forward_url) and account.user_id is None:
@@ -111,6 +125,9 @@ class FalAdapter(Adapter):
     def check_model(self, model: str) -> None:
         if not _MODEL.fullmatch(model):
             raise Refusal(400, "invalid_model", "A fal model is owner/app or owner/app/path, as in fal-ai/flux/dev.")
+
+    async def upload(self, file: InputFile) -> str:
+        return await self._storage.upload(file)
 
     async def create(self, order: Order) -> Record:
         query = f"?{urlencode({'fal_webhook': order.webhook_url})}" if order.webhook_url else ""
@@ -144,8 +161,23 @@ class FalAdapter(Adapter):
         reply = await self.exchange("GET", urls.result)
         if not (_decode(record.payload).error or _is_outcome(reply)):
             raise self.failure(reply)
-        fields = msgspec.json.decode(record.payload, type=dict[str, Raw])
-        return self.record(msgspec.json.encode({**fields, "result_status": reply.status, "payload": _as_json(reply)}))
+        fields: dict[str, object] = {
+            **msgspec.json.decode(record.payload, type=dict[str, Raw]),
+            "result_status": reply.status,
+            "payload": _as_json(reply),
+            "metrics": _usage(_decode(record.payload), reply),
+        }
+        record = self.record(msgspec.json.encode(fields))
+        if record.observation.state == "failed" and self.keeps_logs:
+            with suppress(CallFailed):
+                record = self.record(
+                    payloads.with_field_of(await self._status_with_logs(job), "logs", record.payload), job
+                )
+        return record
+
+    async def _status_with_logs(self, job: ProviderJob) -> bytes:
+        url = self._urls(job).status
+        return self.record(await self.call("GET", f"{url}{'&' if '?' in url else '?'}logs=1"), job).payload
 
     async def cancel(self, job: ProviderJob) -> None:
         await self.call("PUT", self._urls(job).cancel)
@@ -167,13 +199,7 @@ class FalAdapter(Adapter):
         )
 
     async def live(self, job: ProviderJob) -> Live:
-        url = self._urls(job).status
-        lines = _decode(
-            self.record(await self.call("GET", f"{url}{'&' if '?' in url else '?'}logs=1"), job).payload
-        ).logs
-        if not isinstance(lines, list):
-            return Live()
-        return Live(logs="".join(f"{line.get('message')}\n" for line in lines if isinstance(line, dict)))
+        return self.parse_live(await self._status_with_logs(job))
 
     async def check_key(self) -> bool:
         with suppress(NoSuchJob):
@@ -188,8 +214,18 @@ class FalAdapter(Adapter):
         request, payload = payloads.decoded(payload, _decode, "a request of fal's")
         seen = Observation(payloads.checked_id(request.request_id), payloads.label(request.status) or "")
         if request.status in ("OK", "ERROR", "COMPLETED"):
-            return Record(_ended(seen, request), payload)
+            seen = _ended(seen, request)
+            # A webhook has neither logs nor usage.
+            if request.status != "COMPLETED" and (self.keeps_logs if seen.state == "failed" else self._is_metered):
+                seen = replace(seen, lacks_details=True)
+            return self.with_last_logs(Record(seen, payload))
         return Record(replace(seen, state=STATES.get(request.status)), payload)
+
+    def parse_live(self, payload: bytes) -> Live:
+        lines = _decode(payload).logs
+        if not isinstance(lines, list):
+            return Live()
+        return Live(logs="".join(f"{line.get('message')}\n" for line in lines if isinstance(line, dict)))
 
     async def verify(self, headers: Mapping[bytes, bytes], body: bytes, *, has_token: bool = False) -> None:
         request_id, user_id, signature = (
@@ -223,6 +259,15 @@ def _as_json(reply: Reply) -> Raw | str | None:
         return None
     declared = re.match(r"[a-z]+/[a-z0-9.+-]+", reply.headers.get("content-type", ""))
     return f"data:{declared[0] if declared else ''};base64,{base64.b64encode(reply.body).decode()}"
+
+
+def _usage(status: _Request, result: Reply) -> dict[str, object]:
+    metrics = payloads.value_of(status.metrics)
+    usage = metrics if isinstance(metrics, dict) else {}
+    with suppress(KeyError, ValueError):
+        if 0 <= (units := float(result.headers["x-fal-billable-units"])) < math.inf:
+            usage["billable_units"] = units
+    return usage
 
 
 def _ended(seen: Observation, request: _Request) -> Observation:

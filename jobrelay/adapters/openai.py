@@ -120,6 +120,7 @@ class OpenAIAdapter(Adapter):
         list_is_complete=True,
         resource_id=RESOURCE_ID,
         keeps_seconds=600,  # A project that retains no data keeps a response only this long.
+        billed_ends=("completed", "failed", "canceled"),
     )
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -138,7 +139,8 @@ class OpenAIAdapter(Adapter):
     async def create(self, order: Order) -> Record:
         body = _body(order.model, order.input, order.reference)
         if order.model != BATCH:
-            return self.record(await self.call("POST", "/responses", msgspec.json.encode(body)))
+            record = self.record(await self.call("POST", "/responses", msgspec.json.encode(body)))
+            return replace(record, observation=replace(record.observation, handle=_include_query(body)))
         uploaded: tuple[str, ...] = ()
         if "input_file_id" not in body:
             body["input_file_id"] = await self._upload(_input_file(body, order))
@@ -158,10 +160,11 @@ class OpenAIAdapter(Adapter):
             raise NotSent(f"The batch's input file was not uploaded: {error}") from None
 
     async def read(self, job: ProviderJob) -> Record:
-        return self.record(await self.call("GET", _path_of(job)), job)
+        return self.record(await self.call("GET", _path_of(job) + await _query_of(job)), job)
 
-    async def cancel(self, job: ProviderJob) -> Record:
-        return self.record(await self.call("POST", f"{_path_of(job)}/cancel"), job)
+    async def cancel(self, job: ProviderJob) -> Record | None:
+        record = self.record(await self.call("POST", f"{_path_of(job)}/cancel"), job)
+        return None if await _query_of(job) else record  # A cancel's reply lacks what `include` asks for.
 
     def where_to_find(self, model: str, job_input: JsonText | None) -> str | None:
         return "/batches" if model == BATCH else None
@@ -273,6 +276,20 @@ def _invalid(detail: str) -> Refusal:
 
 def _path_of(job: ProviderJob) -> str:
     return f"/{'batches' if job.id.startswith('batch') else 'responses'}/{quote(job.id, safe='')}"
+
+
+def _include_query(body: dict[str, Any]) -> str:
+    """A read shows only what it asks for again. It would be refused for asking for encrypted reasoning."""
+    names = body["include"] if isinstance(body.get("include"), list) else []
+    query = urlencode([("include[]", name) for name in names if name != "reasoning.encrypted_content"])
+    return query and f"?{query}"
+
+
+async def _query_of(job: ProviderJob) -> str:
+    """The create's reply leaves the query as the job's handle. Where that reply was lost, the input tells it."""
+    if job.handle is not None or job.load_input is None or job.model == BATCH:
+        return job.handle or ""
+    return _include_query(parse_exactly(await job.load_input() or "{}"))
 
 
 def _event(event: _Object) -> Observation:

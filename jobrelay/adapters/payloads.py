@@ -27,6 +27,7 @@ Shape = TypeVar("Shape")
 NULL = Raw(b"null")
 METRICS_BYTES_MAX = 1024
 METRIC_BYTES_MAX = 128
+LOGS_CHARS_MAX = 16_000
 WAIT_SECONDS_MAX = 365 * 86_400
 # This is above any limits.json_depth_max, which the finalizer applies, and far below what parsers can handle.
 DEPTH_MAX = 256
@@ -130,6 +131,14 @@ def message(value: Any) -> str | None:
         return None
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     return clean_message(scrub_text(text).strip())
+
+
+def last_logs(logs: str | None) -> str | None:
+    """Return the end of the logs. They are scrubbed before the cut, which could leave a token unrecognizable."""
+    end = scrub_text((logs or "")[-2 * LOGS_CHARS_MAX :])
+    if len(end) > LOGS_CHARS_MAX:
+        end = "…" + end[1 - LOGS_CHARS_MAX :]
+    return clean_message(end, LOGS_CHARS_MAX) or None
 
 
 def without_fields(payload: bytes, *names: str) -> bytes:

@@ -15,8 +15,10 @@ from msgspec import Raw, Struct
 
 from jobrelay.adapters import payloads, standard_webhooks
 from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.multipart import multipart
 from jobrelay.adapters.payloads import NULL
 from jobrelay.adapters.types import (
+    InputFile,
     Listing,
     Live,
     Order,
@@ -78,6 +80,14 @@ class _Page(Struct):
     next: Any = None
 
 
+class _FileUrls(Struct):
+    get: str
+
+
+class _File(Struct):
+    urls: _FileUrls
+
+
 class _Secret(Struct):
     key: str
 
@@ -97,6 +107,8 @@ class ReplicateAdapter(Adapter):
         has_live=True,
         forgets_jobs=False,
         list_is_complete=True,
+        upload_bytes_max=100 * 1024 * 1024,
+        run_seconds=("predict_time", 1),
     )
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -106,6 +118,10 @@ class ReplicateAdapter(Adapter):
 
     def check_model(self, model: str) -> None:
         _route(model)
+
+    async def upload(self, file: InputFile) -> str:
+        reply = await self.call("POST", "/files", *multipart({"content": file}))
+        return payloads.decoded(reply, partial(msgspec.json.decode, type=_File), "a file")[0].urls.get
 
     async def create(self, order: Order) -> Record:
         path, body = _route(order.model)
@@ -148,7 +164,7 @@ class ReplicateAdapter(Adapter):
         return True
 
     def parse(self, payload: bytes) -> Record:
-        return parse_prediction(payload)
+        return self.with_last_logs(parse_prediction(payload))
 
     def parse_live(self, payload: bytes) -> Live:
         return parse_live_prediction(payload)

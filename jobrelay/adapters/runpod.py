@@ -24,6 +24,7 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.states import State, is_end
+from jobrelay.schemas.text import JsonText
 
 STATES: dict[str, State] = {
     "IN_QUEUE": "queued",
@@ -38,13 +39,15 @@ STATES: dict[str, State] = {
 _ENDPOINT = re.compile(r"\w[\w-]*", re.ASCII)
 
 
-class _Job(Struct, gc=False):
+class _Job(Struct, rename="camel", gc=False):
     id: str
     status: str
     input: Raw = NULL
     output: Raw = NULL
     error: Any = None
     webhook: Any = None
+    execution_time: Raw = NULL
+    delay_time: Raw = NULL
 
 
 _decode = msgspec.json.Decoder(_Job).decode
@@ -62,6 +65,8 @@ class RunpodAdapter(Adapter):
         has_live=True,
         limits_per_model=True,
         keeps_seconds=1800,
+        run_seconds=("executionTime", 0.001),
+        billed_ends=("completed", "failed", "canceled"),
     )
 
     def check_model(self, model: str) -> None:
@@ -80,8 +85,11 @@ class RunpodAdapter(Adapter):
         record = await self.read(job)
         if is_end(record.observation.state):
             return record
-        await self.call("POST", _path("cancel", job))
+        await self.send_cancel(job)
         return None
+
+    async def send_cancel(self, job: ProviderJob) -> None:
+        await self.call("POST", _path("cancel", job))
 
     def parse(self, payload: bytes) -> Record:
         job, payload = payloads.decoded(payload, _decode, "a job of Runpod's")
@@ -91,13 +99,16 @@ class RunpodAdapter(Adapter):
             status=payloads.label(job.status) or "",
             state=state,
             output=payloads.output_text(job.output) if is_end(state) else None,
-            error=_error_text(job.error),
+            error=payloads.message(_exception(job.error).get("error_message", job.error)),
+            metrics=_usage(job) if is_end(state) else None,
         )
-        return Record(seen, payload, job.webhook if isinstance(job.webhook, str) else None)
+        return self.with_last_logs(Record(seen, payload, job.webhook if isinstance(job.webhook, str) else None))
 
     def parse_live(self, payload: bytes) -> Live:
         """Before the end, `output` holds the worker's last progress update, which is no part of the result."""
         job = _decode(payload)
+        if isinstance(traceback := _exception(job.error).get("error_traceback"), str):
+            return Live(logs=traceback)
         update = None if is_end(STATES.get(job.status)) else payloads.message(payloads.value_of(job.output))
         return Live(logs=update and f"{update}\n")
 
@@ -108,9 +119,14 @@ def _path(action: str, job: ProviderJob) -> str:
     return f"/{job.model}/{action}/{quote(job.id, safe='')}"
 
 
-def _error_text(error: Any) -> str | None:
+def _usage(job: _Job) -> JsonText | None:
+    times = {"executionTime": job.execution_time, "delayTime": job.delay_time}
+    return payloads.metrics_text(Raw(msgspec.json.encode({name: it for name, it in times.items() if it != NULL})))
+
+
+def _exception(error: Any) -> dict[str, Any]:
     """An uncaught exception comes as JSON within a string."""
     with suppress(msgspec.DecodeError, RecursionError):
         if isinstance(error, str):
-            error = msgspec.json.decode(error, type=dict[str, Any]).get("error_message", error)
-    return payloads.message(error)
+            return msgspec.json.decode(error, type=dict[str, Any])
+    return {}

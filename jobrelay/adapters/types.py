@@ -116,6 +116,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     keeps_seconds: float | None = None  # The provider keeps a result at least this long after the job's end.
     # A pattern for the ids that an input can name. Those in another tenant's `Observation.resources` are refused.
     resource_id: str | None = None
+    upload_bytes_max: int = 0  # The largest input file that `upload` takes, or 0 if the provider stores none.
     # For a price by the second: the name of the run time in `Observation.metrics`, and the seconds in one unit of it.
     run_seconds: tuple[str, float] | None = None
     billed_ends: tuple[EndState, ...] = ("completed", "canceled")  # The ends whose measured usage is billed.

@@ -8,8 +8,9 @@ paid create is safe to send again. Any other `CallFailed` leaves the outcome unk
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from time import time
@@ -25,6 +26,10 @@ REDIRECTS_MAX = 5
 UPLOAD_BYTES_PER_SECOND_MIN = 256 * 1024
 _REDIRECTS = (301, 302, 303, 307, 308)
 _ALWAYS = {"user-agent": "jobrelay", "accept-encoding": "identity"}
+_MAY_BE_PRIVATE = (401, 403, 404)
+
+# Makes each client's transport, at its first call. `jobrelay providers try` sets this to record or replay every call.
+open_transport = ContextVar[Callable[..., httpx.AsyncBaseTransport]]("open_transport", default=PooledTransport)
 
 
 class CallFailed(JobrelayError):
@@ -92,7 +97,9 @@ class GuardedClient:
     def __init__(self, hosts: HostRules, timeout_seconds: float) -> None:
         self._hosts = hosts
         self.timeout_seconds = timeout_seconds
-        self._transports: dict[bool, PooledTransport] = {}
+        self._transports: dict[bool, httpx.AsyncBaseTransport] = {}
+        # If a download is refused, this may give the headers with which to ask for its URL again.
+        self.unlock: Callable[[str], Awaitable[Mapping[str, str]]] | None = None
 
     def check(self, url: str) -> httpx.URL:
         parsed, host = _parse(url)
@@ -145,11 +152,11 @@ class GuardedClient:
         target = self.check(url)
         for _ in range(REDIRECTS_MAX + 1):
             keys = key_headers if key_headers and same_origin(str(target), url) else {}
-            try:
-                async with asyncio.timeout(self.timeout_seconds):
-                    response = await self._send("GET", target, {**headers, **keys}, None)
-            except TimeoutError:
-                raise CallFailed(f"{target.host}: no reply in {self.timeout_seconds:g} seconds") from None
+            response = await self._get(target, {**headers, **keys})
+            if self.unlock and response.status_code in _MAY_BE_PRIVATE:
+                await response.aclose()
+                if token := await self.unlock(str(target)):
+                    response = await self._get(target, {**headers, **token})
             try:
                 if response.status_code not in _REDIRECTS or "location" not in response.headers:
                     yield response
@@ -161,6 +168,13 @@ class GuardedClient:
             except (httpx.InvalidURL, ValueError):
                 raise CallFailed(f"{target.host}: it redirects to a URL that is not valid") from None
         raise CallFailed(f"{target.host}: more than {REDIRECTS_MAX} redirects")
+
+    async def _get(self, target: httpx.URL, headers: Mapping[str, str]) -> httpx.Response:
+        try:
+            async with asyncio.timeout(self.timeout_seconds):
+                return await self._send("GET", target, headers, None)
+        except TimeoutError:
+            raise CallFailed(f"{target.host}: no reply in {self.timeout_seconds:g} seconds") from None
 
     @staticmethod
     async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
@@ -178,7 +192,7 @@ class GuardedClient:
         public_only = not self._hosts.may_be_private(host)
         transport = self._transports.get(public_only)
         if transport is None:
-            transport = PooledTransport(public_only=public_only, silence_seconds=self.timeout_seconds)
+            transport = open_transport.get()(public_only=public_only, silence_seconds=self.timeout_seconds)
             self._transports[public_only] = transport
         # Given a stream, httpx skips computing the body's headers, which the transport computes anyway.
         stream = content if isinstance(content, Upload) else httpx.ByteStream(content or b"")

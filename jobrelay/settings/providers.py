@@ -55,6 +55,7 @@ class FalSettings(KeyedSettings):
     user_id: str | None = None
     keys_url: HttpUrl = "https://rest.fal.ai/.well-known/jwks.json"
     history_url: HttpUrl | None = None
+    storage_url: HttpUrl | None = None
 
 
 class OpenAISettings(KeyedSettings):

@@ -3,13 +3,15 @@
 import base64
 import hashlib
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from jobrelay.sim.files import as_data_uri
+from jobrelay.sim.files import Blob, as_data_uri
 from jobrelay.sim.job import OUTCOMES, Job
 from jobrelay.sim.refusal import Refusal, invalid, moment_of, read_object, whole_number
 from jobrelay.sim.script import script_of
@@ -22,6 +24,8 @@ APP = "/{app:(?:(?:workflows|comfy)/)?[^/]+/[^/]+}"
 REQUEST = APP + "/requests/{id}"
 KEYS_PATH = "/.well-known/jwks.json"
 HISTORY_PATH = "/v1/models/requests/by-endpoint"
+STORAGE_PATH = "/storage/auth/token"
+STORAGE_TOKEN = "simulated-storage-token"
 
 
 class Failure(NamedTuple):
@@ -61,7 +65,13 @@ class FalSim(Simulator[Request]):
     _published_keys: tuple[int, ...] = (0, 1)
 
     def account(self) -> dict[str, Any]:
-        return super().account() | {"keys_url": self.url + KEYS_PATH, "history_url": self.url + HISTORY_PATH}
+        paths = {"keys_url": KEYS_PATH, "history_url": HISTORY_PATH, "storage_url": STORAGE_PATH}
+        return super().account() | {name: self.url + path for name, path in paths.items()}
+
+    @cached_property
+    def uploads(self) -> dict[str, Blob]:
+        """Each uploaded file, by the URL that stands for it in an input."""
+        return {}
 
     def rotate_keys(self, keep_old: bool = True) -> None:
         """Sign with a new key from now on."""
@@ -72,6 +82,8 @@ class FalSim(Simulator[Request]):
         return [
             self.route("GET", KEYS_PATH, self._keys, "keys", public=True),
             self.route("GET", HISTORY_PATH, self._history, "list"),
+            self.route("POST", STORAGE_PATH, self._storage_token, "keys"),
+            self.route("POST", "/files/upload", self._upload, "upload", public=True),
             self.route("GET", REQUEST + "/status", self._status, "read"),
             self.route("GET", REQUEST, self._result, "result"),
             self.route("PUT", REQUEST + "/cancel", self._cancel, "cancel"),
@@ -104,7 +116,8 @@ class FalSim(Simulator[Request]):
         if status == "starting":
             view["queue_position"] = 0
         if status in self.ends:
-            view["metrics"] = {"inference_time": job.seconds_run, **job.script.metrics}
+            view["metrics"] = metrics = {"inference_time": job.seconds_run, **job.script.metrics}
+            metrics.pop("billable_units", None)  # Only the result's header shows them.
         if (failure := FAILURES.get(status)) and (failure.status >= 500 or self.faults.status_has_error):
             view |= {"error": failure.error, "error_type": failure.type}
         return view
@@ -162,8 +175,32 @@ class FalSim(Simulator[Request]):
                 response.headers["X-Fal-Error-Type"] = failure.type
             return response
         if job.script.shape == "raw":
-            return web.Response(body=job.file(0).read(), content_type=job.file(0).content_type)
-        return json_response(self.output(job, job.status))
+            response = web.Response(body=job.file(0).read(), content_type=job.file(0).content_type)
+        else:
+            response = json_response(self.output(job, job.status))
+        response.headers["X-Fal-Billable-Units"] = str(job.script.metrics.get("billable_units", job.file_count or 1))
+        return response
+
+    async def download(self, request: web.Request) -> web.StreamResponse:
+        if self.faults.private_files and not _has_storage_token(request):
+            raise Refusal(403 if self.faults.private_files == "forbid" else 404, "The file is private.")
+        return await super().download(request)
+
+    async def _storage_token(self, request: web.Request) -> web.Response:
+        self.desk.admit("keys")
+        if request.query.get("storage_type") != "fal-cdn-v3":
+            raise Refusal(400, "Invalid storage type")
+        token = {"token": STORAGE_TOKEN, "token_type": "Bearer", "base_url": self.url}
+        return json_response(token | {"expires_at": datetime.now(UTC) + timedelta(days=30)})
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        if not _has_storage_token(request):
+            raise Refusal(401)
+        file = Blob(request.headers.get("X-Fal-File-Name", "file"), await request.read(), request.content_type)
+        self.desk.admit("upload")
+        url = f"{self.url}/files/uploads/{len(self.uploads)}_{file.name}"
+        self.uploads[url] = file
+        return json_response({"access_url": url})
 
     async def _cancel(self, request: web.Request) -> web.Response:
         if (job := self._find(request)) is None:
@@ -222,6 +259,10 @@ class FalSim(Simulator[Request]):
             item["json_input"] = job.input if self.faults.list_has_input else None
             item["json_output"] = self.output(job, job.status) if job.status == "succeeded" else None
         return item
+
+
+def _has_storage_token(request: web.Request) -> bool:
+    return request.headers.get("Authorization") == f"Bearer {STORAGE_TOKEN}"
 
 
 def _key(secret: str, number: int) -> Ed25519PrivateKey:

@@ -75,6 +75,7 @@ class Faults(msgspec.Struct, kw_only=True):
     iterator_versions: bool = False
     # fal
     keys_down: bool = False
+    private_files: Literal["forbid", "hide"] | None = None
     padded_keys: bool = False
     null_payload: bool = False
     null_urls: bool = False

@@ -1,5 +1,6 @@
 """The two kinds of job, and how OpenAI's API shows them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
@@ -7,10 +8,11 @@ from uuid import uuid4
 import msgspec
 
 from jobrelay.sim.files import Blob, File, as_base64
-from jobrelay.sim.job import Job
+from jobrelay.sim.job import OPEN, Job
 from jobrelay.sim.outputs import DATA_LIKE_TEXTS, TOKENS, linked_tokens
 
 ERROR = "The simulated model failed."
+CODE_OUTPUTS = "code_interpreter_call.outputs"
 WINDOW_SECONDS = 24 * 3600
 ENDS = {"succeeded": "completed", "canceled": "cancelled", "processing": "in_progress"}
 
@@ -27,11 +29,15 @@ class Response(Job):
     def has_output(self, status: str) -> bool:
         return status == "incomplete" or Job.has_output(self, status)
 
-    def view(self, status: str, cited_url: str) -> dict[str, object]:
+    def view(self, status: str, cited_url: str, include: Sequence[str] = ()) -> dict[str, object]:
         error = {"code": self.script.error_code or "server_error", "message": ERROR}
         conversation = self.input.get("conversation")
+        output = self._output(cited_url) if self.has_output(status) else []
+        if output and isinstance(output, list) and CODE_OUTPUTS in self.input.get("include", ()):
+            outputs = [{"type": "logs", "logs": "42"}] if CODE_OUTPUTS in include else None
+            output = [{"type": "code_interpreter_call", "id": "ci_1", "outputs": outputs}, *output]
         return {
-            **_response(self.id, self.model, self._output(cited_url) if self.has_output(status) else []),
+            **_response(self.id, self.model, output),
             "created_at": int(self.created_at.timestamp()),
             "status": {"starting": "queued", **ENDS}.get(status, status),
             "background": True,
@@ -40,6 +46,7 @@ class Response(Job):
             "error": error if status == "failed" else None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "metadata": self.metadata,
+            "usage": None if status in OPEN else _usage(self, 1),
         }
 
     def _output(self, cited_url: str) -> object:
@@ -105,6 +112,7 @@ class Batch(Job):
             "errors": {"object": "list", "data": [error]} if status == "failed" else None,
             "request_counts": {"total": total, "completed": len(good), "failed": len(bad)},
             "metadata": self.metadata,
+            "usage": _usage(self, len(good)),
         }
 
     def _rows(self, status: str) -> tuple[list[object], list[object]]:
@@ -125,6 +133,18 @@ class Batch(Job):
             else:
                 rows.append(row | {"error": {"code": code, "message": "This request was not completed."}})
         return rows[:finished], rows[finished:]
+
+
+def _usage(job: Job, answers: int) -> dict[str, object]:
+    read = int(job.script.metrics.get("input_tokens", 12 * answers))
+    written = int(job.script.metrics.get("output_tokens", 30 * answers))
+    return {
+        "input_tokens": read,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": read + written,
+    }
 
 
 def _response(id: str, model: object, output: object) -> dict[str, object]:

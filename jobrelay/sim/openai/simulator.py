@@ -127,7 +127,12 @@ class OpenAISim(Simulator[Batch | Response]):
         return json_response(self.view(job, job.status if job.script.immediate else "starting") | job.script.extra)
 
     async def _read(self, request: web.Request) -> web.Response:
-        return json_response(self.show(self.desk.read(self._find(request))))
+        job, include = self.desk.read(self._find(request)), request.query.getall("include[]", [])
+        if "reasoning.encrypted_content" in include:
+            raise invalid("include", "Encrypted content cannot be requested for persisted responses.")
+        if include and isinstance(job, Response):
+            return json_response(job.view(job.status, self.page_url(job), include))
+        return json_response(self.show(job))
 
     async def _cancel(self, request: web.Request) -> web.Response:
         job = self._find(request)

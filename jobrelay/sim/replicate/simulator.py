@@ -2,13 +2,15 @@
 
 import hashlib
 from collections import defaultdict
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
 from aiohttp import web
 
+from jobrelay.sim.files import Blob
 from jobrelay.sim.job import OPEN
-from jobrelay.sim.refusal import Refusal
+from jobrelay.sim.refusal import Refusal, read_form
 from jobrelay.sim.replicate import parsing, views
 from jobrelay.sim.replicate.listing import list_page
 from jobrelay.sim.replicate.prediction import TERMINAL, Prediction
@@ -44,6 +46,11 @@ class ReplicateSim(Simulator[Prediction]):
         """Each list's jobs, oldest first. They are kept so that a page's cost does not grow with the account."""
         return defaultdict(list)
 
+    @cached_property
+    def uploads(self) -> dict[str, Blob]:
+        """Each uploaded file, by the URL that stands for it in an input."""
+        return {}
+
     def account(self) -> dict[str, Any]:
         return super().account() | {"webhook_secret": self.webhook_secret}
 
@@ -52,6 +59,7 @@ class ReplicateSim(Simulator[Prediction]):
             self.route("POST", "/v1/predictions", self._create, "create"),
             self.route("POST", "/v1/{route:models|deployments}/{owner}/{name}/predictions", self._create, "create"),
             self.route("POST", VERSION + "/trainings", self._train, "create"),
+            self.route("POST", "/v1/files", self._upload, "upload"),
             self.route("GET", COLLECTION, self._list, "list"),
             self.route("GET", COLLECTION + "/{id}", self._read, "read"),
             self.route("POST", COLLECTION + "/{id}/cancel", self._cancel, "cancel"),
@@ -92,6 +100,17 @@ class ReplicateSim(Simulator[Prediction]):
         response = self._created(prediction, may_show_end=True)
         response.headers["Preference-Applied"] = f"wait={wait_seconds}"
         return response
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        file, _ = await read_form(request, "content")
+        self.desk.admit("upload")
+        id, now = f"file{len(self.uploads)}", datetime.now(UTC)
+        url = f"{self.base_url}/files/{id}"
+        self.uploads[url] = file
+        about = {"name": file.name, "content_type": file.content_type, "size": file.size, "metadata": {}}
+        sums = {"etag": file.sha256(), "checksums": {"sha256": file.sha256()}}
+        times = {"created_at": now, "expires_at": now + timedelta(days=1)}
+        return json_response({"id": id, **about, **sums, **times, "urls": {"get": url}}, 201)
 
     async def _train(self, request: web.Request) -> web.Response:
         training = parsing.parse_training(await request.read(), request.match_info)
