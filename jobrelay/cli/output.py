@@ -2,7 +2,9 @@
 
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,8 @@ import msgspec
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+PROGRESS_LINE_SECONDS = 5
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -54,9 +58,32 @@ def print_fields(fields: Mapping[str, object]) -> None:
     print_table((), [(name, value) for name, value in fields.items() if value is not None])
 
 
-def progress_bar() -> "Progress":
+@contextmanager
+def progress_bar() -> Iterator["Progress"]:
+    """Without a terminal, as in a job's log, the bars are drawn only at the end. Until then it prints lines."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    progress, done = Progress(*columns, console=Console(stderr=True), redirect_stdout=False), threading.Event()
+
+    def print_lines() -> None:
+        while not (progress.console.is_interactive or done.wait(PROGRESS_LINE_SECONDS)):
+            for task in progress.tasks:
+                if not task.finished:
+                    tell(f"{task.description}: {task.completed:.0f}" + (f" of {task.total:.0f}" if task.total else ""))
+
+    with progress:
+        threading.Thread(target=print_lines, name="progress", daemon=True).start()
+        try:
+            yield progress
+        finally:
+            done.set()
+
+
+def print_above(progress: "Progress", line: str) -> None:
+    """Print data. If it shares a terminal with the bars, they are drawn again below it."""
+    if progress.console.is_interactive and sys.stdout.isatty():
+        progress.console.out(line, highlight=False)
+    else:
+        print(line)
