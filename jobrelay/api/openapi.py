@@ -6,16 +6,20 @@ import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
+from jobrelay.schemas.events import Completion
 from jobrelay.schemas.views import Problem
 
 _REFERENCE = "#/components/schemas/{name}"
 _EMPTY = (204, 304, 416)
 _components: dict[str, Any] = {}
+_sent_by_callers: set[str] = set()
 
 
-def _content(shape: Any, media_type: str = "application/json") -> dict[str, Any]:
+def _content(shape: Any, media_type: str = "application/json", *, is_request: bool = False) -> dict[str, Any]:
     (schema,), components = msgspec.json.schema_components([shape], ref_template=_REFERENCE)
     _components.update(components)
+    if is_request:
+        _sent_by_callers.update(components)
     return {"content": {media_type: {"schema": schema}}}
 
 
@@ -43,16 +47,45 @@ def route_docs(
     extra: dict[str, Any] = {"parameters": list(headers)} if headers else {}
     if body:
         raw = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
-        extra["requestBody"] = {"required": True, **(raw if body is bytes else _content(body))}
+        extra["requestBody"] = {"required": True, **(raw if body is bytes else _content(body, is_request=True))}
     return {"responses": responses, "openapi_extra": extra, "status_code": statuses[0]}
+
+
+def _for_generators(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """Spell out what JSON Schema implies, where generators of clients assume something else."""
+    fields = {field: dict(about) for field, about in schema.get("properties", {}).items()}
+    for about in fields.values():
+        # An object with no listed properties would become a type that holds nothing.
+        if "object" in about.get("type", ()):
+            about.setdefault("additionalProperties", True)
+        # A field with a default would become one that is always there. That is true of answers alone.
+        if name in _sent_by_callers and (default := about.pop("default", None)) is not None:
+            said = f"The default is `{msgspec.json.encode(default).decode()}`."
+            about["description"] = f"{about.get('description', '')} {said}".lstrip()
+    return schema | {"properties": fields} if fields else schema
+
+
+def _callback(event: Any, description: str) -> dict[str, Any]:
+    signature = [header(f"webhook-{name}", "See Standard Webhooks.") for name in ("id", "timestamp", "signature")]
+    post = {
+        "description": description,
+        "parameters": signature,
+        "requestBody": {"required": True, **_content(event)},
+        "responses": {"2XX": {"description": "Delivered. Anything else but 410 is tried again."}},
+        "security": [],
+    }
+    return {"post": post}
 
 
 def document(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema is None:
         schema = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
         schemes = {"key": {"type": "http", "scheme": "bearer"}}
+        callbacks = {"completion": _callback(Completion, "Posted to a job's `callback_url` at its end.")}
+        shapes = {name: _for_generators(name, shape) for name, shape in sorted(_components.items())}
         app.openapi_schema = schema | {
-            "components": {"schemas": _components, "securitySchemes": schemes},
+            "webhooks": callbacks,
+            "components": {"schemas": shapes, "securitySchemes": schemes},
             "security": [{"key": []}],
         }
     return app.openapi_schema
