@@ -57,7 +57,10 @@ def end_now(job: Draft) -> None:
     if sending.is_unsent(job.create):
         sending.may_send(job, source)
         return
-    error = None if row.cancel_requested else JobError("deadline_exceeded", f"The deadline passed while {_doing(job)}.")
+    call = job.tasks.get("poll") or job.tasks.get("lookup")
+    said = f" The last error: {call.last_error}" if call and call.last_error else ""
+    message = f"The deadline passed while {_doing(job)}.{said}"
+    error = None if row.cancel_requested else JobError("deadline_exceeded", message)
     if row.latch:
         copying.give_up(job, source, error)
         return

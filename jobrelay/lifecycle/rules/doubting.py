@@ -86,7 +86,7 @@ def _settle(job: Draft, create: Operation, finding: Finding, task: Task) -> None
         if is_past_hope or (is_past_grace and not finding.has_list):
             job.mark(create, "failed", "lookup", "no provider job turned up", uncertain_since=None)
     elif is_past_hope or create.state == "needs_review" or (is_past_grace and not _is_too_early(job, create, finding)):
-        _give_up_on_proof(job, finding)
+        _give_up_on_proof(job, finding, task)
 
 
 def _is_too_early(job: Draft, create: Operation, finding: Finding) -> bool:
@@ -96,8 +96,9 @@ def _is_too_early(job: Draft, create: Operation, finding: Finding) -> bool:
     return job.now < create.sent_at + timedelta(seconds=2 * job.policy.timing.call_timeout_seconds) + _grace(job)
 
 
-def _give_up_on_proof(job: Draft, finding: Finding) -> None:
-    unknown = "The provider did not confirm the create, and its records do not show whether it was billed."
+def _give_up_on_proof(job: Draft, finding: Finding, task: Task) -> None:
+    said = f" The last error: {task.last_error}" if task.last_error else ""
+    unknown = f"The provider did not confirm the create, and its records do not show whether it was billed.{said}"
     match job.row.if_uncertain:
         case "resend":
             abandon(job, "lookup", "no proof within the grace time, and if_uncertain is resend")
@@ -106,7 +107,7 @@ def _give_up_on_proof(job: Draft, finding: Finding) -> None:
             abandon(job, "lookup", "no proof within the grace time, and if_uncertain is fail")
             job.fail("lookup", JobError("provider_failed", unknown))
         case _:
-            _open_review(job, finding)
+            _open_review(job, finding, said)
 
 
 def abandon(job: Draft, source: Source, why: str) -> None:
@@ -122,7 +123,7 @@ def _send_again(job: Draft, attempts_max: int, why_not: str) -> None:
         sending.next_attempt(job, "lookup")
 
 
-def _open_review(job: Draft, finding: Finding) -> None:
+def _open_review(job: Draft, finding: Finding, said: str) -> None:
     """It never recommends `resend`: where that is safe, the job has been sent again already."""
     if job.create.state != "needs_review":
         job.mark(job.create, "needs_review", "lookup", "no proof within the grace time")
@@ -139,7 +140,9 @@ def _open_review(job: Draft, finding: Finding) -> None:
         detail += "Its list shows no such job, but is not known to be complete for that time. The search goes on."
     job.settle_reviews(("no_proof",) if count > 1 else ("several_candidates",), "lookup", "the candidates changed")
     reason: ReviewReason = "several_candidates" if count > 1 else "no_proof"
-    job.open_review(reason, "lookup", detail, recommended, candidates=finding.candidates)
+    job.open_review(
+        reason, "lookup", detail if finding.error else detail + said, recommended, candidates=finding.candidates
+    )
 
 
 def _look_again(job: Draft, task: Task, findings: tuple[Finding, ...]) -> None:
