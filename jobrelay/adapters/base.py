@@ -1,6 +1,5 @@
 """The base class of adapters. An adapter translates one provider's protocol, and keeps no state about jobs."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
@@ -23,6 +22,7 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
+from jobrelay.adapters.verdicts import STANDARD_RULES, Heard, verdict_of
 from jobrelay.lifecycle.draft import Policy
 from jobrelay.net.hosts import HostRules, host_of
 from jobrelay.net.http import CallFailed, GuardedClient, NotSent, Reply, Upload, retry_after_seconds
@@ -30,13 +30,10 @@ from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings
 from jobrelay.settings.providers import PluginSettings
+from jobrelay.settings.rules import Verdict
 
 # Polls come at least this many times within the time that a result lasts.
 POLLS_PER_RETENTION = 6
-
-_ACCOUNT_REFUSALS = (401, 402, 429)
-_REQUEST_REFUSALS = (400, 403, 404, 405, 409, 413, 415, 422)
-_OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_hard_limit|enough credits|exhausted balance", re.IGNORECASE)
 
 
 class Adapter(ABC):
@@ -206,25 +203,32 @@ class Adapter(ABC):
         raise self.failure(reply)
 
     def failure(self, reply: Reply) -> CallFailed:
-        detail, wait_seconds = parse_error(reply.body)
+        """Read an error reply by the standard rules."""
+        detail, _ = parse_error(reply.body)
+        verdict = verdict_of(STANDARD_RULES, Heard(reply.status, detail)) or "uncertain"
+        if verdict != "hold_model" and self.refuses_account(reply.status, detail):
+            verdict = "hold_account"
+        return self.failure_as(verdict, reply, detail)
+
+    def failure_as(self, verdict: Verdict, reply: Reply, detail: str) -> CallFailed:
         reason = f"{self.title} answered {reply.status}: {detail}"
         reason = reason.replace(self.api_key, "***") if self.api_key else reason
-        if self.refuses_account(reply.status, detail):
-            waits = [wait for wait in (wait_seconds, retry_after_seconds(reply.headers)) if wait is not None]
-            is_throttle = reply.status == 429 and not _OUT_OF_CREDIT.search(detail)
-            return NotNow(reason, max(waits, default=None), is_throttle=is_throttle)
-        if reply.status not in _REQUEST_REFUSALS:
+        if verdict in ("hold_account", "hold_model"):
+            waits = [it for it in (parse_error(reply.body)[1], retry_after_seconds(reply.headers)) if it is not None]
+            return NotNow(reason, max(waits, default=None), is_throttle=verdict == "hold_model")
+        if verdict not in ("rejected", "missing"):
             return CallFailed(reason)
         first_byte = reply.body.lstrip()[:1]
         # A web page comes from a gateway, so the provider never saw the request. A 413 is final even then.
         if first_byte == b"<" and reply.status != 413:
             return NotSent(f"A gateway in front of {self.title} answered {reply.status} with a web page.")
-        rejected = NoSuchJob(reason) if reply.status == 404 else Rejected(reason)
+        rejected = NoSuchJob(reason) if verdict == "missing" else Rejected(reason)
         rejected.may_be_gateways = first_byte not in (b"{", b"[", b'"') and reply.status in (403, 404, 405)
         return rejected
 
     def refuses_account(self, status: int, detail: str) -> bool:
-        return status in _ACCOUNT_REFUSALS
+        """Whether an error that the standard rules blame on the request is about the whole account."""
+        return False
 
     def record(self, reply: bytes, about: ProviderJob | None = None) -> Record:
         """Parse a reply. One that cannot be read raises `CallFailed`, because the call's outcome is then unknown."""

@@ -28,12 +28,13 @@ NULL = Raw(b"null")
 METRICS_BYTES_MAX = 1024
 METRIC_BYTES_MAX = 128
 LOGS_CHARS_MAX = 16_000
+EXCERPT_CHARS_MAX = 500
 WAIT_SECONDS_MAX = 365 * 86_400
 # This is above any limits.json_depth_max, which the finalizer applies, and far below what parsers can handle.
 DEPTH_MAX = 256
 
 _ID = re.compile(PROVIDER_JOB_ID_PATTERN)
-_RESETS_IN = re.compile(r"resets in ~?(\d+)s")
+_WAIT_HINT = re.compile(r"(?:resets|retry) in ~?(\d{1,7}(?:\.\d+)?)s")
 _STARTS_AS_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*[\[{"]')
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -164,20 +165,35 @@ def without_large_values(document: bytes, bytes_max: int, levels: int = 3) -> by
     )
 
 
+def error_message(body: Any) -> str | None:
+    """Return the words and the code of a decoded error, from the fields in which providers usually put them."""
+    if not isinstance(body, dict):
+        return message(body) if isinstance(body, str) else None
+    problem = _problem_in(body)
+    names = ("detail", "message", "msg", "error_description", "error", "title")
+    said, code = message(next(filter(None, map(problem.get, names)), None)), problem.get("code")
+    code = label(str(code)) if code and type(code) in (str, int) else None
+    return clean_message(f"{said} ({code})") if said and code else said or code
+
+
+def _problem_in(body: dict[str, Any]) -> dict[str, Any]:
+    return error if isinstance(error := body.get("error"), dict) else body
+
+
+def excerpt(body: Any) -> str | None:
+    """Return the start of a decoded body, for one whose words are in no usual field."""
+    return label(message(body), EXCERPT_CHARS_MAX)
+
+
 def parse_error(payload: bytes) -> tuple[str, float | None]:
     """Return an error's detail, and the wait that it asks for."""
-    problem: dict[str, Any] = {}
-    with contextlib.suppress(Unreadable):
-        problem, payload = decoded(payload, msgspec.json.Decoder(dict[str, Any]).decode, "an error")
-    if isinstance(problem.get("error"), dict):
-        problem = problem["error"]
-    said = next(filter(None, map(problem.get, ("detail", "message", "error", "title"))), None)
-    if not payload.lstrip().startswith((b"{", b"<")):  # It is plain text, and not a gateway's page.
-        said = payload.decode(errors="replace")
-    detail = message(said) or "no detail given"
-    if code := label(problem.get("code")):
-        detail += f" ({code})"
-    if isinstance(wait := problem.get("retry_after"), int | float) and 0 <= wait <= WAIT_SECONDS_MAX:
+    try:
+        body, _ = decoded(payload, msgspec.json.decode, "an error")
+    except Unreadable:
+        body = None if payload.lstrip().startswith(b"<") else payload.decode(errors="replace")  # A gateway's page.
+    detail = error_message(body) or excerpt(body) or "no detail given"
+    wait = _problem_in(body).get("retry_after") if isinstance(body, dict) else None
+    if isinstance(wait, int | float) and 0 <= wait <= WAIT_SECONDS_MAX:
         return detail, wait
-    hint = _RESETS_IN.search(detail)
+    hint = _WAIT_HINT.search(detail)
     return detail, float(hint[1]) if hint else None

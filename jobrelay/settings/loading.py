@@ -19,6 +19,7 @@ from jobrelay.schemas.errors import SettingsError
 from jobrelay.settings import Settings
 from jobrelay.settings.mistakes import BACKSLASH, Table, explain, fields_at, toml_hint, unexpanded
 from jobrelay.settings.root import ACCOUNT_SHAPES
+from jobrelay.settings.tokens import google_key_settings
 
 DEFAULT_PATH = Path("jobrelay.toml")
 PREFIX = "JOBRELAY_"
@@ -77,15 +78,21 @@ def _with_defaults(name: str, account: Table, folder: Path) -> Table:
         raise SettingsError(
             f"providers.{name}.kind must be one of: {', '.join([*ACCOUNT_SHAPES, *plugin_kinds()])}.{hint}"
         )
-    if isinstance(account.get("openapi"), str):
-        if re.search(r"[\x00-\x1f]", account["openapi"]):
-            raise SettingsError(f"providers.{name}.openapi holds a control character.{BACKSLASH}")
-        account["openapi"] = folder / os.path.expanduser(account["openapi"])
+    for field in ("openapi", "google_key_file"):
+        if isinstance(account.get(field), str):
+            if re.search(r"[\x00-\x1f]", account[field]):
+                raise SettingsError(f"providers.{name}.{field} holds a control character.{BACKSLASH}")
+            account[field] = folder / os.path.expanduser(account[field])
+    if isinstance(key_file := account.get("google_key_file"), Path):
+        account = _merged(google_key_settings(f"providers.{name}.google_key_file", key_file), account)
     if "preset" not in account:
         return account
     if str(account["preset"]) not in presets:
         raise SettingsError(f"providers.{name}.preset must be one of: {', '.join(sorted(presets))}.")
-    return dict(_merged(tomllib.loads(presets[account["preset"]].read_text()), account))
+    preset = tomllib.loads(presets[account["preset"]].read_text())
+    if isinstance(account.get("rules"), list):
+        account["rules"] = [*account["rules"], *preset.get("rules", ())]
+    return dict(_merged(preset, account))
 
 
 def _merged(under: Any, over: Any) -> Any:
