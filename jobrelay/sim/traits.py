@@ -32,4 +32,8 @@ class Traits:
     fixed_output: bool = False
     # A job makes one file, whatever its script asks for.
     one_file: bool = False
+    # A job makes no file at all.
+    no_files: bool = False
+    # A job's body has a word for its status. Some only say that they are done.
+    names_statuses: bool = True
     lost_create_found_by: tuple[Trace, ...] = ()
