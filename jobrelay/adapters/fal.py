@@ -225,7 +225,9 @@ class FalAdapter(Adapter):
         lines = _decode(payload).logs
         if not isinstance(lines, list):
             return Live()
-        return Live(logs="".join(f"{line.get('message')}\n" for line in lines if isinstance(line, dict)))
+        return Live(
+            logs="".join(f"{line['message']}\n" for line in lines if isinstance(line, dict) and "message" in line)
+        )
 
     async def verify(self, headers: Mapping[bytes, bytes], body: bytes, *, has_token: bool = False) -> None:
         request_id, user_id, signature = (

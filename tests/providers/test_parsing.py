@@ -158,10 +158,11 @@ def test_any_body_is_unreadable_or_can_be_stored_redacted_and_read_again(kind, d
         record = adapter.parse(data.draw(bodies(kind)))
     if record:
         seen = record.observation
-        assert "\0" not in f"{seen.status}{seen.model}{seen.error}{seen.output}"
+        assert "\0" not in f"{seen.status}{seen.model}{seen.error}{seen.output}{seen.logs}"
         assert msgspec.json.decode(msgspec.json.encode(seen), type=type(seen)) == seen
-        # How far the logs had grown is all that goes with them.
-        assert adapter.parse(adapter.redact(record.payload)).observation == msgspec.structs.replace(seen, log_chars=0)
+        # Only what was read from the logs goes with them.
+        again = adapter.parse(adapter.redact(record.payload)).observation
+        assert again.logs in (None, seen.logs) and again == msgspec.structs.replace(seen, log_chars=0, logs=again.logs)
 
 
 async def assert_only_this_body_verifies(adapter, headers, body, monkeypatch):

@@ -140,7 +140,7 @@ def _usage(job: Job, answers: int) -> dict[str, object]:
     written = int(job.script.metrics.get("output_tokens", 30 * answers))
     return {
         "input_tokens": read,
-        "input_tokens_details": {"cached_tokens": 0},
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
         "output_tokens": written,
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": read + written,
