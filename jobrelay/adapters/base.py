@@ -24,6 +24,7 @@ from jobrelay.adapters.types import (
 )
 from jobrelay.adapters.verdicts import STANDARD_RULES, Heard, verdict_of
 from jobrelay.lifecycle.draft import Policy
+from jobrelay.lifecycle.pricing import PriceList
 from jobrelay.net.hosts import HostRules, host_of
 from jobrelay.net.http import CallFailed, GuardedClient, NotSent, Reply, Upload, retry_after_seconds
 from jobrelay.schemas.errors import Refusal, SettingsError
@@ -71,7 +72,11 @@ class Adapter(ABC):
             can_read=traits.can_read,
             longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
             keeps_seconds=traits.keeps_seconds,
+            prices=PriceList(settings.currency, account.prices, traits.run_seconds, traits.billed_ends),
+            limited_tenants=frozenset(settings.user_limits),
         )
+        if traits.run_seconds is None and any(price.per_second for price in account.prices.values()):
+            raise SettingsError(f"providers.{name}.prices has per_second, and no run time is reported. Use per_unit.")
         # The clients are separate, so that the key reaches only the API, and an output's URL never reaches the API.
         own = (host_of(self.base_url), *self.api_hosts)
         named, public, any_https = account.asset_hosts or (), traits.asset_hosts, account.asset_hosts is None

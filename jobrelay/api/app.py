@@ -5,15 +5,16 @@ from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jobrelay.api import assets, jobs, openapi, operations
+from jobrelay.api import assets, groups, jobs, openapi, operations, spending
 from jobrelay.api.facade import catalog, creating, files, predictions, streams
 from jobrelay.api.facade.protocol import in_replicates_terms
 from jobrelay.api.facade.views import ROOT
+from jobrelay.api.parameters import refuse_unknown_parameters
 from jobrelay.ledger.database import BadData
 from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal, Unavailable
@@ -31,12 +32,13 @@ def routed_app() -> FastAPI:
         docs_url=None,  # FastAPI's pages load scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
+        dependencies=[Depends(refuse_unknown_parameters)],
         # FastAPI's own telemetry would hold paths, and so the tokens of links.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
-    for routes in (jobs, assets, operations, creating, predictions, streams, files, catalog):
+    for routes in (jobs, groups, spending, assets, operations, creating, predictions, streams, files, catalog):
         app.include_router(routes.router)
     for kind in (Refusal, Unavailable, BadData, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_problem)
@@ -49,7 +51,7 @@ def create_app(services: Services) -> ASGIApp:
 
     async def with_shortcut(scope: Scope, receive: Receive, send: Send) -> None:
         """Send a create straight to its handler, because FastAPI's routing costs more than the handler does."""
-        if scope["path"] != "/v1/jobs" or scope["method"] != "POST":
+        if scope["path"] != "/v1/jobs" or scope["method"] != "POST" or scope["query_string"]:
             return await app(scope, receive, send)
         scope["app"] = app
         request = Request(scope, receive)

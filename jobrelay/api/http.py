@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Awaitable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
-from fastapi import Query, Request, Response
+from fastapi import Path, Query, Request, Response
 
 from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.escapes import with_plain_words
 from jobrelay.schemas.names import NAME_PATTERN
 from jobrelay.schemas.views import ApiKey
-from jobrelay.service.access import require_writer
+from jobrelay.service.access import require_writer, visible_tenant
 from jobrelay.service.services import Services
 
 Body = TypeVar("Body")
@@ -23,6 +23,10 @@ WAIT_SECONDS_MAX = 300
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Text = Annotated[str | None, Query(max_length=1024, pattern=r"^[^\x00]*$")]
+# An empty one is refused, since it would otherwise read as "no filter".
+_LABEL: dict[str, Any] = {"min_length": 1, "max_length": 255, "pattern": r"^[^\x00-\x1f\x7f]*$"}
+QueryLabel = Annotated[str | None, Query(**_LABEL)]
+PathLabel = Annotated[str, Path(**_LABEL)]
 Tenant = Annotated[str | None, Query(pattern=f"^{NAME_PATTERN}$", description="For operators.")]
 
 _KEY_ID = "jobrelay.key_id"
@@ -78,6 +82,20 @@ def _refuse_own_key(request: Request, body: bytes) -> None:
     if secret and (secret in with_plain_words(body) or secret in request_key or secret in scope["path"].encode()):
         detail = "This request holds the API key that it was sent with, so it was not stored or sent on."
         raise Refusal(400, "request_holds_key", detail)
+
+
+def own_tenant(caller: ApiKey, wanted: str | None) -> str:
+    """The caller's tenant, or the one that an operator names."""
+    return visible_tenant(caller, wanted) or caller.tenant
+
+
+def choices(name: str, given: list[str] | None, literal: Any) -> list[Any]:
+    """Read a parameter that may be repeated or hold commas."""
+    chosen = list(dict.fromkeys(word.strip() for text in given or () for word in text.split(",")))
+    if wrong := [word for word in chosen if word not in get_args(literal)]:
+        detail = f"`{name}` takes {', '.join(get_args(literal))}, and not {wrong[0][:80]!r}."
+        raise Refusal(400, "invalid_request", detail)
+    return chosen
 
 
 def wait_seconds_of(request: Request) -> int:

@@ -1,20 +1,33 @@
 """Routes for jobs and sources."""
 
-from typing import Annotated
+from typing import Annotated, get_args
 
 from fastapi import APIRouter, Path, Query, Request, Response
+from pydantic import AwareDatetime
 
-from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, wait_seconds_of, while_allowed
+from jobrelay.api.http import (
+    Limit,
+    QueryLabel,
+    Tenant,
+    Text,
+    answer,
+    body_of,
+    caller_of,
+    choices,
+    wait_seconds_of,
+    while_allowed,
+)
 from jobrelay.api.openapi import PREFER, header, route_docs
 from jobrelay.api.sse import event_stream, live_stream
 from jobrelay.ledger.creation import Created
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.net import asgi
+from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import DEFAULT_ACTION
 from jobrelay.schemas.records import JobRecord
-from jobrelay.schemas.requests import JobRequest
+from jobrelay.schemas.requests import BatchRequest, JobRequest
 from jobrelay.schemas.states import State
-from jobrelay.schemas.views import Job, LiveOutput, Page, Receipt, Timeline
+from jobrelay.schemas.views import Batch, BatchItem, Job, LiveOutput, Page, Receipt, Timeline
 from jobrelay.service.services import Services
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
@@ -57,10 +70,30 @@ async def create_job(request: Request) -> Response:
     return await _created(services, request, created)
 
 
+@router.post("/jobs/batch", **route_docs(Batch, body=BatchRequest))
+async def create_jobs(request: Request) -> Response:
+    """Record up to 1,000 jobs, each under its own key. Each is answered by itself, in the order given."""
+    services, caller = await caller_of(request)
+    jobs = (await body_of(request, BatchRequest)).jobs
+    items = [
+        BatchItem(it.status, problem=asgi.problem_of(it))
+        if isinstance(it, Refusal)
+        else BatchItem(201 if it.is_new else 200, services.jobs.render(it.job))
+        for it in await services.submission.create_many(caller, jobs, request.headers.get("traceparent"))
+    ]
+    return answer(Batch(items))
+
+
 @router.get("/jobs", **route_docs(Page[Job]))
 async def list_jobs(
     request: Request,
-    state: State | None = None,
+    state: Annotated[list[str] | None, Query(description=f"Any of {', '.join(get_args(State))}.")] = None,
+    user: QueryLabel = None,
+    group: QueryLabel = None,
+    model: QueryLabel = None,
+    action: QueryLabel = None,
+    since: Annotated[AwareDatetime | None, Query(description="Created at this time or later.")] = None,
+    until: Annotated[AwareDatetime | None, Query(description="Created before this time.")] = None,
     provider: Text = None,
     provider_job_id: Text = None,
     source_id: Text = None,
@@ -75,7 +108,13 @@ async def list_jobs(
     services, caller = await caller_of(request)
     wanted = JobFilter(
         tenant=tenant,
-        state=state,
+        states=choices("state", state, State),
+        user=user,
+        group=group,
+        model=model,
+        action=action,
+        since=since,
+        until=until,
         provider=provider,
         provider_job_id=provider_job_id,
         source_id=source_id,

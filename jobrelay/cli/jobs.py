@@ -28,6 +28,9 @@ def submit(
     callback_url: Annotated[str | None, typer.Option(help="Gets the completion event, signed.")] = None,
     after: Annotated[str | None, typer.Option(metavar="JOB_ID", help="Send it once this job has completed.")] = None,
     provider_job_id: Annotated[str | None, typer.Option(help="Adopt this provider job.")] = None,
+    user: Annotated[str | None, typer.Option(help="Your own customer, whom the job is for.")] = None,
+    group: Annotated[str | None, typer.Option(help="A name for a set of jobs.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Higher goes first. Default: 0.")] = None,
     if_uncertain: Annotated[
         IfUncertain | None,
         typer.Option(help="For a create that the provider's records cannot settle. `resend` may pay twice."),
@@ -55,6 +58,9 @@ def submit(
         callback_url=callback_url,
         provider_job_id=provider_job_id,
         if_uncertain=if_uncertain,
+        user=user,
+        group=group,
+        priority=priority,
     )
     if file and (key or source):
         raise typer.BadParameter("With --file, each line has its own `key` or `source`.")
@@ -72,16 +78,20 @@ def list_jobs(
     provider: Provider = None,
     source_id: Annotated[str | None, typer.Option(help="Only this source's.")] = None,
     route: Annotated[str | None, typer.Option(help="Only this route's.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    group: Annotated[str | None, typer.Option(help="Only this group's.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only this model's.")] = None,
     tenant: Tenant = None,
     limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
     from jobrelay.cli.output import print_json, print_table
-    from jobrelay.cli.remote import listed
+    from jobrelay.cli.remote import given, listed
     from jobrelay.client import calls
 
-    jobs = listed(calls.jobs(state=state, provider=provider, source_id=source_id, route=route, tenant=tenant), limit)
+    scope = given(tenant=tenant, user=user, group=group, source_id=source_id)
+    jobs = listed(calls.jobs(state=state, provider=provider, route=route, model=model, **scope), limit)
     if as_json:
         return print_json(jobs)
     rows = (

@@ -21,6 +21,7 @@ from jobrelay.cli import (
     servers,
     sim,
     tail,
+    usage,
 )
 from jobrelay.schemas.errors import JobrelayError
 
@@ -40,6 +41,8 @@ for command in (
     replay.replay,
     replay.recover,
     audit.audit,
+    usage.usage,
+    usage.export,
     compare.compare,
     conformance.conformance,
     erase.erase,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jobrelay.client import ApiError, Client, Job, calls
 from jobrelay.client.protocol import Call
@@ -18,6 +18,10 @@ PAGE_MAX = 500
 
 def connect() -> Client:
     return Client(retry_seconds=RETRY_SECONDS)
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def listed(call: Call[Page[Item]], limit: int) -> Iterator[Item]:

@@ -11,7 +11,7 @@ import msgspec
 from jobrelay.cli.explain import print_job
 from jobrelay.cli.job_list import Line, check_file, read_file
 from jobrelay.cli.output import plain, print_json, progress_bar, tell
-from jobrelay.cli.remote import RETRY_SECONDS, connect
+from jobrelay.cli.remote import RETRY_SECONDS, connect, given
 from jobrelay.client import ApiError, AsyncClient, Client, Job, calls
 from jobrelay.schemas.errors import JobrelayError
 
@@ -25,7 +25,7 @@ _RUN_CODES = ("key_read_only", "role_not_here", "not_found")
 
 
 def request_fields(**options: Any) -> dict[str, Any]:
-    fields = {name: value for name, value in options.items() if value is not None}
+    fields = given(**options)
     for name in {"input", "metadata"} & set(fields):
         try:
             fields[name] = msgspec.json.decode(fields[name], type=msgspec.Raw)

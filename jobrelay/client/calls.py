@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
 
+from msgspec import UNSET, UnsetType
+
 from jobrelay.client.protocol import Call
 from jobrelay.schemas.comparisons import Comparison
+from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.views import (
     Asset,
@@ -38,13 +41,23 @@ class JobOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     deadline_seconds: float | None
     callback_url: str | None
-    after: str | None
+    after: str | Sequence[str] | Mapping[str, Any] | None
+    user: str | None
+    group: str | None
+    priority: int | None
     shadow_safe: bool | None
     if_uncertain: IfUncertain | None
 
 
 def segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E")
+
+
+def scoped(filters: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A scope that is None would be left out of the request, which would then reach everyone's jobs."""
+    if empty := [name for name in ("user", "group", "source_id") if name in filters and not filters[name]]:
+        raise JobrelayError(f"`{empty[0]}` is {filters[empty[0]]!r}. To mean all, leave it out.")
+    return filters
 
 
 def create(body: Any, key: str | None, wait_seconds: int = 0) -> Call[Job]:
@@ -90,7 +103,7 @@ def current(source_id: str, action: str | None = None) -> Call[Job]:
 
 
 def jobs(**filters: Any) -> Call[Page[Job]]:
-    return Call("GET", "/v1/jobs", Page[Job], filters)
+    return Call("GET", "/v1/jobs", Page[Job], scoped(filters))
 
 
 def reviews(**filters: Any) -> Call[Page[Review]]:
@@ -142,8 +155,10 @@ def erase_job(job_id: str) -> Call[Receipt]:
     return Call("DELETE", f"/v1/jobs/{segment(job_id)}", Receipt)
 
 
-def erase(tenant: str, source_id: str | None = None) -> Call[Receipt]:
-    return Call("POST", "/v1/erasures", Receipt, body={"tenant": tenant, "source_id": source_id})
+def erase(tenant: str, source_id: str | UnsetType = UNSET, *, user: str | UnsetType = UNSET) -> Call[Receipt]:
+    """With neither a source nor a user, it erases all that the tenant has."""
+    scope = {name: it for name, it in (("source_id", source_id), ("user", user)) if it is not UNSET}
+    return Call("POST", "/v1/erasures", Receipt, body={"tenant": tenant, **scoped(scope)})
 
 
 def callback_secret() -> Call[CallbackSecret]:

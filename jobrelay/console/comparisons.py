@@ -26,7 +26,7 @@ class Choice(Struct, frozen=True):
 
 
 async def _newest_of(context: Context, route: str, arm: Arm) -> Job | None:
-    wanted = JobFilter(route=route, provider=arm.provider, state="completed")
+    wanted = JobFilter(route=route, provider=arm.provider, states=["completed"])
     jobs = await context.services.jobs.list_jobs(context.caller, wanted, None, SAMPLES_FROM)
     return next((job for job in jobs.items if job.model == arm.model and not job.erased_at), None)
 

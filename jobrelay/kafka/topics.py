@@ -21,6 +21,8 @@ SEGMENT_MS = DAY_MS
 EVENTS = "provider-events"
 TRANSITIONS = "transitions"
 COMPLETIONS = "completions"
+GROUPS = "groups"
+GROUP_TRANSITIONS = "group-transitions"
 MARKERS = "publisher-markers"
 REVOCATIONS = "revocations"
 PROCESSOR_GROUP = "processor"
@@ -88,7 +90,8 @@ def _configs(settings: Settings, extra: Sequence[str] = ()) -> dict[str, dict[st
     kept["segment.ms"] = str(SEGMENT_MS)
     # The marker topic is compacted, so that the last marker never expires, however long nothing is published.
     compacted = {"cleanup.policy": "compact", "segment.bytes": str(64 * 1024 * 1024)}
-    logs = dict.fromkeys([topic(kafka, EVENTS), topic(kafka, TRANSITIONS), *completion_topics(settings), *extra], kept)
+    names = [topic(kafka, stream) for stream in (EVENTS, TRANSITIONS, GROUPS, GROUP_TRANSITIONS)]
+    logs = dict.fromkeys([*names, *completion_topics(settings), *extra], kept)
     return logs | {topic(kafka, MARKERS): compacted, topic(kafka, REVOCATIONS): compacted}
 
 
@@ -113,7 +116,8 @@ def create_topics(settings: Settings, only: str | None = None) -> list[str]:
 def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dict[str, dict[str, str]]) -> list[str]:
     replicas = kafka.replicas or min(REPLICAS_WANTED, brokers)
     in_sync = {"min.insync.replicas": str(min(2, max(1, replicas - 1)))}
-    partitions = {name: 1 if it["cleanup.policy"] == "compact" else kafka.partitions for name, it in configs.items()}
+    quiet = {topic(kafka, stream) for stream in (MARKERS, REVOCATIONS, GROUPS, GROUP_TRANSITIONS)}
+    partitions = {name: 1 if name in quiet else kafka.partitions for name in configs}
     new = [NewTopic(name, partitions[name], replicas, config=config | in_sync) for name, config in configs.items()]
     created, refused = [], []
     for name, answer in admin.create_topics(new, operation_timeout=ADMIN_SECONDS).items():

@@ -16,7 +16,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Produ
 
 from jobrelay.kafka.clients import producer_options
 from jobrelay.kafka.reader import reading, watermarks
-from jobrelay.kafka.topics import COMPLETIONS, MARKERS, as_outage, private_topic, topic, unavailable
+from jobrelay.kafka.topics import COMPLETIONS, GROUPS, MARKERS, as_outage, private_topic, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing
 from jobrelay.schemas.marker import Marker
@@ -27,7 +27,7 @@ CALL_SECONDS = 10
 TRANSACTION_SECONDS = 20
 FIRST_WINDOW = 64
 
-_CONTENT_TYPES = {"completions": "application/cloudevents+json", "transitions": "application/json"}
+_CONTENT_TYPES = dict.fromkeys((COMPLETIONS, GROUPS), "application/cloudevents+json")
 
 # These come from a topic's own settings, such as a low `max.message.bytes`.
 _REFUSALS = (
@@ -70,7 +70,7 @@ class TransactionalWriter:
                 headers = {
                     "tenant": event.tenant,
                     "type": event.type,
-                    "content-type": _CONTENT_TYPES[event.stream],
+                    "content-type": _CONTENT_TYPES.get(event.stream, "application/json"),
                 }
                 private = event.stream == COMPLETIONS and private_topic(self._settings, event.tenant, event.route)
                 name, report = (private, note) if private else (topic(kafka, event.stream), None)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from jobrelay.ledger import signals
+from jobrelay.ledger import signals, usage
 from jobrelay.ledger.database import Transaction
 from jobrelay.lifecycle.decide import decide
 from jobrelay.lifecycle.draft import Changes, Policy
@@ -53,6 +53,7 @@ class JobBatch:
         self.rule_errors: list[Exception] = []
         self._settings = settings
         self._stored: dict[str, JobRecord] = {}
+        self._counted: dict[str, JobRow | None] = {}  # Each job's row as the usage totals have it.
         self.new_inputs: dict[str, JsonText] = {}
         self._events: list[Outgoing] = []
         self._parked: list[dict[str, object]] = []
@@ -67,10 +68,12 @@ class JobBatch:
         ((records,),) = await self.transaction.rows("load_jobs", job_ids=list(job_ids))
         for job in decode_jobs(records):
             self._stored[job.row.job_id] = self.jobs[job.row.job_id] = job
+            self._counted.setdefault(job.row.job_id, job.row)
 
     def add_inserted(self, row: JobRow, job_input: JsonText | None) -> None:
         """Take in a new job whose row, and nothing else yet, this transaction has inserted."""
         self._stored[row.job_id] = self.jobs[row.job_id] = JobRecord(row)
+        self._counted[row.job_id] = None
         if job_input is not None:
             self.new_inputs[row.job_id] = job_input
 
@@ -108,6 +111,9 @@ class JobBatch:
         if row.erased_at and not self.jobs[row.job_id].row.erased_at:
             yield transition_event(job, entries[-1], None)
 
+    def announce(self, events: Iterable[Outgoing]) -> None:
+        self._events += events
+
     def park(self, provider: str, seen: Observation, origin: Origin, received_at: datetime | None = None) -> None:
         """Keep an event that belongs to no job, or to none yet."""
         row = {"provider": provider, "provider_job_id": seen.provider_job_id, "provider_status": seen.status}
@@ -120,7 +126,7 @@ class JobBatch:
         changed: dict[str, list[Any]] = {
             name: [] for name in ("jobs", "operations", "tasks", "finished_tasks", "reviews", "assets")
         }
-        erased = []
+        erased, totals = [], usage.Changes()
         for job_id, job in self.jobs.items():
             stored = self._stored[job_id]
             if job is stored:
@@ -129,6 +135,7 @@ class JobBatch:
                 erased.append(job_id)
             if job.row != stored.row:
                 changed["jobs"].append(job.row)
+            totals.add(self._counted[job_id], job.row)
             changed["operations"] += [new for new in job.operations if new not in stored.operations]
             changed["tasks"] += [new for new in job.tasks if new not in stored.tasks]
             changed["finished_tasks"] += [old for old in stored.tasks if job.task(old.kind) is None]
@@ -136,9 +143,11 @@ class JobBatch:
             changed["assets"] += job.assets[len(stored.assets) :]
         changed["inputs"] = [{"job_id": job_id, "input": text} for job_id, text in self.new_inputs.items()]
         changed["timeline"] = self.timeline
-        if any(changed.values()):
+        if self._events or any(changed.values()):
             values = {name: as_json(rows) for name, rows in changed.items()}
             self.transaction.run("write_changes", outbox=list(self._outbox_rows()), **values)
+        if changes := list(totals):
+            self.transaction.run("add_usage_changes", changes=as_json(changes))
         if self._parked:
             self.transaction.run("park_events", events=as_json(self._parked))
         if erased:
@@ -156,15 +165,23 @@ class JobBatch:
         """Call after the commit. Unchanged tasks count too: a claim may have skipped them under our lock."""
         now = self.transaction.now
         soonest: dict[tuple[str, str], float] = {}
+        topics = set()
         for job in self.jobs.values():
+            row = job.row
+            if row.group and row.finished_at:
+                topics.add(signals.GROUPS)
+            if row.user and row.tenant in self.policy_of(row.provider).limited_tenants:
+                topics.add(signals.PARKED)
             for task in job.tasks:
                 seconds = (task.due_at - now).total_seconds()
                 if task.lease_id is None and seconds < soonest.get((task.kind, task.provider), IDLE_SECONDS):
                     soonest[task.kind, task.provider] = seconds
         for (kind, provider), seconds in soonest.items():
             bus.emit(signals.task_topic(kind, provider), seconds)
+        for topic in topics:
+            bus.emit(topic)
         if self._events:
-            # Publish a completion at once. Delay other transitions, so that they share a Kafka transaction.
-            delay = 0 if any(event.stream == "completions" for event in self._events) else TRANSITION_DELAY_SECONDS
+            # A job's transitions are delayed, so that they share a Kafka transaction. Anything else goes at once.
+            delay = 0 if any(event.stream != "transitions" for event in self._events) else TRANSITION_DELAY_SECONDS
             bus.emit(signals.OUTBOX, delay)
             bus.emit_if_wanted(signals.JOB_MOVED, delay)

@@ -29,8 +29,9 @@ async def _erase(batch: JobBatch, relatives: str, job_ids: list[str], source: So
     return len(whole), sum(len(job.assets) for job in whole)
 
 
-async def jobs_of(ledger: Ledger, tenant: str, source_id: str | None) -> list[str]:
-    rows = await ledger.database.rows("jobs_to_erase", tenant=tenant, source_id=source_id, limit=JOBS_AT_ONCE)
+async def jobs_of(ledger: Ledger, tenant: str, source_id: str | None, user: str | None) -> list[str]:
+    chosen = {"tenant": tenant, "source_id": source_id, "user": user}
+    rows = await ledger.database.rows("jobs_to_erase", limit=JOBS_AT_ONCE, **chosen)
     return [job_id for (job_id,) in rows]
 
 

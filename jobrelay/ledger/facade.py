@@ -57,6 +57,7 @@ class LabelledFile(NamedTuple):
 async def prediction_ids(
     database: Database,
     tenant: str,
+    user: str | None,
     span: tuple[datetime | None, datetime | None],
     cursor: str | None,
     limit: int,
@@ -68,6 +69,7 @@ async def prediction_ids(
     rows = await database.rows(
         "list_predictions",
         tenant=tenant,
+        user=user,
         trainings=trainings,
         cursor=cursor,
         limit=limit,

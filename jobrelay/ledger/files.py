@@ -55,9 +55,16 @@ async def add_upload(database: Database, asset: AssetRow, prefix: str, upload_ke
 
 
 async def erase_uploads(
-    database: Database, limit: int, *, asset_id: str | None = None, tenant: str | None = None, days: float | None = None
+    database: Database,
+    limit: int,
+    *,
+    asset_id: str | None = None,
+    tenant: str | None = None,
+    user: str | None = None,
+    days: float | None = None,
 ) -> int:
-    return len(await database.rows("erase_uploads", asset_id=asset_id, tenant=tenant, days=days, limit=limit))
+    chosen = {"asset_id": asset_id, "tenant": tenant, "user": user, "days": days}
+    return len(await database.rows("erase_uploads", limit=limit, **chosen))
 
 
 async def claim_garbage(database: Database, limit: int) -> list[tuple[str, int]]:

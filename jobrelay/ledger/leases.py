@@ -4,6 +4,7 @@ A claim locks the job and skips those that others hold, so two workers never lea
 the database's clock, so a dead worker's task falls due again by itself, whatever the workers' own clocks say.
 """
 
+import random
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from jobrelay.settings import MIB
 
 # One claim loads, and one loop holds, about this much, however big the inputs are.
 INPUT_BYTES_MAX = 64 * MIB
+# This share of the claims of submits ignores priority, so that no job starves.
+OLDEST_FIRST_SHARE = 0.1
 
 _NEED_INPUT: tuple[TaskKind, ...] = ("submit", "lookup")
 _ORDERS: dict[TaskKind, str] = {
@@ -59,6 +62,7 @@ async def claim_tasks(
             limit=limit,
             lane_limit=lanes.claims_max,
             busy_lanes=lanes.busy,
+            by_priority=kind == "submit" and random.random() >= OLDEST_FIRST_SHARE,
         )
         found = len(job_ids)
         is_full = found >= min(limit, lanes.claims_max)

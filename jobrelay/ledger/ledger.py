@@ -9,13 +9,15 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 
+from jobrelay.ledger import admission, budgets
 from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.claims import Handover, LocalLoop, Queue
-from jobrelay.ledger.creation import Created, NewJob, create_jobs
+from jobrelay.ledger.creation import Created, NewJob, create_jobs, key_of
 from jobrelay.ledger.database import Database, isolating_bad_data
 from jobrelay.ledger.signals import Signals
 from jobrelay.lifecycle.draft import Policy
 from jobrelay.lifecycle.facts import CreateAccepted, Fact
+from jobrelay.lifecycle.pricing import PriceList, quoted
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.runtime.loops import watched
 from jobrelay.schemas.errors import Refusal
@@ -38,7 +40,9 @@ class Ledger:
         self.writer = ""  # A recovery works on a copy that has its own name here.
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
-        self._orphan_policy = Policy(settings.timing, deadline_seconds=86_400, has_webhooks=False)
+        self._orphan_policy = Policy(settings.timing, 86_400, has_webhooks=False, prices=PriceList(settings.currency))
+        self._has_prices = any(account.prices for account in settings.providers.values())
+        self._budgets = budgets.in_settings(settings)
         self._facts = Batcher[Fact, JobRecord](partial(isolating_bad_data, self._apply), pacer=Pacer(items_per_job=2))
         self._creates = Batcher[NewJob, Created](
             partial(isolating_bad_data, self._create), pacer=Pacer(gap_seconds_max=CALLER_GAP_SECONDS)
@@ -46,6 +50,8 @@ class Ledger:
 
     def create(self, job: NewJob) -> Awaitable[Created]:
         """Record a job, or find the one that has its key. Concurrent calls share a commit."""
+        if self._has_prices and job.input is not None:
+            job.row.billing = quoted(job.row, job.input, lambda provider: self.policy_of(provider).prices)
         return self._creates.submit(job)
 
     def apply(self, fact: Fact) -> Awaitable[JobRecord]:
@@ -74,10 +80,12 @@ class Ledger:
     def policy_of(self, provider: str) -> Policy:
         return self._policies.get(provider, self._orphan_policy)
 
-    async def _create(self, jobs: list[NewJob]) -> list[Created]:
+    async def _create(self, jobs: list[NewJob]) -> list[Created | Refusal]:
         # This commit may mark a job as sent, and a submitter in this process then calls the provider at once.
         async with self.batch(hand_over=True) as batch:
-            return await create_jobs(batch, jobs)
+            refused = await admission.refusals(batch.transaction, jobs, self._budgets)
+            created = iter(await create_jobs(batch, [job for job in jobs if key_of(job.row) not in refused]))
+        return [refused.get(key_of(job.row)) or next(created) for job in jobs]
 
     async def _apply(self, facts: list[Fact]) -> list[JobRecord | Exception]:
         results: list[JobRecord | Exception] = []

@@ -1,26 +1,37 @@
 """Questions about jobs. They take no locks."""
 
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from jobrelay.ledger.batch import decode_jobs
 from jobrelay.ledger.database import Database
+from jobrelay.ledger.facade import CLOCK_GAP_MAX
+from jobrelay.schemas.names import first_id_at
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import ReviewReason, State
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import JobEvent
 
+_EPOCH, _FAR = datetime(1970, 1, 2, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+
 
 class JobFilter(Struct, frozen=True, kw_only=True):
     tenant: str | None = None
-    state: State | None = None
+    states: Sequence[State] = ()
     provider: str | None = None
     provider_job_id: str | None = None
     source_id: str | None = None
     request_key: str | None = None
     route: str | None = None
+    user: str | None = None
+    group: str | None = None
+    model: str | None = None
+    action: str | None = None
+    since: datetime | None = None  # Created at this time or later.
+    until: datetime | None = None
     shadows: bool | None = False  # Only shadows, or none of them. None takes both.
 
 
@@ -40,12 +51,18 @@ async def load_jobs(database: Database, job_ids: list[str]) -> dict[str, JobReco
 
 async def list_job_ids(database: Database, wanted: JobFilter, before: str | None, limit: int) -> list[str]:
     """Newest first."""
-    return [job_id for (job_id,) in await database.rows("list_jobs", before=before, limit=limit, **asdict(wanted))]
+    # An id holds the time on its maker's clock, so it narrows the search to about the right span.
+    first = first_id_at("job", max(wanted.since, _EPOCH) - CLOCK_GAP_MAX) if wanted.since else None
+    last = first_id_at("job", min(wanted.until, _FAR) + CLOCK_GAP_MAX) if wanted.until else None
+    values = asdict(wanted) | {"states": list(wanted.states) or None, "first": first}
+    values["state"] = wanted.states[0] if len(wanted.states) == 1 else None
+    before = min(filter(None, (before, last)), default=None)
+    return [job_id for (job_id,) in await database.rows("list_jobs", before=before, limit=limit, **values)]
 
 
 async def job_progress(database: Database, job_ids: list[str]) -> list[tuple[str, bool, int]]:
-    """Each job's id, whether it has ended, and the id of its last timeline entry."""
-    return await database.rows("job_progress", job_ids=job_ids)
+    """Each job's id, whether it has ended, and the id of its last timeline entry. A group's key works too."""
+    return await database.rows("job_progress", job_ids=job_ids, groups=[it for it in job_ids if "/" in it])
 
 
 async def current_job_id(database: Database, tenant: str, source_id: str, action: str) -> str | None:
@@ -53,9 +70,9 @@ async def current_job_id(database: Database, tenant: str, source_id: str, action
     return rows[0][0] if rows else None
 
 
-async def superseded_in_chain(database: Database, job_id: str) -> str | None:
-    """This job, or one that it comes after, if it is superseded."""
-    rows = await database.rows("superseded_in_chain", job_id=job_id)
+async def superseded_in_chain(database: Database, job_ids: Sequence[str]) -> str | None:
+    """One of these jobs, or one that they come after, if it is superseded."""
+    rows = await database.rows("superseded_in_chain", job_ids=list(job_ids)) if job_ids else []
     return rows[0][0] if rows else None
 
 

@@ -91,7 +91,9 @@ async def import_transitions(
     async with ledger.batch() as batch:
         transaction, published = batch.transaction, as_json(list(latest.values()))
         displaced: dict[str, str] = dict(await transaction.rows("displace_jobs", jobs=published))
-        transaction.run("undo_unpublished_ends", jobs=published)
+        if reopened := [job_id for (job_id,) in await transaction.rows("unpublished_ends", jobs=published)]:
+            await batch.lock(reopened)  # The batch then knows what the usage totals have counted of them.
+            transaction.run("undo_ends", job_ids=reopened)
         new = {
             job_id
             for (job_id,) in await transaction.rows("insert_recovered_jobs", jobs=as_json(list(beginnings.values())))

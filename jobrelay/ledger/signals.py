@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 OUTBOX = "outbox"
 JOB_MOVED = "moved"
 GARBAGE = "garbage"
+GROUPS = "groups"
+GROUP_CALLBACKS = "group-callbacks"
+PARKED = "parked"
 
 NOTIFY_GAP_SECONDS = 0.02
 TOPICS_PER_NOTIFY = 100

@@ -10,7 +10,9 @@ from typing import assert_never
 
 from jobrelay.lifecycle import facts
 from jobrelay.lifecycle.draft import Changes, Draft, Policy
+from jobrelay.lifecycle.pricing import quoted
 from jobrelay.lifecycle.rules import (
+    billing,
     binding,
     callbacks,
     canceling,
@@ -36,6 +38,7 @@ def decide(job: JobRecord, fact: facts.Fact, now: datetime, policy: Policy) -> C
     _apply(draft, fact)
     if not isinstance(fact, facts.RuleFailed):
         deadlines.watch(draft)
+        billing.watch(draft)
     return draft.changes()
 
 
@@ -47,6 +50,7 @@ def begin(row: JobRow, policy: Policy) -> Changes:
     job.enter("creating", "api", f"a retry of {row.retry_of}" if row.retry_of else "recorded")
     sending.start_attempt(job, "api")
     deadlines.watch(job)
+    billing.watch(job)
     return job.changes()
 
 
@@ -58,8 +62,11 @@ def adopt(row: JobRow, seen: Observation, source: Source, policy: Policy) -> Cha
     borrowed = row.retry_of is not None
     job.enter("creating", source, f"a {row.key_kind} of {row.retry_of}, on its provider job" if borrowed else "adopted")
     job.put(Operation(job_id=row.job_id, kind="create", attempt=1, provider=row.provider, borrowed=borrowed))
+    if not borrowed:
+        job.row.billing = quoted(row, None, lambda _: policy.prices)
     binding.bind(job, 1, seen, source, "adoption")
     deadlines.watch(job)
+    billing.watch(job)
     return job.changes()
 
 
@@ -96,6 +103,8 @@ def _apply(job: Draft, fact: facts.Fact) -> None:
             sending.key_reused(job, fact)
         case facts.EarlierJobSeen():
             following.seen(job, fact)
+        case facts.UserHasRoom():
+            sending.unpark(job)
         case facts.EarlierJobSuperseded():
             following.superseded(job, fact)
         case facts.PollRequested():

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jobrelay.lifecycle.pricing import PriceList
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import (
@@ -41,6 +42,8 @@ class Policy(Struct, frozen=True):
     can_read: bool = True
     longer_deadlines: tuple[tuple[str, float], ...] = ()  # For models whose names start so.
     keeps_seconds: float | None = None  # The shortest that a result lasts after its job's end.
+    prices: PriceList = PriceList()
+    limited_tenants: frozenset[str] = frozenset()  # Their users' jobs in flight are limited.
 
     @property
     def unread_seconds_max(self) -> float:
@@ -147,7 +150,16 @@ class Draft:
             expires_at=(row.latch.expires_at or row.latch.at) if kind == "copy" and row.latch else None,
             tries=tries,
             last_error=error,
+            priority=row.priority,
+            owner=self.owner,
         )
+
+    @property
+    def owner(self) -> str | None:
+        """Whose limit of jobs in flight this job counts against, if any."""
+        row = self.row
+        is_limited = row.user and row.tenant in self.policy.limited_tenants and row.shadow_of is None
+        return f"{row.tenant} {row.user}" if is_limited else None
 
     def _lane(self, kind: TaskKind) -> str | None:
         """A tenant has its own lanes: one for each quota that it sends to, and for each host of its callbacks."""

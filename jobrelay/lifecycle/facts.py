@@ -74,6 +74,12 @@ class AccountRefuses(_OfJob, frozen=True):
 class EarlierJobSeen(_OfLease, frozen=True):
     state: State | None  # None once it is erased.
     waited: bool
+    earlier: str = ""  # Of several, the job or the group that has this state.
+    results: tuple[str, ...] | None = None  # The jobs that completed, if all have and they are not too many.
+
+
+class UserHasRoom(_OfJob, frozen=True):
+    """A job that waited for its user's other jobs may go."""
 
 
 class EarlierJobSuperseded(_OfLease, frozen=True):
@@ -220,4 +226,4 @@ _OfFiles = FilesStored | FilesCopied | Swept
 _OfRecovery = Recovered | MayHaveBeenSent | Displaced
 _OfCaller = PollRequested | CancelRequested | CallbackRequested | ReviewResolved | Superseded | KeyReused | Erased
 Report = _OfCreate | _OfFiles | LookedUp | Polled | CancelAnswered | CallbackAnswered | ProgressSent | Postponed
-Fact = Report | _OfCaller | Claimed | Observed | Replayed | AccountRefuses | RuleFailed | _OfRecovery
+Fact = Report | _OfCaller | Claimed | Observed | Replayed | AccountRefuses | UserHasRoom | RuleFailed | _OfRecovery

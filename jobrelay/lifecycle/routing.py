@@ -32,7 +32,7 @@ def choose_targets(targets: list[TargetSettings], tenant: str, key: str) -> tupl
 def shadow_for(row: JobRow, route: RouteSettings, shadow_safe: bool | None) -> JobRow | None:
     """None also for a job that is superseded from the start: its input is not sent until a person says so."""
     shadow, is_safe = route.shadow, route.shadow_safe if shadow_safe is None else shadow_safe
-    if shadow is None or not is_safe or row.after or row.superseded:
+    if shadow is None or not is_safe or row.after or row.after_all or row.superseded:
         return None
     is_same_target = (shadow.provider, shadow.model) == (row.provider, row.model)
     if is_same_target or draw("shadow", row.tenant, row.request_key) >= shadow.share:
@@ -50,6 +50,7 @@ def shadow_for(row: JobRow, route: RouteSettings, shadow_safe: bool | None) -> J
         if_uncertain="fail",
         route=row.route,
         shadow_of=row.job_id,
+        user=row.user,
         targets=(as_target(shadow),),
     )
 

@@ -103,16 +103,19 @@ async def respond(
     await send({"type": "http.response.body", "body": body})
 
 
-def problem(error: Refusal | Unavailable) -> tuple[int, bytes, list[tuple[bytes, bytes]]]:
-    """Status, body and extra headers."""
+def problem_of(error: Refusal | Unavailable) -> Problem:
     if isinstance(error, Refusal):
         # It may quote the request's path or body, and callers log what they are told.
         status, code, detail = error.status, error.code, without_issued_secrets(str(error))
     else:
         status, code, detail = 503, "unavailable", f"{error.summary}. Send the same request again."
-    body = asdict(Problem("about:blank", HTTPStatus(status).phrase, status, code, clean_message(detail)))
-    extra = error.extra if isinstance(error, Refusal) else {}
-    return status, orjson.dumps(body | extra), _PROBLEM_HEADERS.get(status, [])
+    return Problem("about:blank", HTTPStatus(status).phrase, status, code, clean_message(detail))
+
+
+def problem(error: Refusal | Unavailable) -> tuple[int, bytes, list[tuple[bytes, bytes]]]:
+    """Status, body and extra headers."""
+    body, extra = problem_of(error), error.extra if isinstance(error, Refusal) else {}
+    return body.status, orjson.dumps(asdict(body) | extra), _PROBLEM_HEADERS.get(body.status, [])
 
 
 async def refuse(send: Send, error: Refusal | Unavailable) -> None:

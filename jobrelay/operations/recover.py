@@ -18,12 +18,21 @@ from msgspec.structs import replace
 from jobrelay.adapters.base import Adapter
 from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.reader import Span, Stage, oldest_time, plan, read_in_stage, start_group
-from jobrelay.kafka.topics import EVENTS, TRANSITIONS, private_topic, private_topics, processor_group, topic
+from jobrelay.kafka.topics import (
+    EVENTS,
+    GROUP_TRANSITIONS,
+    TRANSITIONS,
+    private_topic,
+    private_topics,
+    processor_group,
+    topic,
+)
 from jobrelay.kafka.transactions import TransactionalWriter, read_marker
-from jobrelay.ledger import fit, outbox, recovery
+from jobrelay.ledger import fit, groups, outbox, recovery
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.operations.replay import Replayer, Selection, in_thread
 from jobrelay.schemas.events import Outgoing, Transition
+from jobrelay.schemas.groups import GroupTransition
 from jobrelay.schemas.marker import Marker, is_ahead, lacks_batches, mismatch
 from jobrelay.schemas.states import RANK
 from jobrelay.storage.base import Store
@@ -34,6 +43,9 @@ log = logging.getLogger(__name__)
 BATCH = 1000
 
 _decode = msgspec.json.Decoder(Transition).decode
+_decode_group = msgspec.json.Decoder(GroupTransition).decode
+# By the last word of an event's type, for a job or a group.
+_RANKS = {str(state): rank for state, rank in RANK.items()} | {"closed": 0, "ended": 1}
 
 
 class Recovery(Struct, kw_only=True):
@@ -92,6 +104,10 @@ async def recover(
         transitions = list(map(_decode, records))
         imported |= await recovery.import_transitions(ledger, transitions, private_topic_of)
         published |= {it.job_id: RANK[it.state] for it in transitions if it.job_id in published}
+    async for records in gap(GROUP_TRANSITIONS, "Importing groups"):
+        of_groups = list(map(_decode_group, records))
+        await groups.import_transitions(ledger, of_groups)
+        published |= {it.key: _RANKS["ended" if it.ended_at else "closed"] for it in of_groups if it.key in published}
     dropped += await recovery.drop_from_outbox(ledger, lambda event: _is_published(event, published))
     doubted = 0 if is_whole else await recovery.doubt_unsent(ledger)
 
@@ -119,5 +135,5 @@ async def recover(
 
 def _is_published(event: Outgoing, published_ranks: Mapping[str, int]) -> bool:
     """The outbox may hold events that went out after this copy of the ledger was taken."""
-    state = event.type.rpartition(".")[2]
-    return any(state == name and rank <= published_ranks.get(event.job_id, -1) for name, rank in RANK.items())
+    rank = _RANKS.get(event.type.rpartition(".")[2])
+    return rank is not None and rank <= published_ranks.get(event.job_id, -1)

@@ -5,12 +5,20 @@ from typing import Any
 import msgspec
 
 from jobrelay.schemas.events import Completion, Transition
+from jobrelay.schemas.groups import GroupEnd, GroupTransition
 from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
 
 # Each row holds a topic, its event type, its records' key and a description.
 TOPICS: tuple[tuple[str, type, str, str], ...] = (
     ("completions", Completion, "The job's id", "Exactly one for each job. Read with isolation.level=read_committed."),
     ("transitions", Transition, "The job's id", "Every state change. Read with isolation.level=read_committed."),
+    (
+        "groups",
+        GroupEnd,
+        "tenant/group",
+        "Exactly one for each group. Read with isolation.level=read_committed.",
+    ),
+    ("group-transitions", GroupTransition, "tenant/group", "Each group's close and end, for a recovery."),
     ("provider-events", ProviderEvent, "provider:provider_job_id", "Each verified webhook and status read."),
 )
 

@@ -56,8 +56,8 @@ class Transition(Struct, kw_only=True, gc=False):
 class Outgoing(Struct, array_like=True, gc=False):
     """An event in the outbox."""
 
-    stream: Literal["transitions", "completions"]
-    job_id: str
+    stream: Literal["transitions", "completions", "group-transitions", "groups"]
+    job_id: str  # Or a group's key.
     tenant: str
     type: str
     value: bytes

@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,12 +15,15 @@ from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.paths import checked_path, select
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.render import render_job
+from jobrelay.schemas.requests import EARLIER_JOBS_MAX
 from jobrelay.schemas.text import JsonText, parse_exactly
+from jobrelay.schemas.views import Job
 
 ASSET, AFTER = "$asset", "$after"
 _ASSET_ID = re.compile(ASSET_ID_PATTERN)
 # Filters are left out: their regular expressions would let a caller stall a process.
 _PLAIN_PATH = re.compile(r"\$(\.(\w+|\*)|\[(-?\d+|\*|'[^'\\]*')\])*")
+_ONE_OF_SEVERAL = re.compile(r"\$\[(-?\d+)\](.*)")
 
 
 def referenced_assets(job_input: JsonText) -> list[str]:
@@ -34,21 +37,28 @@ def with_links(job_input: JsonText, links: Mapping[str, str]) -> JsonText:
     return _rewritten(job_input, ASSET, lambda mark: links[_asset_id(mark)])
 
 
+def has_after_marks(job_input: JsonText) -> bool:
+    """A quick test, which may also be true of an input that has none."""
+    return 'after"' in job_input
+
+
 def check_after_marks(job_input: JsonText, *, has_after: bool) -> None:
     def check(mark: dict[str, Any]) -> None:
         _path(mark)
         if not has_after:
             raise Refusal(400, "invalid_request", '`input` holds {"$after": ...}, and `after` names no job.')
 
-    if 'after"' in job_input:
+    if has_after_marks(job_input):
         _replaced(parse_exactly(job_input), AFTER, check)
 
 
-def with_earlier_result(job_input: JsonText, earlier: JobRecord) -> JsonText:
-    view = render_job(earlier, "")
-    document, files = parse_exactly(msgspec.json.encode(view)), {it.url: it.asset_id for it in view.output_assets}
-    if view.output_url:
-        del document["output"]  # The output is stored as a file, so the null in the view must not be sent in its place.
+def with_earlier_results(job_input: JsonText, earlier: Sequence[JobRecord], *, as_list: bool) -> JsonText:
+    views = [render_job(job, "") for job in earlier]
+    documents = parse_exactly(msgspec.json.encode(views))
+    files = {it.url: it.asset_id for view in views for it in view.output_assets}
+    for view, document in zip(views, documents, strict=True):
+        if view.output_url:
+            del document["output"]  # It is stored as a file, so the null in the view must not be sent in its place.
 
     def with_files(value: Any) -> Any:
         if isinstance(value, dict):
@@ -57,15 +67,27 @@ def with_earlier_result(job_input: JsonText, earlier: JobRecord) -> JsonText:
             return [with_files(item) for item in value]
         return {ASSET: files[value]} if isinstance(value, str) and value in files else value
 
-    def value_of(mark: dict[str, Any]) -> Any:
-        value = select(_path(mark), document)
+    def part_of(view: Job, document: Any, path: str) -> Any:
+        value = select(path, document)
         if value is UNSET:
             why = ", as its output is too big to keep in the job" if view.output_url else ""
-            detail = f"{view.job_id} has nothing at {mark[AFTER]}{why}. Nothing was sent."
-            raise Refusal(400, "earlier_job_failed", detail)
+            raise Refusal(400, "earlier_job_failed", f"{view.job_id} has nothing at {path}{why}. Nothing was sent.")
         if view.files_lost and (value is None or (isinstance(value, list) and None in value)):
-            raise Refusal(400, "earlier_job_failed", f"{view.job_id} lost the file at {mark[AFTER]}. Nothing was sent.")
+            raise Refusal(400, "earlier_job_failed", f"{view.job_id} lost the file at {path}. Nothing was sent.")
         return with_files(value)
+
+    def value_of(mark: dict[str, Any]) -> Any:
+        path = _path(mark)
+        if not views:
+            raise Refusal(400, "earlier_job_failed", f"`{AFTER}` reads at most {EARLIER_JOBS_MAX} earlier jobs.")
+        if not as_list:
+            return part_of(views[0], documents[0], path)
+        # Each job is asked by itself, so that one which lacks the part is not silently left out.
+        if chosen := _ONE_OF_SEVERAL.fullmatch(path):
+            if not -len(views) <= (place := int(chosen[1])) < len(views):
+                raise Refusal(400, "earlier_job_failed", f"There is no earlier job at {path}. Nothing was sent.")
+            return part_of(views[place], documents[place], f"${chosen[2]}")
+        return [part_of(*pair, path.replace("$[*]", "$", 1)) for pair in zip(views, documents, strict=True)]
 
     return _rewritten(job_input, AFTER, value_of)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import fields, replace
 
+from jobrelay.schemas.bills import Billing
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.states import (
     EndState,
@@ -33,6 +34,8 @@ KeyKind = Literal["caller", "source", "retry", "correction", "adopted", "shadow"
 Doubt = Literal["unanswered", "unheard", "restored"]
 # The lane of a lookup that goes on beside a review or after its job's end. It takes no place among the jobs in flight.
 BACKGROUND = "background"
+# The lane of an `after` task whose job waits for its user's other jobs.
+PARKED = "parked"
 
 Trouble = Literal[
     "missing",  # Its link leads to no file, which may pass.
@@ -73,6 +76,14 @@ class Target(Struct, frozen=True, omit_defaults=True):
     output: JsonText | None = None
 
 
+class AfterAll(Struct, frozen=True, omit_defaults=True):
+    """Several earlier jobs, or a group. A group's jobs are listed once it has ended, unless they are too many."""
+
+    jobs: tuple[str, ...] = ()
+    group: str | None = None
+    allow_failures: bool = False
+
+
 class WebhookFilter(Struct, frozen=True, omit_defaults=True):
     """Which events a callback in Replicate's format is for, and how far it has been told."""
 
@@ -96,6 +107,7 @@ class AssetRow(Struct, frozen=True, kw_only=True, gc=False):
     sha256: str
     link_epoch: int = 0  # Signed into each link, so raising it revokes them all.
     name: str | None = None  # None where 0.1.0 stored it.
+    user: str | None = None  # Only an upload has one.
 
 
 class FileCopy(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -182,6 +194,11 @@ class PublishedJob(Struct, kw_only=True, gc=False):
     links_left: tuple[str, ...] | None = None
     if_uncertain: Inherited[IfUncertain | None] = None  # None is `review`.
     resources: tuple[str, ...] | None = None  # What it made at its provider. No other tenant's job may name these ids.
+    user: Inherited[str | None] = None
+    group: Inherited[str | None] = None
+    priority: Inherited[int | None] = None
+    after_all: Inherited[AfterAll | None] = None
+    billing: Billing | None = None
 
 
 class JobRow(PublishedJob, kw_only=True, gc=False):
@@ -195,6 +212,15 @@ class JobRow(PublishedJob, kw_only=True, gc=False):
     @property
     def is_retryable(self) -> bool:
         return self.state in ("failed", "canceled") or bool(self.files_lost)
+
+    @property
+    def earlier_ids(self) -> tuple[str, ...]:
+        return (self.after,) if self.after else self.after_all.jobs if self.after_all else ()
+
+    @property
+    def fallbacks(self) -> tuple[Target, ...]:
+        """The targets that it may yet be moved to."""
+        return () if self.targets is None or self.provider_job_id or self.finished_at else self.targets[1:]
 
 
 INHERITED = tuple(it.name for it in fields(JobRow) if "inherited" in getattr(it.type, "__metadata__", ()))
@@ -239,6 +265,8 @@ class Task(Struct, frozen=True, kw_only=True, gc=False):
     last_error: str | None = None
     failing_since: datetime | None = None  # Every try since then has failed.
     missing_since: datetime | None = None  # Every try since then was answered, and found no provider job.
+    priority: int | None = None
+    owner: str | None = None  # The tenant and the user, if the user's jobs in flight are limited.
 
 
 class Candidate(Struct, frozen=True):

@@ -4,12 +4,13 @@ import re
 
 from msgspec import Raw
 
+from jobrelay.schemas.bills import Billing, money
 from jobrelay.schemas.file_names import safe_name
 from jobrelay.schemas.names import ULID_PATTERN
-from jobrelay.schemas.records import AssetRow, JobRecord, Operation, ReviewRow
+from jobrelay.schemas.records import PARKED, AssetRow, JobRecord, Operation, ReviewRow
 from jobrelay.schemas.requests import SourceVersion
 from jobrelay.schemas.states import BLOCKING, REVIEW_ACTIONS, TaskKind
-from jobrelay.schemas.views import Asset, Job, JobOperation, Review, Waiting, WaitingOn
+from jobrelay.schemas.views import Asset, Cost, Job, JobOperation, Review, Waiting, WaitingOn
 
 _STORED_LINK = re.compile(f'"(/v1/assets/(ast_{ULID_PATTERN}))"')
 _WAITS: tuple[tuple[TaskKind, WaitingOn], ...] = (
@@ -36,7 +37,7 @@ def render_asset(asset: AssetRow, api_url: str) -> Asset:
 
 
 def render_job(job: JobRecord, api_url: str) -> Job:
-    row = job.row
+    row, billing = job.row, job.row.billing
     output, output_url, assets = row.output or "null", None, []
     for asset in job.assets:
         if asset.position is None:
@@ -76,7 +77,27 @@ def render_job(job: JobRecord, api_url: str) -> Job:
         shadow_of=row.shadow_of,
         files_lost=row.files_lost or (),
         links_left=row.links_left or (),
+        user=row.user,
+        group=row.group,
+        priority=row.priority or 0,
+        usage=_usage(job),
+        cost=_cost(billing) if billing else None,
+        budget_left=money(billing.budget_left) if billing and billing.budget_left is not None else None,
+        corrects=row.retry_of if row.key_kind == "correction" else None,
+        after_jobs=row.after_all.jobs if row.after_all else (),
+        after_group=row.after_all.group if row.after_all else None,
     )
+
+
+def _usage(job: JobRecord) -> Raw | None:
+    """A job that takes an earlier job's result has used nothing itself."""
+    row = job.row
+    is_borrowed = row.retry_of and (create := job.create(row.attempt)) and create.borrowed
+    return Raw(row.latch.metrics) if row.latch and row.latch.metrics and not is_borrowed else None
+
+
+def _cost(billing: Billing) -> Cost | None:
+    return None if billing.cost is None else Cost(money(billing.cost), billing.currency, billing.basis)
 
 
 def absolute_links(output: str, asset_ids: set[str], api_url: str) -> str:
@@ -87,7 +108,7 @@ def _waiting(job: JobRecord) -> Waiting:
     task, on = next(((task, on) for kind, on in _WAITS if (task := job.task(kind))), (None, None))
     if on == "provider" and job.row.cancel_requested and (cancel := job.task("cancel")):
         task, on = cancel, "cancel"
-    next_try_at = task.due_at if task and not task.lease_id else None
+    next_try_at = task.due_at if task and not task.lease_id and task.lane != PARKED else None
     review = next((item for item in job.reviews if item.resolution is None and item.reason in BLOCKING), None)
     if review or task is None or on is None:
         return Waiting("review", next_try_at, f"{review.review_id}: {review.detail}" if review else None)

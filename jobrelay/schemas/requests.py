@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Raw, Struct, ValidationError, field, json
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, field, json
 
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import JOB_ID_PATTERN, NAME_PATTERN, PROVIDER_JOB_ID_PATTERN
@@ -11,10 +11,14 @@ from jobrelay.schemas.text import JsonText, json_text
 
 METADATA_BYTES_MAX = 16 * 1024
 BULK_REVIEWS_MAX = 10_000
+BATCH_JOBS_MAX = EARLIER_JOBS_MAX = 1000
+PRIORITY_MAX = 1_000_000
 YEAR_SECONDS = 365 * 86_400
 
 Label = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
 ProviderJobId = Annotated[str, Meta(pattern=f"^{PROVIDER_JOB_ID_PATTERN}$(?!\\n)")]
+JobId = Annotated[str, Meta(pattern=f"^{JOB_ID_PATTERN}$(?!\\n)")]
+CallbackUrl = Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$(?!\n)")]
 Reason = Annotated[str, Meta(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")]
 
 
@@ -29,6 +33,13 @@ class SourceVersion(Struct, frozen=True, forbid_unknown_fields=True):
     version: Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
+class AfterGroup(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A closed group. With `allow_failures`, one completed job of it is enough."""
+
+    group: Label
+    allow_failures: bool = False
+
+
 class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """`input` with `provider` and `model`, or with `route`, creates a provider job. `provider_job_id` adopts one."""
 
@@ -41,10 +52,26 @@ class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     action: Label | None = None
     metadata: Annotated[Raw, Meta(extra_json_schema={"type": ["object", "null"]})] = field(default_factory=_null)
     deadline_seconds: Annotated[float, Meta(gt=0, le=YEAR_SECONDS)] | None = None
-    callback_url: Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$(?!\n)")] | None = None
-    after: Annotated[str, Meta(pattern=f"^{JOB_ID_PATTERN}$(?!\\n)")] | None = None
+    callback_url: CallbackUrl | None = None
+    after: JobId | Annotated[list[JobId], Meta(min_length=1, max_length=EARLIER_JOBS_MAX)] | AfterGroup | None = None
     shadow_safe: bool | None = None
     if_uncertain: IfUncertain | None = None
+    user: Label | None = None
+    group: Label | None = None
+    priority: Annotated[int, Meta(ge=-PRIORITY_MAX, le=PRIORITY_MAX)] = 0
+
+
+class KeyedJobRequest(JobRequest, kw_only=True):
+    """A create, with the key that it would otherwise have in its Idempotency-Key header."""
+
+    key: str | None = None
+
+    def without_key(self) -> JobRequest:
+        return JobRequest(**{name: getattr(self, name) for name in JobRequest.__struct_fields__})
+
+
+class BatchRequest(Struct, forbid_unknown_fields=True):
+    jobs: Annotated[list[KeyedJobRequest], Meta(max_length=BATCH_JOBS_MAX)]
 
 
 def complete_request(request: JobRequest) -> tuple[JsonText | None, JsonText]:
@@ -102,10 +129,11 @@ class LinkRequest(Struct, forbid_unknown_fields=True):
 
 
 class ErasureRequest(Struct, forbid_unknown_fields=True):
-    """All of a tenant's jobs and uploads, or with `source_id` only the jobs of that source."""
+    """All of a tenant's jobs and uploads, or only those of a source or a user. A null scope is refused."""
 
     tenant: Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")]
-    source_id: Label | None = None
+    source_id: Label | UnsetType = UNSET
+    user: Label | UnsetType = UNSET
 
 
 class RotationRequest(Struct, forbid_unknown_fields=True):

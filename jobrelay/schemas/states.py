@@ -80,6 +80,7 @@ BLOCKING: tuple[ReviewReason, ...] = (
 )
 
 IfUncertain = Literal["review", "fail", "resend"]
+RESENDS_MAX = 2  # How often `resend` sends a job again.
 
 ReviewAction = Literal["bind", "resend", "fail", "dismiss"]
 

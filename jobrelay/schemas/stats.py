@@ -74,9 +74,17 @@ class HangingTransaction(Struct, frozen=True):
     seconds: float
 
 
+class BudgetUse(Struct, frozen=True):
+    scope: str
+    name: str
+    amount: float
+    used: float
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     ledger: LedgerStats | None  # None if PostgreSQL did not answer.
     consumer_lag: ConsumerLag | None  # None if Kafka did not answer, and in a tenant's snapshot.
     hanging: list[HangingTransaction] | None = None  # It is None wherever `consumer_lag` is.
     unavailable: tuple[Literal["database", "kafka"], ...]
     store_is_up: bool | None = None  # None if it was not asked.
+    budgets: tuple[BudgetUse, ...] = ()  # Those in the settings. A tenant's snapshot has none.

@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct, field
 
+from jobrelay.schemas.bills import Basis
 from jobrelay.schemas.records import Candidate, JobError, LostFile, Resolution
 from jobrelay.schemas.requests import SourceVersion
 from jobrelay.schemas.states import EntryKind, KeyRole, OperationState, ReviewAction, ReviewReason, Source, State
@@ -37,6 +38,12 @@ class Waiting(Struct, gc=False):
     last_error: str | None
 
 
+class Cost(Struct, gc=False):
+    amount: str  # A decimal number.
+    currency: str
+    basis: Basis
+
+
 class Job(Struct, kw_only=True, gc=False):
     job_id: str
     tenant: str
@@ -67,6 +74,23 @@ class Job(Struct, kw_only=True, gc=False):
     shadow_of: str | None = None
     files_lost: tuple[LostFile, ...] = ()
     links_left: tuple[str, ...] = ()
+    user: str | None = None
+    group: str | None = None
+    priority: int = 0
+    usage: Any = None
+    cost: Cost | None = None
+    budget_left: str | None = None
+    corrects: str | None = None
+    after_jobs: tuple[str, ...] = ()
+    after_group: str | None = None
+
+
+class Export(Struct):
+    """`cursor` is where the next request goes on, now if `has_more` and otherwise later."""
+
+    items: list[Job]
+    cursor: str
+    has_more: bool
 
 
 class LiveOutput(Struct, frozen=True):
@@ -202,3 +226,15 @@ class Problem(Struct):
     status: int
     code: str
     detail: str
+
+
+class BatchItem(Struct, omit_defaults=True):
+    """What the same create would have been answered by itself."""
+
+    status: int
+    job: Job | None = None
+    problem: Problem | None = None
+
+
+class Batch(Struct):
+    items: list[BatchItem]

@@ -1,4 +1,4 @@
-"""The loops that each provider account needs, by role."""
+"""The workers' loops, by role: those that each provider account needs, and those that all of them share."""
 
 from collections.abc import Collection, Iterable
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.finalizer.finalizer import Finalizer
 from jobrelay.finalizer.writer import FileWriter
+from jobrelay.ledger import groups, parking, signals, usage
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.runtime.loops import Loop
 from jobrelay.streams.adopter import adopt_parked
@@ -13,6 +14,7 @@ from jobrelay.streams.intake import Intake
 from jobrelay.workers.account import Account
 from jobrelay.workers.fallback import fall_back_while_held
 from jobrelay.workers.follower import Follower
+from jobrelay.workers.group_callbacks import GroupCallbacks
 from jobrelay.workers.identifier import identify_parked
 from jobrelay.workers.lease_loop import LeaseLoop
 from jobrelay.workers.lookup import Lookup
@@ -21,6 +23,7 @@ from jobrelay.workers.orders import OrderBuilder
 from jobrelay.workers.poller import Poller
 from jobrelay.workers.submitter import Submitter
 from jobrelay.workers.sweeper import sweep
+from jobrelay.workers.upkeep import keep_up
 
 
 class AccountLoops:
@@ -32,7 +35,21 @@ class AccountLoops:
         self._notifier = Notifier(ledger.settings, ledger.database, services.predictions, services.live.outputs)
 
     def loops(self, roles: Collection[str], accounts: Iterable[Account]) -> dict[str, Loop]:
-        return {name: loop for account in accounts for name, loop in self._account_loops(roles, account).items()}
+        loops = {name: loop for account in accounts for name, loop in self._account_loops(roles, account).items()}
+        return loops | self._shared_loops(roles)
+
+    def _shared_loops(self, roles: Collection[str]) -> dict[str, Loop]:
+        ledger, loops = self._ledger, dict[str, Loop]()
+        for role, name, step, topic in (
+            ("submitter", "The release of parked jobs", partial(parking.release_parked, ledger), signals.PARKED),
+            ("publisher", "The ending of groups", partial(groups.end_finished, ledger), signals.GROUPS),
+            ("publisher", "The summing of usage", partial(usage.fold, ledger.database), None),
+        ):
+            if role in roles:
+                loops[name] = partial(keep_up, name, step, ledger.signals, topic)
+        if "notifier" in roles:
+            loops["group callbacks"] = GroupCallbacks(ledger, self._notifier).run
+        return loops
 
     async def close(self) -> None:
         await self._notifier.close()
@@ -49,7 +66,7 @@ class AccountLoops:
                 Lookup(settings, account, orders, ledger.database),
             )
             loops["after"] = lease_loop(
-                "after", Follower(self._services.jobs.load, self._services.waiter.wait).follow
+                "after", Follower(ledger.database, self._services.jobs.load, self._services.waiter.wait).follow
             ).run
             loops["submit"] = lease_loop("submit", submitter.create, rate=account.creates).run
             loops["cancel"] = lease_loop("cancel", submitter.cancel, rate=account.reads).run

@@ -39,9 +39,8 @@ class Browsing:
         self._database = services.ledger.database
 
     async def page(self, caller: ApiKey, selection: Selection, cursor: str | None) -> Page[Job]:
-        wanted = JobFilter(
-            tenant=selection.tenant, provider=selection.provider, route=selection.route, state=selection.state
-        )
+        states = [selection.state] if selection.state else []
+        wanted = JobFilter(tenant=selection.tenant, provider=selection.provider, route=selection.route, states=states)
         before = min(filter(None, (cursor, selection.end_id)), default=None)
         page = await self._services.jobs.list_jobs(caller, wanted, before, PAGE + 1)
         jobs = [job for job in page.items if job.job_id >= (selection.first_id or "")]

@@ -27,13 +27,17 @@ class Erasure:
 
     async def erase_many(self, caller: ApiKey, request: ErasureRequest) -> Receipt:
         visible_tenant(caller, request.tenant)
-        job_ids = await erasure.jobs_of(self._ledger, request.tenant, request.source_id)
+        user = request.user or None
+        job_ids = await erasure.jobs_of(self._ledger, request.tenant, request.source_id or None, user)
         jobs, outputs = await erasure.erase_jobs(self._ledger, job_ids, "api", caller.key_id)
-        uploads = 0 if request.source_id else await self._erase_uploads(tenant=request.tenant)
+        uploads = 0 if request.source_id else await self._erase_uploads(tenant=request.tenant, user=user)
         return self._receipt(jobs, outputs + uploads, has_more=erasure.JOBS_AT_ONCE in (len(job_ids), uploads))
 
-    async def _erase_uploads(self, asset_id: str | None = None, tenant: str | None = None) -> int:
-        count = await files.erase_uploads(self._ledger.database, erasure.JOBS_AT_ONCE, asset_id=asset_id, tenant=tenant)
+    async def _erase_uploads(
+        self, asset_id: str | None = None, tenant: str | None = None, user: str | None = None
+    ) -> int:
+        database = self._ledger.database
+        count = await files.erase_uploads(database, erasure.JOBS_AT_ONCE, asset_id=asset_id, tenant=tenant, user=user)
         self._ledger.signals.emit(GARBAGE)
         return count
 

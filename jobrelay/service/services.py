@@ -8,10 +8,12 @@ from jobrelay.service.access import Authenticator
 from jobrelay.service.assets import Assets
 from jobrelay.service.comparisons import Comparisons
 from jobrelay.service.erasure import Erasure
+from jobrelay.service.groups import Groups
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.live import LiveJobs
 from jobrelay.service.providers import Providers
 from jobrelay.service.reviews import Reviews
+from jobrelay.service.spending import Spending
 from jobrelay.service.submission import Submission
 from jobrelay.service.uploads import Uploads
 from jobrelay.service.waiter import Waiter
@@ -30,6 +32,8 @@ class Services:
         self.providers = Providers(ledger, accounts)
         self.submission = Submission(ledger, self.providers)
         self.jobs = Jobs(ledger, self.waiter, settings.api_url)
+        self.groups = Groups(ledger, self.jobs, self.waiter)
+        self.spending = Spending(ledger)
         self.reviews = Reviews(ledger, self.providers, self.submission)
         self.assets = Assets(settings, ledger.database, writer.store)
         self.live = LiveJobs(LiveOutputs(ledger.database, accounts), self.jobs, self.assets, self.waiter)

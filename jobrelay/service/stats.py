@@ -8,11 +8,11 @@ from typing import Literal, TypeVar
 
 from jobrelay.kafka.hanging import find_hanging
 from jobrelay.kafka.lag import processor_lag
-from jobrelay.ledger import fit
+from jobrelay.ledger import budgets, fit
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.stats import read_stats
 from jobrelay.schemas.errors import JobrelayError, Unavailable
-from jobrelay.schemas.stats import ConsumerLag, HangingTransaction, Snapshot
+from jobrelay.schemas.stats import BudgetUse, ConsumerLag, HangingTransaction, Snapshot
 from jobrelay.storage.base import Store
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,12 @@ class Stats:
     async def snapshot(self, tenant: str | None = None) -> Snapshot:
         """Read the figures, for one tenant or for all. A server that fails is listed in `unavailable`."""
         accounts = [name for name, it in self._ledger.settings.providers.items() if not tenant or it.serves(tenant)]
-        ledger, of_kafka, store_answers = await asyncio.gather(
+        limits = [] if tenant else budgets.in_settings(self._ledger.settings)
+        ledger, of_kafka, store_answers, uses = await asyncio.gather(
             _if_answered("PostgreSQL", read_stats(self._ledger.database, accounts, tenant, ANSWER_SECONDS)),
             _if_answered("Kafka", self._read_kafka(tenant)),
             _if_answered("the store", self._check_store()),
+            _if_answered("PostgreSQL", budgets.uses(self._ledger.database, limits)),
         )
         lag, hanging = of_kafka or (None, None)
         unavailable: list[Literal["database", "kafka"]] = [] if ledger else ["database"]
@@ -43,7 +45,14 @@ class Stats:
             unavailable.append("kafka")
         store_is_up = bool(store_answers) if self._store else None
         return Snapshot(
-            ledger=ledger, consumer_lag=lag, hanging=hanging, unavailable=tuple(unavailable), store_is_up=store_is_up
+            ledger=ledger,
+            consumer_lag=lag,
+            hanging=hanging,
+            unavailable=tuple(unavailable),
+            store_is_up=store_is_up,
+            budgets=tuple(
+                BudgetUse(it.scope, it.name, float(it.amount), float(use.used)) for it, use in (uses or {}).items()
+            ),
         )
 
     async def _check_store(self) -> bool:

@@ -1,16 +1,18 @@
 """Making jobs: new, adopted or retried. Each is committed before any provider is paid."""
 
+import asyncio
 import logging
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import get_args
 
 from msgspec.structs import replace
 
 from jobrelay.adapters.types import ProviderJob
-from jobrelay.ledger import files, reads, routes
+from jobrelay.ledger import files, groups, reads, routes
 from jobrelay.ledger.creation import Created, NewJob
-from jobrelay.ledger.database import BadData
+from jobrelay.ledger.database import BadData, Database
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
@@ -21,8 +23,8 @@ from jobrelay.schemas.identity import DEFAULT_ACTION, UNKNOWN_MODEL, request_has
 from jobrelay.schemas.inputs import check_after_marks, referenced_assets
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import INHERITED, JobRecord, JobRow, KeyKind, Target, WebhookFilter
-from jobrelay.schemas.requests import JobRequest, complete_request
+from jobrelay.schemas.records import INHERITED, AfterAll, JobRecord, JobRow, KeyKind, Target, WebhookFilter
+from jobrelay.schemas.requests import AfterGroup, JobRequest, KeyedJobRequest, complete_request
 from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
@@ -35,6 +37,7 @@ from jobrelay.workers.ownership import refuse_others_resources
 
 log = logging.getLogger(__name__)
 
+CREATES_AT_ONCE = 250
 KEY_KINDS = len(get_args(KeyKind))
 _TRACEPARENT = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -75,7 +78,11 @@ class Submission:
             deadline_seconds=request.deadline_seconds,
             callback_url=request.callback_url,
             route=request.route,
-            after=request.after,
+            after=request.after if isinstance(request.after, str) else None,
+            after_all=_after_all(request),
+            user=request.user,
+            group=request.group,
+            priority=request.priority or None,
             webhook=webhook,
             if_uncertain=request.if_uncertain,
             traceparent=traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None,
@@ -88,6 +95,24 @@ class Submission:
         if created.is_new and row.route:
             await self._shadow(created.job.row, job_input or "", request.shadow_safe)
         return created
+
+    async def create_many(
+        self, caller: ApiKey, requests: Sequence[KeyedJobRequest], traceparent: str | None
+    ) -> list[Created | Refusal]:
+        """Each is created or refused by itself. After an outage the caller sends them all again, under their keys."""
+
+        async def create(request: KeyedJobRequest) -> Created | Refusal:
+            try:
+                return await self.create(caller, request.without_key(), request.key, traceparent=traceparent)
+            except Refusal as refusal:
+                return refusal
+            except BadData as error:
+                return Refusal(400, "invalid_request", str(error))
+
+        results = []
+        for start in range(0, len(requests), CREATES_AT_ONCE):
+            results += await asyncio.gather(*map(create, requests[start : start + CREATES_AT_ONCE]))
+        return results
 
     async def _send(self, row: JobRow, job_input: JsonText, if_uncertain: IfUncertain | None = None) -> Created:
         try:
@@ -180,6 +205,9 @@ class Submission:
             )
         row = _successor(old, "retry")
         row.after = old.after and await self._latest_try(old.tenant, old.after)
+        if after_all := old.after_all:
+            earlier = () if after_all.group else after_all.jobs
+            row.after_all = replace(after_all, jobs=tuple([await self._latest_try(old.tenant, it) for it in earlier]))
         if result := result_to_refetch(job, self._ledger.policy_of(old.provider)):
             return await self._record(NewJob(row, job_input, adopted=result))
         return await self._send(row, job_input)
@@ -206,6 +234,12 @@ def erased(job_id: str) -> Refusal:
     return Refusal(410, "job_erased", f"{job_id} was erased. Its key stays used, so that no retry pays again.")
 
 
+def _after_all(request: JobRequest) -> AfterAll | None:
+    if isinstance(request.after, AfterGroup):
+        return AfterAll(group=request.after.group, allow_failures=request.after.allow_failures)
+    return AfterAll(tuple(request.after)) if isinstance(request.after, list) else None
+
+
 def _successor(old: JobRow, kind: KeyKind) -> JobRow:
     return JobRow(
         job_id=new_id("job"),
@@ -223,14 +257,28 @@ async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_
     adapter.check_model(row.model)
     # A mapping may change the input, and then the provider's first refusal tells the quota.
     row.quota = None if row.targets and row.targets[0].input else adapter.quota_of(row.model, job_input)
-    check_after_marks(job_input, has_after=row.after is not None)
-    if row.after:
-        earlier = (await reads.load_jobs(ledger.database, [row.after])).get(row.after)
-        if earlier is None or earlier.row.tenant != row.tenant or earlier.row.shadow_of:
-            raise Refusal(400, "earlier_job_not_found", f"`after` names {row.after}, and the tenant has no such job.")
+    has_after = bool(row.after or row.after_all)
+    check_after_marks(job_input, has_after=has_after)
+    if has_after:
+        users = await _users_of_earlier_jobs(ledger.database, row)
+        row.user = row.user or (users.pop() if len(users) == 1 else None)
     await refuse_others_resources(ledger.database, adapter, row.tenant, job_input)
     if asset_ids := referenced_assets(job_input):
         check_files_reach(ledger.settings, adapter, row.model)
         await files.require_assets(ledger.database, row.tenant, asset_ids)
-    elif row.after is None and row.targets is None:
+    elif not has_after and row.targets is None:
         adapter.check_input(row.model, job_input)
+
+
+async def _users_of_earlier_jobs(database: Database, row: JobRow) -> set[str | None]:
+    """Check what the job comes after. A group must be closed first, so that no two groups can wait for each other."""
+    if row.after_all and (group := row.after_all.group):
+        if await groups.closing(database, row.tenant, group) is None:
+            raise Refusal(409, "group_open", f"`after` names the group {group!r}, which is not closed. Close it first.")
+        return await groups.users(database, row.tenant, group)
+    found = await reads.load_jobs(database, list(row.earlier_ids))
+    for job_id in row.earlier_ids:
+        earlier = found.get(job_id)
+        if earlier is None or earlier.row.tenant != row.tenant or earlier.row.shadow_of:
+            raise Refusal(400, "earlier_job_not_found", f"`after` names {job_id}, and the tenant has no such job.")
+    return {job.row.user for job in found.values()}

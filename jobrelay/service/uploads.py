@@ -10,6 +10,8 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from jobrelay.finalizer import media
 from jobrelay.finalizer.problems import FileRefused, FileTooLarge
 from jobrelay.finalizer.writer import FileWriter, Meter
@@ -43,6 +45,8 @@ class Uploads:
         declared: str | None,
         length: int,
         name: str | None,
+        *,
+        user: str | None = None,
     ) -> tuple[AssetRow, bool]:
         """Store a file, and return its asset and whether it is new. `length` is the announced size, or 0."""
         try:
@@ -54,8 +58,8 @@ class Uploads:
                 meter = Meter(self._writer.bytes_max)
                 async for chunk in chunks:
                     meter.add(chunk)
-                return _same_bytes(earlier, meter.digest.hexdigest()), False
-            return await self._store(caller.tenant, chunks, key, media.label(declared), name)
+                return _same_bytes(earlier, meter.digest.hexdigest(), user), False
+            return await self._store(caller.tenant, chunks, key, media.label(declared), name, user)
         except FileTooLarge as refusal:
             raise Refusal(413, "file_too_large", str(refusal)) from None
         except FileRefused as refusal:
@@ -74,7 +78,13 @@ class Uploads:
         return await facade.labelled_files(self._database, tenant, cursor=cursor, limit=limit)
 
     async def _store(
-        self, tenant: str, chunks: AsyncIterator[bytes], key: str | None, declared: str | None, name: str | None
+        self,
+        tenant: str,
+        chunks: AsyncIterator[bytes],
+        key: str | None,
+        declared: str | None,
+        name: str | None,
+        user: str | None,
     ) -> tuple[AssetRow, bool]:
         asset_id = new_id("ast")
         prefix = job_prefix(tenant, asset_id)
@@ -84,13 +94,13 @@ class Uploads:
             stored = await self._writer.write(f"{prefix}upload", chunks, lambda head: media.sniff(head, declared))
         finally:
             renewing.cancel()
-        asset = stored.as_asset(asset_id, None, tenant, name)
+        asset = replace(stored.as_asset(asset_id, None, tenant, name), user=user)
         if await files.add_upload(self._database, asset, prefix, key):
             return asset, True
         await files.set_garbage_due(self._database, prefix, 0)
         self._ledger.signals.emit(GARBAGE)
         if key is not None and (earlier := await files.upload_by_key(self._database, tenant, key)):
-            return _same_bytes(earlier, asset.sha256), False
+            return _same_bytes(earlier, asset.sha256, user), False
         raise Unavailable("The upload stalled past its lease")
 
     async def _keep_lease(self, prefix: str) -> None:
@@ -100,7 +110,8 @@ class Uploads:
                 await files.renew_upload(self._database, prefix, self._renew_seconds * LEASES_PER_UPLOAD)
 
 
-def _same_bytes(earlier: AssetRow, sha256: str) -> AssetRow:
-    if earlier.sha256 != sha256:
-        raise Refusal(409, "key_conflict", f"This key belongs to {earlier.asset_id}, which has other bytes.")
+def _same_bytes(earlier: AssetRow, sha256: str, user: str | None) -> AssetRow:
+    if (earlier.sha256, earlier.user) != (sha256, user):
+        other = "other bytes" if earlier.user == user else "another user"
+        raise Refusal(409, "key_conflict", f"This key belongs to {earlier.asset_id}, which has {other}.")
     return earlier

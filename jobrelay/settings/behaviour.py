@@ -15,6 +15,7 @@ from jobrelay.settings.fields import (
     TypePattern,
     split_command,
 )
+from jobrelay.settings.prices import BudgetSettings
 
 
 class LimitSettings(Section):
@@ -65,3 +66,5 @@ class CallbackSettings(Section):
 
 class TenantSettings(Section):
     completions_topic: TopicName | None = None
+    budget: BudgetSettings | None = None
+    user_jobs_in_flight_max: Count | None = None

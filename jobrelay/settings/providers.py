@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from jobrelay.schemas.states import IfUncertain
 from jobrelay.settings.fields import Count, HostPattern, HttpUrl, Name, Positive, Section, Several, shaped
+from jobrelay.settings.prices import BudgetSettings, Price
 
 
 def _fits_a_header(key: SecretStr) -> SecretStr:
@@ -31,6 +32,8 @@ class ProviderSettings(Section):
     jobs_in_flight_max: Count | None = None
     deadline_seconds: Positive | None = None
     if_uncertain: IfUncertain | None = None
+    prices: dict[str, Price] = Field(default_factory=dict)
+    budget: BudgetSettings | None = None
     tenants: Several[Name] | None = None
     adopt_into: Name | None = None
     forward_url: (

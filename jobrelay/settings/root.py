@@ -16,6 +16,7 @@ from jobrelay.settings.behaviour import (
 from jobrelay.settings.facade import FacadeSettings
 from jobrelay.settings.fields import HttpUrl, Name, Section, is_loopback
 from jobrelay.settings.http_provider import HttpProviderSettings
+from jobrelay.settings.prices import Currency
 from jobrelay.settings.providers import (
     CogSettings,
     FalSettings,
@@ -55,6 +56,7 @@ class Settings(Section):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: str(it).lower())] = (
         "info"
     )
+    currency: Currency = "USD"
     server: ServerSettings = ServerSettings()
     database: DatabaseSettings
     kafka: KafkaSettings
@@ -76,6 +78,11 @@ class Settings(Section):
         if url and url.startswith("http://") and not is_loopback(urlsplit(url).hostname or ""):
             raise ValueError("must start with https:// unless its host is loopback")
         return url
+
+    @property
+    def user_limits(self) -> dict[str, int]:
+        """By tenant, how many jobs each of its users may have in flight."""
+        return {name: it.user_jobs_in_flight_max for name, it in self.tenants.items() if it.user_jobs_in_flight_max}
 
     @property
     def local_url(self) -> str:

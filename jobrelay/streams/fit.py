@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from jobrelay.kafka.identity import Topics
 from jobrelay.kafka.reader import committed_and_first, plan
-from jobrelay.kafka.topics import EVENTS, TRANSITIONS, private_topics, processor_group, topic
+from jobrelay.kafka.topics import EVENTS, GROUP_TRANSITIONS, TRANSITIONS, private_topics, processor_group, topic
 from jobrelay.kafka.transactions import read_marker
 from jobrelay.ledger import fit, outbox
 from jobrelay.ledger.database import Database
@@ -65,12 +65,12 @@ async def save_log_offsets(database: Database, kafka: KafkaSettings) -> None:
     generation = await fit.generation(database)
 
     def read() -> fit.Offsets:
-        transitions, events, group = topic(kafka, TRANSITIONS), topic(kafka, EVENTS), processor_group(kafka, generation)
-        spans = plan(kafka, [transitions, events])
-        applied = (span.partition for span in spans if span.topic == events)
-        return {
-            TRANSITIONS: {span.partition: span.end for span in spans if span.topic == transitions},
-            EVENTS: {partition: committed_and_first(kafka, group, events, partition)[0] for partition in applied},
-        }
+        streams = {topic(kafka, stream): stream for stream in (TRANSITIONS, GROUP_TRANSITIONS, EVENTS)}
+        offsets: fit.Offsets = {stream: {} for stream in streams.values()}
+        for span in plan(kafka, list(streams)):
+            stream, group = streams[span.topic], processor_group(kafka, generation)
+            applied = committed_and_first(kafka, group, span.topic, span.partition)[0] if stream == EVENTS else span.end
+            offsets[stream][span.partition] = applied
+        return offsets
 
     await fit.save_log_offsets(database, await asyncio.to_thread(read), generation)

@@ -16,6 +16,8 @@ MEANINGS = {
     "task_lag_seconds": "How long the most overdue task has waited for a worker.",
     "last_webhook_timestamp_seconds": "When a webhook last moved one of the account's newest jobs.",
     "account_stopped": "Whether an operator has paused the account's creates, or the provider refuses them.",
+    "budget_amount": "The budget of a tenant or an account, in the installation's currency.",
+    "budget_used": "How much of it is spent or reserved in this period.",
     "open_reviews": "Reviews that wait for a decision.",
     "oldest_review_age_seconds": "Age of the oldest open review.",
     "outbox_age_seconds": "Age of the oldest event not known to be in Kafka.",
@@ -60,6 +62,9 @@ def _samples(snapshot: Snapshot) -> Iterator[Sample]:
     for it in snapshot.hanging or ():
         place = {"topic": it.topic, "partition": str(it.partition), "offset": str(it.offset)}
         yield "hanging_transaction_age_seconds", place, it.seconds
+    for budget in snapshot.budgets:
+        yield "budget_amount", {"scope": budget.scope, "name": budget.name}, budget.amount
+        yield "budget_used", {"scope": budget.scope, "name": budget.name}, budget.used
     if ledger := snapshot.ledger:
         yield "open_reviews", {}, ledger.open_reviews
         yield "oldest_review_age_seconds", {}, ledger.oldest_review_seconds

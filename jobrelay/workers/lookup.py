@@ -158,7 +158,7 @@ class Lookup:
             return False  # A restored ledger may have forgotten that a fallback has the job.
         if now - job.sent_at > KEYS_LAST or (row.deadline_at and now >= row.deadline_at):
             return False
-        return not (row.after and await reads.superseded_in_chain(self._database, row.after))
+        return not await reads.superseded_in_chain(self._database, row.earlier_ids)
 
     async def _check_lead(
         self, job: JobRecord, create: Operation, job_input: JsonText | None, lead: Lead

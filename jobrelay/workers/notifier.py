@@ -29,7 +29,7 @@ from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import completion_event, completion_id
 from jobrelay.schemas.names import new_id
-from jobrelay.schemas.records import JobRecord, JobRow, WebhookFilter
+from jobrelay.schemas.records import JobRecord, WebhookFilter
 from jobrelay.schemas.views import CallbackSecret
 from jobrelay.settings import CallbackSettings, Settings
 from jobrelay.workers.live import LiveOutputs
@@ -160,13 +160,18 @@ class Notifier:
             body = msgspec.json.encode(await self._predictions.ended(claim.job))
         else:
             body = completion_event(claim.job, self._api_url).value
+        lease = row.job_id, claim.lease_id
+        return await self.deliver(row.tenant, row.callback_url or "", completion_id(row.job_id), body, lease)
+
+    async def deliver(
+        self, tenant: str, url: str, event_id: str, body: bytes, lease: tuple[str, str]
+    ) -> CallbackAnswered:
         try:
-            reply = await self._post(row, completion_id(row.job_id), body)
+            reply = await self._post(tenant, url, event_id, body)
         except CallFailed as error:
-            return CallbackAnswered(row.job_id, claim.lease_id, str(error), delivered=False)
+            return CallbackAnswered(*lease, str(error), delivered=False)
         return CallbackAnswered(
-            row.job_id,
-            claim.lease_id,
+            *lease,
             f"the endpoint answered {reply.status}",
             delivered=200 <= reply.status < 300,
             retry_after_seconds=retry_after_seconds(reply.headers),
@@ -181,16 +186,16 @@ class Notifier:
         if webhook.start_is_due or has_news:
             body = msgspec.json.encode(await self._predictions.so_far(claim.job, shown))
             with suppress(CallFailed):
-                await self._post(row, new_id("msg"), body)
+                await self._post(row.tenant, row.callback_url or "", new_id("msg"), body)
         return ProgressSent(row.job_id, claim.lease_id, was_start=webhook.start_is_due)
 
-    async def _post(self, row: JobRow, event_id: str, body: bytes) -> Reply:
-        host = self._hosts.setdefault(urlsplit(row.callback_url or "").netloc.lower(), _Host())
-        async with host.turn(row.tenant):
-            return await self._sign_and_post(row, event_id, body)
+    async def _post(self, tenant: str, url: str, event_id: str, body: bytes) -> Reply:
+        host = self._hosts.setdefault(urlsplit(url).netloc.lower(), _Host())
+        async with host.turn(tenant):
+            return await self._sign_and_post(tenant, url, event_id, body)
 
-    async def _sign_and_post(self, row: JobRow, event_id: str, body: bytes) -> Reply:
-        signing_keys, timestamp = await self._keys.submit(row.tenant), str(int(time.time()))
+    async def _sign_and_post(self, tenant: str, url: str, event_id: str, body: bytes) -> Reply:
+        signing_keys, timestamp = await self._keys.submit(tenant), str(int(time.time()))
         signatures = (sign(key, event_id.encode(), timestamp.encode(), body).decode() for key in signing_keys)
         headers = {
             "Content-Type": "application/json",
@@ -198,7 +203,7 @@ class Notifier:
             "webhook-timestamp": timestamp,
             "webhook-signature": " ".join(signatures),
         }
-        return await self._client.call("POST", row.callback_url or "", headers, body, bytes_max=None)
+        return await self._client.call("POST", url, headers, body, bytes_max=None)
 
     async def close(self) -> None:
         await self._client.close()

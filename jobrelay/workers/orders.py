@@ -12,7 +12,7 @@ from jobrelay.lifecycle.routing import mapped_input
 from jobrelay.net.links import LinkSigner
 from jobrelay.net.tokens import WebhookTokens
 from jobrelay.schemas.errors import Refusal, Unavailable
-from jobrelay.schemas.inputs import referenced_assets, with_earlier_result, with_links
+from jobrelay.schemas.inputs import has_after_marks, referenced_assets, with_earlier_results, with_links
 from jobrelay.schemas.names import reference
 from jobrelay.schemas.records import JobRecord, JobRow
 from jobrelay.schemas.render import file_name
@@ -24,13 +24,14 @@ from jobrelay.workers.ownership import refuse_others_resources
 
 async def resolved_input(database: Database, row: JobRow, job_input: JsonText) -> JsonText:
     """Fill in the earlier job's result, and apply the route's mapping. Files remain `$asset` marks."""
-    if row.after:
-        earlier = (await reads.load_jobs(database, [row.after])).get(row.after)
-        if earlier is None or earlier.row.erased_at:
-            raise Refusal(400, "earlier_job_failed", f"{row.after}, which this job comes after, is erased.")
-        if earlier.row.state != "completed":
-            raise Unavailable(f"{row.after}, which this job comes after, has not completed")
-        job_input = with_earlier_result(job_input, earlier)
+    if row.after or (row.after_all and has_after_marks(job_input)):
+        found = await reads.load_jobs(database, list(row.earlier_ids))
+        for job_id in row.earlier_ids:
+            if job_id not in found or found[job_id].row.erased_at:
+                raise Refusal(400, "earlier_job_failed", f"{job_id}, which this job comes after, is erased.")
+            if found[job_id].row.state != "completed":
+                raise Unavailable(f"{job_id}, which this job comes after, has not completed")
+        job_input = with_earlier_results(job_input, [found[it] for it in row.earlier_ids], as_list=not row.after)
     return mapped_input(row.targets[0], job_input) if row.targets else job_input
 
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from jobrelay.adapters.types import NoSuchJob, Record
 from jobrelay.ledger.claims import Claim
 from jobrelay.lifecycle.facts import Polled, Report
+from jobrelay.lifecycle.rules.billing import open_bill
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobRecord, JobRow
@@ -21,6 +22,8 @@ class Poller:
 
     async def poll(self, claim: Claim) -> Report:
         row, account = claim.job.row, self._account
+        if row.finished_at:
+            return await self._read_bill(claim)
         if row.provider_job_id is None:
             raise RuntimeError(f"{row.job_id} has a poll task and no provider job")
         try:
@@ -38,6 +41,14 @@ class Poller:
         except Unavailable as error:
             problem = str(error)
         return Polled(row.job_id, claim.lease_id, record.observation, problem, is_missing)
+
+    async def _read_bill(self, claim: Claim) -> Report:
+        """The job has ended, so what is read can only settle a bill, and is not published."""
+        account, seen = self._account, None
+        if bill := open_bill(claim.job.row.billing):
+            reading = account.adapter.read(account.about(claim.job, bill.provider_job_id, bill.attempt))
+            seen = (await account.call(account.reads, reading, claim.probe)).observation
+        return Polled(claim.job_id, claim.lease_id, seen)
 
     def _end_of_forgotten(self, job: JobRecord) -> EndState | None:
         """A 404 may come from a gateway or a lagging replica, so only minutes of them end a paid job."""

@@ -28,11 +28,8 @@ class Submitter:
             return facts.CreateRefused(*lease, "The job has no input to send.")
         try:
             # A job that is sent although it is superseded has been through review.
-            if (
-                row.after
-                and not row.superseded
-                and (stale := await reads.superseded_in_chain(self._database, row.after))
-            ):
+            earlier = () if row.superseded else row.earlier_ids
+            if earlier and (stale := await reads.superseded_in_chain(self._database, earlier)):
                 return facts.EarlierJobSuperseded(*lease, stale)
             order = await self._orders.for_attempt(claim.job, claim.input)
         except Refusal as refusal:

@@ -16,7 +16,7 @@ from starlette.background import BackgroundTask
 
 from jobrelay.adapters.replicate import TRAININGS
 from jobrelay.api.facade.keyless import KeylessCreates
-from jobrelay.api.facade.protocol import tenant_of
+from jobrelay.api.facade.protocol import label_header, own_header, services_of, tenant_of
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.api.facade.views import ROOT, Prediction
 from jobrelay.api.http import answer, body_of, wait_seconds_of
@@ -124,13 +124,27 @@ def _translated(
         **services.facade.destination(caller.tenant, name),
         "callback_url": body.webhook or body.webhook_completed or None,
         "deadline_seconds": _cancel_after(request.headers.get("cancel-after")),
+        "user": label_header(request, "user"),
+        "group": label_header(request, "group"),
+        "priority": _json_header(request, "priority", int, 0),
     }
     try:
         job_request = msgspec.convert(fields, JobRequest)
+        job_request.metadata = _json_header(request, "metadata", Raw, job_request.metadata)
         job_request.input = services.facade.with_own_files(body.input)
     except msgspec.ValidationError as error:
         raise Refusal(422, "invalid_request", f"{error}.".replace("callback_url", "webhook")) from None
     return job_request, _filter_of(body)
+
+
+def _json_header(request: Request, name: str, shape: type[Result], default: Result) -> Result:
+    if (text := own_header(request, name)) is None:
+        return default
+    asgi.check_depth(text.encode(), services_of(request).settings.limits)
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except msgspec.DecodeError as error:
+        raise Refusal(422, "invalid_request", f"The header Jobrelay-{name.title()}: {error}.") from None
 
 
 def _retries_of(request: Request) -> int:

@@ -13,7 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from jobrelay.api.assets import body_chunks
 from jobrelay.api.facade.lookups import PAGE_SIZE
-from jobrelay.api.facade.protocol import page, tenant_of
+from jobrelay.api.facade.protocol import label_header, page, tenant_of
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.api.facade.views import ROOT
 from jobrelay.api.http import Text, answer
@@ -43,8 +43,9 @@ async def create_file(request: Request) -> Response:
             raise Refusal(422, "invalid_request", "The form has no file in a part named `content`.")
         _check_size(content.size or 0, bytes_max)
         key = await _key_of(content, request.headers.get("idempotency-key"))
+        user = label_header(request, "user")
         asset, _ = await services.uploads.upload(
-            caller, _chunks(content), key, content.content_type, content.size or 0, content.filename
+            caller, _chunks(content), key, content.content_type, content.size or 0, content.filename, user=user
         )
     finally:
         await form.close()

@@ -137,10 +137,15 @@ class Facade:
         return await self._predictions.so_far(job, shown, known_as)
 
     async def page(
-        self, tenant: str, span: tuple[datetime | None, datetime | None], cursor: str | None, *, trainings: bool
+        self,
+        owner: tuple[str, str | None],
+        span: tuple[datetime | None, datetime | None],
+        cursor: str | None,
+        *,
+        trainings: bool,
     ) -> tuple[list[Prediction], str | None]:
-        """Return one page of predictions, and the cursor of the next."""
-        job_ids = await facade.prediction_ids(self._database, tenant, span, cursor, PAGE_SIZE + 1, trainings=trainings)
+        """Return one page of a tenant's or a user's predictions, and the cursor of the next."""
+        job_ids = await facade.prediction_ids(self._database, *owner, span, cursor, PAGE_SIZE + 1, trainings=trainings)
         found = await reads.load_jobs(self._database, job_ids[:PAGE_SIZE])
         listed = await self._predictions.listed([found[job_id] for job_id in job_ids if job_id in found])
         return listed, job_ids[PAGE_SIZE - 1] if len(job_ids) > PAGE_SIZE else None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from jobrelay.api.facade.protocol import page, tenant_of
+from jobrelay.api.facade.protocol import label_header, page, tenant_of
 from jobrelay.api.facade.views import ROOT
 from jobrelay.api.http import Text, answer, while_allowed
 from jobrelay.schemas.errors import Refusal
@@ -38,7 +38,8 @@ async def list_predictions(
     if source:  # This filter asks for runs from Replicate's website, and no job is one.
         return page(request, [], None)
     span = _zoned(created_after), _zoned(created_before)
-    views, following = await services.facade.page(caller.tenant, span, cursor, trainings=_is_training(request))
+    owner = caller.tenant, label_header(request, "user")
+    views, following = await services.facade.page(owner, span, cursor, trainings=_is_training(request))
     return page(request, [services.predictions.for_key(view, caller.key_id) for view in views], following)
 
 

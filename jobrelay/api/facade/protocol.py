@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from urllib.parse import urlencode
 
+import msgspec
 from fastapi import Request, Response
 
 from jobrelay.api.facade.services import FacadeServices
 from jobrelay.api.http import answer, caller_of
 from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.schemas.requests import Label
 from jobrelay.schemas.views import ApiKey
 
 
@@ -21,6 +23,23 @@ async def tenant_of(request: Request) -> tuple[FacadeServices, ApiKey]:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     _, caller = await caller_of(request, f"Bearer {key}" if scheme.lower() == "token" else None)
     return services_of(request), caller
+
+
+def own_header(request: Request, name: str) -> str | None:
+    """Read one of the `Jobrelay-` headers, through which an SDK's caller sets what Replicate has no field for."""
+    text = request.headers.get(f"jobrelay-{name}")
+    try:
+        return text if text is None else text.encode("latin-1").decode()
+    except UnicodeDecodeError:
+        raise Refusal(422, "invalid_request", f"The header Jobrelay-{name.title()} is not UTF-8.") from None
+
+
+def label_header(request: Request, name: str) -> str | None:
+    try:
+        text: str | None = msgspec.convert(own_header(request, name), Label | None)
+    except msgspec.ValidationError as error:
+        raise Refusal(422, "invalid_request", f"The header Jobrelay-{name.title()}: {error}.") from None
+    return text
 
 
 def page(request: Request, results: Sequence[object], cursor: str | None) -> Response:

@@ -2,6 +2,7 @@
 -- The ids bound the index scan, and the times decide.
 SELECT job_id FROM jobs
 WHERE tenant = %(tenant)s AND shadow_of IS NULL AND starts_with(coalesce(route, model), 'trainings/') = %(trainings)s
+  AND (%(user)s::text IS NULL OR "user" = %(user)s)
   AND (%(cursor)s::text IS NULL OR job_id < %(cursor)s)
   AND (%(after)s::timestamptz IS NULL OR job_id >= %(first_id)s AND created_at >= %(after)s)
   AND (%(before)s::timestamptz IS NULL OR job_id < %(end_id)s AND created_at < %(before)s)

@@ -26,9 +26,9 @@ SELECT true FROM garbage WHERE prefix = %(prefix)s AND claims = 0 FOR UPDATE
 
 -- name: add_upload
 WITH added AS (
-    INSERT INTO assets (asset_id, tenant, key, content_type, size, sha256, link_epoch, name, upload_key, uploaded_at)
+    INSERT INTO assets (asset_id, tenant, key, content_type, size, sha256, link_epoch, name, "user", upload_key, uploaded_at)
     VALUES (%(asset_id)s, %(tenant)s, %(key)s, %(content_type)s, %(size)s, %(sha256)s, 0,
-            %(name)s, %(upload_key)s, now())
+            %(name)s, %(user)s, %(upload_key)s, now())
     ON CONFLICT (tenant, upload_key) WHERE job_id IS NULL DO NOTHING RETURNING true
 )
 DELETE FROM garbage WHERE prefix = %(prefix)s AND EXISTS (SELECT FROM added) RETURNING true
@@ -40,6 +40,7 @@ WITH erased AS (
         SELECT asset_id FROM assets
         WHERE job_id IS NULL AND (%(asset_id)s::text IS NULL OR asset_id = %(asset_id)s)
           AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
+          AND (%(user)s::text IS NULL OR "user" = %(user)s)
           AND (%(days)s::float8 IS NULL OR uploaded_at < now() - %(days)s * interval '1 day')
         LIMIT %(limit)s)
     RETURNING asset_id, key
@@ -67,6 +68,7 @@ DELETE FROM garbage WHERE prefix = %(prefix)s
 -- name: jobs_to_erase
 SELECT job_id FROM jobs
 WHERE tenant = %(tenant)s AND erased_at IS NULL AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
+  AND (%(user)s::text IS NULL OR "user" = %(user)s)
 LIMIT %(limit)s
 
 -- name: jobs_past_retention

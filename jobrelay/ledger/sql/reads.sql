@@ -3,7 +3,14 @@
 SELECT job_id FROM jobs
 WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(state)s::text IS NULL OR state = %(state)s)
+  AND (%(states)s::text[] IS NULL OR state = ANY(%(states)s::text[]))
   AND (%(provider)s::text IS NULL OR provider = %(provider)s)
+  AND (%(user)s::text IS NULL OR "user" = %(user)s)
+  AND (%(group)s::text IS NULL OR "group" = %(group)s)
+  AND (%(model)s::text IS NULL OR model = %(model)s)
+  AND (%(action)s::text IS NULL OR action = %(action)s)
+  AND (%(since)s::timestamptz IS NULL OR job_id >= %(first)s AND created_at >= %(since)s)
+  AND (%(until)s::timestamptz IS NULL OR created_at < %(until)s)
   AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
   AND (%(request_key)s::text IS NULL OR request_key = %(request_key)s)
   AND (%(provider_job_id)s::text IS NULL OR job_id = ANY(ARRAY(
@@ -17,6 +24,8 @@ ORDER BY job_id DESC LIMIT %(limit)s
 -- name: job_progress
 SELECT job_id, finished_at IS NOT NULL, (SELECT max(id) FROM timeline t WHERE t.job_id = j.job_id)
 FROM jobs j WHERE job_id = ANY(%(job_ids)b::text[])
+UNION ALL
+SELECT key, ended_at IS NOT NULL, 0 FROM groups WHERE key = ANY(%(groups)b::text[])
 
 -- name: current_job
 -- A retry shares its version with the job that it repeats, so a completed one wins, then the newest.

@@ -33,15 +33,17 @@ UPDATE jobs j SET request_key = j.request_key || ' ' || j.job_id FROM published 
 WHERE j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key AND j.job_id <> n.job_id
 RETURNING j.job_id, n.job_id
 
--- name: undo_unpublished_ends
+-- name: unpublished_ends
 -- The restored ledger ended these jobs a second time. The end that subscribers saw is the one that stands.
+SELECT j.job_id FROM json_to_recordset(%(jobs)b::json) n(job_id text, finished_at timestamptz)
+JOIN jobs j ON j.job_id = n.job_id AND j.finished_at <> n.finished_at AND j.erased_at IS NULL
+
+-- name: undo_ends
 WITH reopened AS (
     UPDATE jobs j SET finished_at = NULL, error = NULL, output = NULL, state = (
         SELECT state FROM timeline t WHERE t.job_id = j.job_id AND t.state IN ('creating', 'queued', 'running')
         ORDER BY id DESC LIMIT 1)
-    FROM json_to_recordset(%(jobs)b::json) n(job_id text, finished_at timestamptz)
-    WHERE j.job_id = n.job_id AND j.finished_at <> n.finished_at AND j.erased_at IS NULL
-    RETURNING j.job_id
+    WHERE job_id = ANY(%(job_ids)b::text[]) RETURNING j.job_id
 ), files AS (DELETE FROM assets WHERE job_id IN (SELECT job_id FROM reopened))
 DELETE FROM timeline WHERE job_id IN (SELECT job_id FROM reopened) AND state IN ('completed', 'failed', 'canceled')
 

@@ -21,11 +21,12 @@ LIMIT %(limit)s
 
 -- name: superseded_in_chain
 WITH RECURSIVE chain AS (
-    SELECT job_id, after, superseded FROM jobs WHERE job_id = %(job_id)s
-    UNION ALL
-    SELECT j.job_id, j.after, j.superseded FROM chain JOIN jobs j ON j.job_id = chain.after
+    SELECT unnest(%(job_ids)s::text[]) COLLATE "C" AS job_id
+    UNION
+    SELECT earlier FROM chain JOIN jobs j USING (job_id),
+    LATERAL (SELECT j.after UNION ALL SELECT json_array_elements_text(j.after_all -> 'jobs')) ids(earlier)
 )
-SELECT job_id FROM chain WHERE superseded LIMIT 1
+SELECT job_id FROM chain WHERE (SELECT superseded FROM jobs j WHERE j.job_id = chain.job_id) LIMIT 1
 
 -- name: route_outcomes
 SELECT j.job_id, j.shadow_of, j.provider, j.model, j.state, f.*,

@@ -18,11 +18,16 @@ WITH RECURSIVE held AS (
     FROM lanes WHERE lane IS NOT NULL
 ), turns AS MATERIALIZED (
     SELECT due.job_id, random() AS luck,
-           row_number() OVER (PARTITION BY split_part(lanes.lane, ' ', 1) ORDER BY due.turn, due.due_at) AS turn
+           row_number() OVER (PARTITION BY split_part(lanes.lane, ' ', 1) ORDER BY due.priority DESC, due.turn, due.due_at) AS turn
     FROM lanes, LATERAL (
-        SELECT job_id, due_at, row_number() OVER (ORDER BY due_at) AS turn FROM tasks
-        WHERE provider = %(provider)s AND kind = %(kind)s AND lane = lanes.lane AND due_at <= now()
-        ORDER BY due_at LIMIT %(lane_limit)s
+        (SELECT job_id, due_at, 0 AS priority, row_number() OVER (ORDER BY due_at) AS turn FROM tasks
+         WHERE NOT %(by_priority)s AND provider = %(provider)s AND kind = %(kind)s AND lane = lanes.lane AND due_at <= now()
+         ORDER BY due_at LIMIT %(lane_limit)s)
+        UNION ALL
+        (SELECT job_id, due_at, coalesce(priority, 0), row_number() OVER (ORDER BY coalesce(priority, 0) DESC, due_at)
+         FROM tasks
+         WHERE %(by_priority)s AND provider = %(provider)s AND kind = 'submit' AND lane = lanes.lane AND due_at <= now()
+         ORDER BY coalesce(priority, 0) DESC, due_at LIMIT %(lane_limit)s)
     ) due WHERE lanes.lane <> ALL(%(busy_lanes)b::text[]) AND split_part(lanes.lane, ' ', 1) <> ALL(%(busy_lanes)b::text[])
         AND NOT EXISTS (SELECT FROM held WHERE quota = substr(lanes.lane, strpos(lanes.lane, ' ') + 1) AND lanes.lane LIKE '%% %%')
 )
@@ -68,3 +73,27 @@ FROM (
 SELECT resource_id, CASE WHEN doubt IS NULL THEN sent_at END FROM operations
 WHERE provider = %(provider)s AND resource_id = ANY(%(ids)b::text[]) AND kind = 'create' AND NOT borrowed
   AND sent_at IS NOT NULL
+
+-- name: lock_parked
+SELECT pg_advisory_xact_lock(hashtextextended('jobrelay parked', 0))
+
+-- name: parked_with_room
+-- A tenant whose limit has been removed has room for all.
+WITH RECURSIVE owners AS (
+    SELECT min(owner) AS owner FROM tasks WHERE kind = 'after' AND lane = 'parked'
+    UNION ALL
+    SELECT (SELECT min(owner) FROM tasks WHERE kind = 'after' AND lane = 'parked' AND owner > owners.owner)
+    FROM owners WHERE owner IS NOT NULL
+), places AS MATERIALIZED (
+    SELECT owner, coalesce((%(limits)b::json ->> split_part(owner, ' ', 1))::bigint - (
+        SELECT count(DISTINCT job_id) FROM tasks t WHERE t.owner = owners.owner
+          AND kind IN ('submit', 'lookup', 'poll') AND (kind = 'submit' OR lane IS NULL)), %(limit)s) AS free
+    FROM owners WHERE owner IS NOT NULL
+)
+SELECT job_id FROM (SELECT * FROM places WHERE free > 0 ORDER BY random()) places, LATERAL (
+    (SELECT job_id FROM tasks WHERE %(by_priority)s AND kind = 'after' AND lane = 'parked' AND owner = places.owner
+     ORDER BY coalesce(priority, 0) DESC, due_at LIMIT free)
+    UNION ALL
+    (SELECT job_id FROM tasks WHERE NOT %(by_priority)s AND kind = 'after' AND lane = 'parked' AND owner = places.owner
+     ORDER BY due_at LIMIT free)
+) next LIMIT %(limit)s

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import Observed
-from jobrelay.lifecycle.rules import callbacks, canceling, erasing, sending, tracking
+from jobrelay.lifecycle.rules import billing, callbacks, canceling, erasing, sending, tracking
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, Lead, Operation
 from jobrelay.schemas.states import RANK, Source, is_end
@@ -34,6 +34,7 @@ def observe(job: Draft, fact: Observed) -> None:
     if named.resource_id is None:
         _keep_lead(job, named, Lead(seen, fact.echoed, job.now))
     else:
+        billing.observe(job, named.attempt, seen)
         _report_duplicate(job, seen, fact.source)
 
 

@@ -7,6 +7,7 @@ from jobrelay.lifecycle.facts import CallbackAnswered, ProgressSent
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
+from jobrelay.settings import TimingSettings
 
 # With the default first wait, these tries span about three days.
 TRIES_MAX = 20
@@ -21,17 +22,24 @@ def answered(job: Draft, fact: CallbackAnswered) -> None:
         job.note("callback", f"an overtaken try ended: {fact.outcome}", "callback")
         return
     tries = task.tries + 1
-    if fact.delivered or fact.is_final or tries >= TRIES_MAX:
+    wait = next_wait(fact, tries, job.policy.timing)
+    if wait is None:
         job.note(
             "callback", f"{'delivered' if fact.delivered else 'given up'} on try {tries}: {fact.outcome}", "callback"
         )
         job.drop("notify")
         return
-    first = job.policy.timing.callback_retry_first_seconds
-    wait = backoff_seconds(task.tries, first, LONGEST_SECONDS, growth=GROWTH, seed=job.row.job_id)
-    wait = max(wait, min(fact.retry_after_seconds or 0, LONGEST_SECONDS))
     job.note("callback", f"try {tries} failed, the next is in {wait:.0f} seconds: {fact.outcome}", "callback")
     job.schedule("notify", job.after(wait), tries, fact.outcome)
+
+
+def next_wait(answer: CallbackAnswered, tries: int, timing: TimingSettings) -> float | None:
+    """How long to wait after this many tries, or None if there is to be no other."""
+    if answer.delivered or answer.is_final or tries >= TRIES_MAX:
+        return None
+    first = timing.callback_retry_first_seconds
+    wait = backoff_seconds(tries - 1, first, LONGEST_SECONDS, growth=GROWTH, seed=answer.job_id)
+    return max(wait, min(answer.retry_after_seconds or 0, LONGEST_SECONDS))
 
 
 def send_again(job: Draft) -> None:

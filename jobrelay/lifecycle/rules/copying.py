@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import FilesCopied, FilesStored, Swept
-from jobrelay.lifecycle.rules import sending
+from jobrelay.lifecycle.rules import billing, sending
 from jobrelay.schemas.records import Copied, FileCopy, JobError, Latch, LostFile, Task
 from jobrelay.schemas.states import Source
 
@@ -115,6 +115,8 @@ def finish(job: Draft, source: Source, cause: JobError | None = None) -> None:
     links = tuple(dict.fromkeys((*(file.link for file in unkept if file.link), *copied.links_left)))
     row.output, job.assets = copied.output, copied.assets
     row.files_lost, row.links_left = tuple(map(_as_lost, lost[:LISTED_MAX])) or None, links[:LISTED_MAX] or None
+    if source == "copy" and not copied.has_no_output:
+        billing.count_files(job, kept + len(lost))
     counts = f"files stored: {kept}"
     counts += f", lost: {len(lost)}" * bool(lost) + "; some links were left as they were" * bool(links)
     # `completed` promises a result to use. Any other end of the provider's keeps its state and its own error.

@@ -13,13 +13,12 @@ from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import Finding, LookedUp
 from jobrelay.lifecycle.rules import binding, sending
 from jobrelay.schemas.records import BACKGROUND, JobError, Operation, Task
-from jobrelay.schemas.states import ReviewAction, ReviewReason, Source
+from jobrelay.schemas.states import RESENDS_MAX, ReviewAction, ReviewReason, Source
 
 # This many times `proof_grace_seconds` bounds the wait for an outage to pass, and the search for an abandoned create.
 GRACES_MAX = 10
 # A request that the provider always drops, or always leaves in doubt, must not be sent for ever.
 UNPAID_ATTEMPTS_MAX = 5
-RESENDS_MAX = 2
 BACKGROUND_SECONDS_MAX = 900
 
 
@@ -70,7 +69,8 @@ def _settle_if_absent(job: Draft, finding: Finding) -> bool:
         return False
     if create.uncertain_since != finding.uncertain_since:
         return False
-    job.mark(create, "failed", "lookup", "the provider's list shows that it did not happen", uncertain_since=None)
+    why = "the provider's list shows that it did not happen"
+    job.mark(create, "failed", "lookup", why, uncertain_since=None, doubt=None)
     if create.attempt == job.row.attempt and not job.ended:
         _send_again(job, UNPAID_ATTEMPTS_MAX, "The provider failed each create, and made no job. Nothing was paid.")
     return True

@@ -1,4 +1,6 @@
-"""A job with `after`: it is sent only once the earlier job has completed, and is still current."""
+"""A job with `after`: it is sent only once its earlier jobs have completed, and are still current."""
+
+from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import CreateNotSent, EarlierJobSeen, EarlierJobSuperseded
@@ -13,10 +15,12 @@ def seen(job: Draft, fact: EarlierJobSeen) -> None:
         return
     if fact.state == "completed":
         job.drop("after")
-        job.note("submit", f"{job.row.after} has completed")
-        job.schedule("submit", job.now)
+        if job.row.after_all and job.row.after_all.group:
+            job.row.after_all = replace(job.row.after_all, jobs=fact.results or ())
+        job.note("submit", f"{job.row.after or 'what it comes after'} has completed")
+        sending.take_turn(job)
     elif fact.state is None or is_end(fact.state):
-        message = f"{job.row.after}, which this job comes after, is {fact.state or 'erased'}. Nothing was sent."
+        message = f"{fact.earlier}, which this job comes after, is {fact.state or 'erased'}. Nothing was sent."
         sending.end_unsent(job, "failed", "submit", message, JobError("earlier_job_failed", message))
     elif fact.waited:
         job.schedule("after", job.now)

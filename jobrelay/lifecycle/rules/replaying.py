@@ -85,6 +85,7 @@ def _recover_create(job: Draft, fact: Recovered) -> None:
     state: OperationState = "failed" if is_end(fact.state) else "pending"
     if row.provider_job_id:
         state = "confirmed" if row.latch else "accepted"
+    may_be_billed = state == "failed" and (row.billing is None or row.billing.cost is None)
     job.put(
         Operation(
             job_id=row.job_id,
@@ -95,6 +96,7 @@ def _recover_create(job: Draft, fact: Recovered) -> None:
             resource_id=row.provider_job_id,
             handle=fact.handle,
             borrowed=fact.borrowed or row.key_kind == "correction",
+            doubt="restored" if may_be_billed else None,
         )
     )
 

@@ -16,13 +16,15 @@ from jobrelay.lifecycle.facts import (
     Superseded,
 )
 from jobrelay.schemas.observation import FORGOTTEN, Observation
-from jobrelay.schemas.records import Doubt, JobError, JobRecord, JobRow, Operation, Task
+from jobrelay.schemas.records import PARKED, Doubt, JobError, JobRecord, JobRow, Operation, Task
 from jobrelay.schemas.states import BLOCKING, EndState, Source
 
 # The first lookup waits for the provider's first webhook, which settles most uncertain creates with one read.
 FIRST_LOOKUP_SECONDS = 2
 # A busy server may say no for hours, so later tries stay off the timeline.
 LOGGED_TRIES_MAX = 10
+# A parked task never falls due. Its time only keeps the order in which jobs came.
+PARKED_SECONDS = 10**9
 
 
 def is_unsent(create: Operation) -> bool:
@@ -96,7 +98,25 @@ def catch_up(job: Draft, attempt: int, provider: str) -> None:
 
 
 def queue(job: Draft) -> None:
-    job.schedule("after" if job.row.after else "submit", job.now)
+    if job.row.after or job.row.after_all:
+        job.schedule("after", job.now)
+    else:
+        take_turn(job)
+
+
+def take_turn(job: Draft) -> None:
+    """A job whose user has a limit is parked, and `ledger/parking.py` lets it go."""
+    if job.owner is None:
+        job.schedule("submit", job.now)
+    else:
+        job.schedule("after", job.after(PARKED_SECONDS), error="It waits for its user's jobs in flight.")
+        job.tasks["after"] = replace(job.tasks["after"], lane=PARKED)
+
+
+def unpark(job: Draft) -> None:
+    if (task := job.tasks.get("after")) and task.lane == PARKED:
+        job.drop("after")
+        job.schedule("submit", job.now)
 
 
 def may_send(job: Draft, source: Source) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import CancelAnswered, Polled
-from jobrelay.lifecycle.rules import callbacks, canceling, deadlines, sending
+from jobrelay.lifecycle.rules import billing, callbacks, canceling, deadlines, sending
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobError, Latch, Task
@@ -25,6 +25,7 @@ def track(job: Draft, attempt: int, seen: Observation, source: Source) -> None:
     row = job.row
     if seen.resources:
         row.resources = tuple(dict.fromkeys((*(row.resources or ()), *seen.resources)))
+    billing.observe(job, attempt, seen, is_read=source in STATUS_READS and not row.erased_at)
     current = attempt == row.attempt
     if current and row.latch:
         _after_latch(job, row.latch, seen, source)
@@ -89,6 +90,7 @@ def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> No
     if state == "completed" and seen.output_removed:
         job.fail(source, JobError("output_expired", "The provider removed the output before it was copied."))
     elif seen.output is None and seen.payload_key is None:
+        billing.count_files(job, 0)
         job.end(state, source, f"the provider reports {seen.status}, with no output", error)
     else:
         job.drop("poll")
@@ -120,6 +122,9 @@ def schedule_poll(job: Draft, tries: int, error: str | None = None) -> None:
 def polled(job: Draft, fact: Polled) -> None:
     task, seen = job.held_by(fact.lease_id), fact.observation
     if task is None:
+        return
+    if job.ended:
+        billing.polled(job, task, fact)
         return
     if seen is None:
         _read_failed(job, task, fact)
