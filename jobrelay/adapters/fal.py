@@ -39,6 +39,7 @@ from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.states import State
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings
+from jobrelay.settings.prices import INPUT
 from jobrelay.settings.providers import FalSettings
 
 STATES: dict[str, State] = {"IN_QUEUE": "queued", "IN_PROGRESS": "running"}
@@ -111,7 +112,10 @@ class FalAdapter(Adapter):
             self._storage = FalStorage(self, storage_url)
             self.downloads.unlock = self._storage.unlock
         # Only a result call shows what was billed, and it is worth making after a webhook only if a price needs it.
-        self._is_metered = False
+        self._is_metered = any(
+            price.per_second or any(not path.startswith(INPUT) for path in price.per_unit)
+            for price in account.prices.values()
+        )
         self.key_headers = {"Authorization": f"Key {self.api_key}"}
         self._user_id = account.user_id
         if (account.adopt_into or account.forward_url) and account.user_id is None:

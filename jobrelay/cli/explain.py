@@ -61,6 +61,9 @@ def print_job(job: Job, timeline: Timeline | None = None) -> None:
             for asset in job.output_assets
         ]
         print_table((), rows, indent="  ")
+    if job.logs:
+        print("\nLast logs")
+        print_table((), [(line,) for line in job.logs.splitlines()], indent="  ")
     if job.files_lost:
         print("\nFiles lost")
         print_table((), [(file.path, file.code, file.message) for file in job.files_lost], indent="  ")

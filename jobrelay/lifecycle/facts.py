@@ -155,6 +155,7 @@ class FilesCopied(_OfLease, frozen=True):
     copied: Copied
     has_orphans: bool = False  # It began objects that `copied` does not name.
     is_unmapped: bool = False  # The route's mapping found nothing in the output.
+    details: Observation | None = None  # A status read of an end that lacked its usage or logs.
 
 
 class Swept(_OfLease, frozen=True):

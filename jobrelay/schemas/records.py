@@ -63,6 +63,7 @@ class Latch(Struct, frozen=True, omit_defaults=True):
     payload_key: str | None = None
     expires_at: datetime | None = None
     keep_foreign_links: bool = False
+    lacks_details: bool = False  # Its usage or logs are to be read while its files are copied.
     metrics: JsonText | None = None
 
 
@@ -194,6 +195,7 @@ class PublishedJob(Struct, kw_only=True, gc=False):
     links_left: tuple[str, ...] | None = None
     if_uncertain: Inherited[IfUncertain | None] = None  # None is `review`.
     resources: tuple[str, ...] | None = None  # What it made at its provider. No other tenant's job may name these ids.
+    logs: str | None = None  # Only a failed job has them.
     user: Inherited[str | None] = None
     group: Inherited[str | None] = None
     priority: Inherited[int | None] = None

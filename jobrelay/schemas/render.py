@@ -77,6 +77,7 @@ def render_job(job: JobRecord, api_url: str) -> Job:
         shadow_of=row.shadow_of,
         files_lost=row.files_lost or (),
         links_left=row.links_left or (),
+        logs=row.logs,
         user=row.user,
         group=row.group,
         priority=row.priority or 0,

@@ -74,6 +74,7 @@ class Job(Struct, kw_only=True, gc=False):
     shadow_of: str | None = None
     files_lost: tuple[LostFile, ...] = ()
     links_left: tuple[str, ...] = ()
+    logs: str | None = None
     user: str | None = None
     group: str | None = None
     priority: int = 0

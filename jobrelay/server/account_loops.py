@@ -12,6 +12,7 @@ from jobrelay.runtime.loops import Loop
 from jobrelay.streams.adopter import adopt_parked
 from jobrelay.streams.intake import Intake
 from jobrelay.workers.account import Account
+from jobrelay.workers.details import copy_with_details
 from jobrelay.workers.fallback import fall_back_while_held
 from jobrelay.workers.follower import Follower
 from jobrelay.workers.group_callbacks import GroupCallbacks
@@ -80,7 +81,7 @@ class AccountLoops:
             loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
         if "finalizer" in roles:
             finalizer = Finalizer(ledger, account.adapter, self._writer, account.read_current)
-            loops["copy"] = lease_loop("copy", finalizer.finalize).run
+            loops["copy"] = lease_loop("copy", partial(copy_with_details, account, finalizer.finalize)).run
         if "notifier" in roles:
             loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
             loops["progress"] = lease_loop("progress", notifier.tell_progress, lane_concurrency=CALLS_PER_HOST).run

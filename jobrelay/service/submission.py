@@ -10,7 +10,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from jobrelay.adapters.types import ProviderJob
-from jobrelay.ledger import files, groups, reads, routes
+from jobrelay.ledger import groups, reads, routes
 from jobrelay.ledger.creation import Created, NewJob
 from jobrelay.ledger.database import BadData, Database
 from jobrelay.ledger.events import jobs_by_provider_id
@@ -32,7 +32,7 @@ from jobrelay.service.access import may_see
 from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
-from jobrelay.workers.orders import check_files_reach
+from jobrelay.workers.orders import files_to_send
 from jobrelay.workers.ownership import refuse_others_resources
 
 log = logging.getLogger(__name__)
@@ -264,8 +264,7 @@ async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_
         row.user = row.user or (users.pop() if len(users) == 1 else None)
     await refuse_others_resources(ledger.database, adapter, row.tenant, job_input)
     if asset_ids := referenced_assets(job_input):
-        check_files_reach(ledger.settings, adapter, row.model)
-        await files.require_assets(ledger.database, row.tenant, asset_ids)
+        await files_to_send(ledger.settings, ledger.database, adapter, row, asset_ids)
     elif not has_after and row.targets is None:
         adapter.check_input(row.model, job_input)
 

@@ -5,6 +5,7 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.input_files import check_sizes
 from jobrelay.adapters.types import InputFile, Order
 from jobrelay.ledger import files, reads
 from jobrelay.ledger.database import Database
@@ -14,11 +15,12 @@ from jobrelay.net.tokens import WebhookTokens
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.inputs import has_after_marks, referenced_assets, with_earlier_results, with_links
 from jobrelay.schemas.names import reference
-from jobrelay.schemas.records import JobRecord, JobRow
+from jobrelay.schemas.records import AssetRow, JobRecord, JobRow
 from jobrelay.schemas.render import file_name
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings, is_loopback
 from jobrelay.storage.base import Store
+from jobrelay.workers.handed_files import HandedFiles
 from jobrelay.workers.ownership import refuse_others_resources
 
 
@@ -43,11 +45,20 @@ async def load_input(database: Database, row: JobRow) -> JsonText | None:
     return None
 
 
-def check_files_reach(settings: Settings, adapter: Adapter, model: str) -> None:
+async def files_to_send(
+    settings: Settings, database: Database, adapter: Adapter, row: JobRow, asset_ids: list[str]
+) -> list[AssetRow]:
+    """Raise `Refusal` unless the tenant has each file, and there is a way to get it to the provider."""
+    assets = await files.require_assets(database, row.tenant, asset_ids)
+    if _must_hand_over(settings, adapter, row.model):
+        sizes = {asset.asset_id: asset.size for asset in assets}
+        check_sizes(adapter, [sizes[asset_id] for asset_id in asset_ids])
+    return assets
+
+
+def _must_hand_over(settings: Settings, adapter: Adapter, model: str) -> bool:
     is_reachable = settings.public_url and (not _is_local(settings.public_url) or _is_local(adapter.base_url))
-    if not is_reachable and not adapter.takes_file_bytes(model):
-        detail = "The provider could not fetch this job's files: it cannot reach public_url, or that is not set."
-        raise Refusal(400, "asset_unreachable", detail)
+    return not is_reachable and not adapter.takes_file_bytes(model)
 
 
 def _is_local(url: str) -> bool:
@@ -60,6 +71,7 @@ class OrderBuilder:
         self._adapter = adapter
         self._database = database
         self._store = store
+        self._handed = HandedFiles(adapter)
         self._link_origin = settings.public_url or settings.api_url
         self._public_url = settings.public_url if adapter.traits.webhooks == "per_job" else None
         self._signer = LinkSigner(settings.secret_key.get_secret_value())
@@ -72,18 +84,20 @@ class OrderBuilder:
             token = self._tokens.make(row.provider, row.job_id, row.attempt)
             webhook_url = f"{self._public_url}/webhooks/{row.provider}/{token}"
         job_input, input_files = await resolved_input(self._database, row, stored_input), {}
+        adapter, links = self._adapter, {}
         if asset_ids := referenced_assets(job_input):
-            # Check again, because an earlier job may have added files, and a fallback may have changed the provider.
-            check_files_reach(self._settings, self._adapter, row.model)
             # The expiry counts from the send, so that no link expires while the job is in our queue.
-            expires_at = int(job.sent_at.timestamp() + self._adapter.policy.deadline_for(row.model))
-            links = {}
-            for asset in await files.require_assets(self._database, row.tenant, asset_ids):
+            expires_at = int(job.sent_at.timestamp() + adapter.policy.deadline_for(row.model))
+            # Check again, because an earlier job may have added files, and a fallback may have changed the provider.
+            for asset in await files_to_send(self._settings, self._database, adapter, row, asset_ids):
                 link = links[asset.asset_id] = self._link_origin + self._signer.path(asset, expires_at)
                 chunks = partial(self._store.read, asset.key)
                 input_files[link] = InputFile(file_name(asset), asset.content_type, asset.size, chunks)
+        read_by_provider = input_files.values() if adapter.takes_file_bytes(row.model) else ()
+        await refuse_others_resources(self._database, adapter, row.tenant, job_input, read_by_provider)
+        if links:
+            if _must_hand_over(self._settings, adapter, row.model):
+                links = {it: await self._handed.url_of(it, input_files.pop(link)) for it, link in links.items()}
             job_input = with_links(job_input, links)
-        read_by_provider = input_files.values() if self._adapter.takes_file_bytes(row.model) else ()
-        await refuse_others_resources(self._database, self._adapter, row.tenant, job_input, read_by_provider)
         wants_live = row.webhook is not None and row.webhook.wants_live
         return Order(row.model, job_input, reference(row.job_id, row.attempt), webhook_url, input_files, wants_live)

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from jobrelay.adapters.types import NoSuchJob, Record
 from jobrelay.ledger.claims import Claim
 from jobrelay.lifecycle.facts import Polled, Report
@@ -10,7 +12,7 @@ from jobrelay.lifecycle.rules.billing import open_bill
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobRecord, JobRow
-from jobrelay.schemas.states import EndState
+from jobrelay.schemas.states import EndState, is_end
 from jobrelay.schemas.text import clean_message
 from jobrelay.workers.account import Account
 
@@ -40,7 +42,10 @@ class Poller:
             await self._publish(row, record)
         except Unavailable as error:
             problem = str(error)
-        return Polled(row.job_id, claim.lease_id, record.observation, problem, is_missing)
+        seen = record.observation
+        if row.deadline_at and row.deadline_at <= datetime.now(UTC) and not is_end(seen.state):
+            seen = replace(seen, logs=account.adapter.last_logs(record.payload))  # The job is about to fail.
+        return Polled(row.job_id, claim.lease_id, seen, problem, is_missing)
 
     async def _read_bill(self, claim: Claim) -> Report:
         """The job has ended, so what is read can only settle a bill, and is not published."""

@@ -36,6 +36,8 @@ class Submitter:
             return _refused(claim, refusal)
         except Unavailable as error:
             return facts.CreateNotSent(*lease, str(error))
+        except NotSent as error:  # An input file was not uploaded.
+            return facts.CreateNotSent(*lease, str(error), by_provider=True)
         # A lookup takes it that a create leaves within one timeout of its claim, even if its process was frozen.
         if time.monotonic() - claim.claimed_at > account.adapter.policy.timing.call_timeout_seconds / 2:
             return facts.CreateNotSent(*lease, "Its submitter stalled before the call.")

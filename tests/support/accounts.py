@@ -54,13 +54,13 @@ async def adopted(relay, trial):
 
 
 @asynccontextmanager
-async def bystander(body=b""):
+async def bystander(body=b"", status=200):
     """Another server on loopback, and the headers of each request that it gets."""
     seen = []
 
     async def answer(request):
         seen.append(dict(request.headers))
-        return web.Response(body=body)
+        return web.Response(body=body, status=status)
 
     async with listening([web.route("*", "/{path:.*}", answer)], 0) as url:
         yield url, seen

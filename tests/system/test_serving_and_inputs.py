@@ -1,9 +1,12 @@
 import asyncio
 import os
+from functools import partial
 
 import pytest
 
+from jobrelay.adapters.input_files import INLINE_BYTES_MAX
 from jobrelay.client import ApiError, Client, calls
+from jobrelay.sim.runpod import RunpodSim
 from tests.support.relay import MODEL, without
 from tests.support.values import image
 from tests.support.waiting import eventually
@@ -181,13 +184,16 @@ async def test_a_job_whose_files_are_out_of_reach_is_refused_unpaid(idle_relay):
     await relay.restart()
     assert "no such file" in (await relay.ended(waiting)).error.message
 
+    # Runpod stores no files, and this one is too large to go inside an input.
+    runpod = await relay.add_account("runpod", RunpodSim())
     await relay.restart({"public_url": None})
-    assert (await code_for({"file": reference}), relay.sim.calls) == ("asset_unreachable", [])
-    earlier = await relay.run()
-    chained = await relay.client.submit(
-        "replicate", MODEL, {"file": {"$after": "$.output[0]"}}, key="chained", after=earlier.job_id
-    )
-    assert "could not fetch" in (await relay.ended(chained)).error.message and len(relay.sim.bills) == 1
+    earlier = await relay.run({"file_bytes": INLINE_BYTES_MAX + 1})
+    submit = partial(relay.client.submit, "runpod", runpod.model)
+    with pytest.raises(ApiError) as refusal:
+        await submit({"file": {"$asset": earlier.output_assets[0].asset_id}}, key="large")
+    chained = await submit({"file": {"$after": "$.output[0]"}}, key="chained", after=earlier.job_id)
+    assert "could not fetch" in (await relay.ended(chained)).error.message
+    assert (refusal.value.code, runpod.calls) == ("asset_unreachable", [])
 
 
 async def test_the_blocking_client(relay, tmp_path):

@@ -147,7 +147,8 @@ class Predictions:
             "output": Raw(output or "null"),
             "error": error_text(row),
             # Replicate's format has no other place to say what was not kept.
-            "logs": "".join(f"Not kept, at {file.path}: {file.message}\n" for file in row.files_lost or ())
+            "logs": (row.logs or "")
+            + "".join(f"Not kept, at {file.path}: {file.message}\n" for file in row.files_lost or ())
             + "".join(f"Left uncopied: {link}\n" for link in row.links_left or ()),
             "completed_at": row.finished_at,
             "metrics": Raw((row.latch and row.latch.metrics) or "{}"),

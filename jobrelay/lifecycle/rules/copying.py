@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import FilesCopied, FilesStored, Swept
 from jobrelay.lifecycle.rules import billing, sending
+from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Copied, FileCopy, JobError, Latch, LostFile, Task
 from jobrelay.schemas.states import Source
 
@@ -49,6 +50,8 @@ def copied(job: Draft, fact: FilesCopied) -> None:
     if task is None:
         sweep_if_ended(job)
         return
+    if fact.details:
+        _add_details(job, fact.details)
     is_first_try = job.row.copied is None and not task.tries
     earlier = {file.path: file for file in job.row.copied.files} if job.row.copied else {}
     files = tuple(_timed(job, file, earlier.get(file.path)) if file.trouble else file for file in fact.copied.files)
@@ -63,6 +66,14 @@ def copied(job: Draft, fact: FilesCopied) -> None:
         finish(job, "copy")
         if not is_first_try or fact.has_orphans or job.row.attempt > 1:
             sweep_if_ended(job)
+
+
+def _add_details(job: Draft, seen: Observation) -> None:
+    latch = _latch(job)
+    job.row.latch = replace(latch, lacks_details=False)
+    if seen.state == latch.state:
+        job.row.latch, job.row.logs = replace(job.row.latch, metrics=seen.metrics), seen.logs
+        billing.observe(job, job.row.attempt, seen, is_read=True)
 
 
 def _timed(job: Draft, file: FileCopy, earlier: FileCopy | None) -> FileCopy:

@@ -17,7 +17,7 @@ def erase(job: Draft, fact: Erased) -> None:
     if not job.ended:
         _cancel(job, fact)
     row.metadata, row.output, row.request_hash = "{}", None, ""
-    row.files_lost = row.links_left = row.copied = None
+    row.files_lost = row.links_left = row.copied = row.logs = None
     row.error = row.error and JobError(row.error.code, "")
     row.latch = row.latch and replace(row.latch, error=None, output=None, payload_key=None, metrics=None)
     job.assets, job.reviews = (), ()

@@ -84,13 +84,15 @@ def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> No
     if state == "failed":
         message = seen.error or f"The provider reports {seen.status}."
         error = JobError("output_expired" if seen.status == FORGOTTEN else "provider_failed", message)
-    job.row.latch = Latch(
-        state, source, job.now, error, seen.output, seen.payload_key, seen.expires_at, metrics=seen.metrics
-    )
+        job.row.logs = seen.logs
+    latch = Latch(state, source, job.now, error, seen.output, seen.payload_key, seen.expires_at, metrics=seen.metrics)
+    job.row.latch = replace(latch, lacks_details=True) if seen.lacks_details else latch
+    has_output = seen.output is not None or seen.payload_key is not None
+    if not (has_output or seen.output_removed):
+        billing.count_files(job, 0)
     if state == "completed" and seen.output_removed:
         job.fail(source, JobError("output_expired", "The provider removed the output before it was copied."))
-    elif seen.output is None and seen.payload_key is None:
-        billing.count_files(job, 0)
+    elif not (has_output or seen.lacks_details):
         job.end(state, source, f"the provider reports {seen.status}, with no output", error)
     else:
         job.drop("poll")
@@ -133,6 +135,7 @@ def polled(job: Draft, fact: Polled) -> None:
     if job.overdue and not is_end(seen.state):
         _progress(job, seen, "poll")
         deadlines.end_now(job)
+        job.row.logs = seen.logs if job.row.state == "failed" else None
     elif (job.overdue or job.row.cancel_requested) and is_end(seen.state) and not (seen.partial or fact.is_missing):
         # The job is about to be ended, so this end cannot wait for its way through Kafka.
         track(job, job.row.attempt, seen, "deadline" if job.overdue else "cancel")
