@@ -4,7 +4,6 @@ import asyncio
 import logging
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import get_args
 
 from msgspec.structs import replace
@@ -19,12 +18,11 @@ from jobrelay.ledger.reads import JobFilter
 from jobrelay.lifecycle.routing import choose_targets, shadow_for
 from jobrelay.lifecycle.rules.sending import result_to_refetch
 from jobrelay.schemas.errors import JobrelayError, Refusal
-from jobrelay.schemas.identity import DEFAULT_ACTION, UNKNOWN_MODEL, request_hash, request_key
 from jobrelay.schemas.inputs import check_after_marks, referenced_assets
-from jobrelay.schemas.names import new_id
+from jobrelay.schemas.new_rows import check_same_request, erased, requested_row, successor_row
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import INHERITED, AfterAll, JobRecord, JobRow, KeyKind, Target, WebhookFilter
-from jobrelay.schemas.requests import AfterGroup, JobRequest, KeyedJobRequest, complete_request
+from jobrelay.schemas.records import JobRecord, JobRow, KeyKind, Target, WebhookFilter
+from jobrelay.schemas.requests import JobRequest, KeyedJobRequest
 from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
@@ -58,35 +56,11 @@ class Submission:
         if_uncertain: IfUncertain | None = None,
     ) -> Created:
         """With `webhook`, the callback is in Replicate's format. `if_uncertain` is the interface's own default."""
-        job_input, metadata = complete_request(request)
+        row, job_input = requested_row(caller.tenant, request, key_header)
+        row.webhook = webhook
+        row.traceparent = traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None
         if request.callback_url:
             check_callback_url(request.callback_url, self._ledger.settings.callbacks)
-        key_kind, key = request_key(request, key_header)
-        row = JobRow(
-            job_id=new_id("job"),
-            tenant=caller.tenant,
-            key_kind=key_kind,
-            request_key=key,
-            request_hash=request_hash(request),
-            provider=request.provider or "",
-            model=request.model or UNKNOWN_MODEL,
-            created_at=datetime.now(UTC),
-            source_id=request.source.id if request.source else None,
-            source_version=request.source.version if request.source else None,
-            action=request.action or DEFAULT_ACTION,
-            metadata=metadata,
-            deadline_seconds=request.deadline_seconds,
-            callback_url=request.callback_url,
-            route=request.route,
-            after=request.after if isinstance(request.after, str) else None,
-            after_all=_after_all(request),
-            user=request.user,
-            group=request.group,
-            priority=request.priority or None,
-            webhook=webhook,
-            if_uncertain=request.if_uncertain,
-            traceparent=traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None,
-        )
         if request.provider_job_id:
             return await self._adopt(
                 caller, self._providers.account(row.provider, row.tenant), row, request.provider_job_id
@@ -154,11 +128,7 @@ class Submission:
 
     async def _record(self, job: NewJob) -> Created:
         created = await self._ledger.create(job)
-        if created.job.row.erased_at:
-            raise erased(created.job.row.job_id)
-        if created.job.row.request_hash != job.row.request_hash:
-            detail = f"This key belongs to {created.job.row.job_id}, which was made from another request."
-            raise Refusal(409, "key_conflict", detail)
+        check_same_request(created.job.row, job.row)
         return created
 
     async def _adopt(self, caller: ApiKey, account: Account, row: JobRow, provider_job_id: str) -> Created:
@@ -203,7 +173,7 @@ class Submission:
             raise Refusal(
                 409, "not_retryable", "This job's input is not known: it was adopted, or recovered without it."
             )
-        row = _successor(old, "retry")
+        row = successor_row(old, "retry")
         row.after = old.after and await self._latest_try(old.tenant, old.after)
         if after_all := old.after_all:
             earlier = () if after_all.group else after_all.jobs
@@ -226,30 +196,8 @@ class Submission:
 
     async def correct(self, job: JobRecord, result: Observation) -> Created:
         """A linked job that takes the provider's result for this one, and pays nothing."""
-        row = replace(_successor(job.row, "correction"), deadline_seconds=None)
+        row = replace(successor_row(job.row, "correction"), deadline_seconds=None)
         return await self._record(NewJob(row, adopted=result, source="review"))
-
-
-def erased(job_id: str) -> Refusal:
-    return Refusal(410, "job_erased", f"{job_id} was erased. Its key stays used, so that no retry pays again.")
-
-
-def _after_all(request: JobRequest) -> AfterAll | None:
-    if isinstance(request.after, AfterGroup):
-        return AfterAll(group=request.after.group, allow_failures=request.after.allow_failures)
-    return AfterAll(tuple(request.after)) if isinstance(request.after, list) else None
-
-
-def _successor(old: JobRow, kind: KeyKind) -> JobRow:
-    return JobRow(
-        job_id=new_id("job"),
-        key_kind=kind,
-        request_key=f"{kind}:{old.job_id}",
-        created_at=datetime.now(UTC),
-        retry_of=old.job_id,
-        webhook=old.webhook and WebhookFilter(old.webhook.events),
-        **{name: getattr(old, name) for name in INHERITED},
-    )
 
 
 async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_input: JsonText) -> None:
