@@ -3,7 +3,7 @@
 import msgspec
 
 from jobrelay.client import calls
-from jobrelay.conformance.trial import Trial, expect, require
+from jobrelay.conformance.trial import NO_FILES, Trial, expect, require
 from jobrelay.schemas.views import Job
 from jobrelay.sim.faults import HANG_UP
 
@@ -14,7 +14,7 @@ UNKNOWN_STATUS = "daydreaming"
 async def plain_job(trial: Trial) -> None:
     job = await trial.completes(await trial.submit(None if trial.traits.one_file else {"files": 2}))
     output = msgspec.json.encode(job.output).decode()
-    expect("Files", len(job.output_assets), 1 if trial.traits.one_file else 2)
+    expect("Files", len(job.output_assets), 0 if trial.traits.no_files else 1 if trial.traits.one_file else 2)
     expect("Files with no link in the output", [it.url for it in job.output_assets if it.url not in output], [])
     expect("The output has a link of the provider's", f"{trial.sim.url}/" in output, False)
 
@@ -123,6 +123,7 @@ async def _cancel_and_await_answer(trial: Trial, job: Job) -> None:
 
 
 async def expired_files(trial: Trial) -> None:
+    require(not trial.traits.no_files, NO_FILES)
     require(trial.traits.can_read or not trial.traits.inline_files, "its files come only inside its webhooks")
     job, provider_job_id = await trial.held()
     await trial.sim.finish(provider_job_id, webhook=False)
@@ -135,10 +136,11 @@ async def expired_files(trial: Trial) -> None:
 
 async def unknown_statuses_and_fields(trial: Trial) -> None:
     job, provider_job_id = await trial.held({"extra": {"added_next_year": {"values": [1, None, "x"]}}})
-    await trial.sim.finish(provider_job_id, UNKNOWN_STATUS)
-    job = await trial.until(
-        job, "the unknown status to be kept", lambda it: it.provider_status == UNKNOWN_STATUS or it.finished_at
-    )
-    expect("The job's end at an unknown status", job.finished_at and job.state, None)
+    if trial.traits.names_statuses:
+        await trial.sim.finish(provider_job_id, UNKNOWN_STATUS)
+        job = await trial.until(
+            job, "the unknown status to be kept", lambda it: it.provider_status == UNKNOWN_STATUS or it.finished_at
+        )
+        expect("The job's end at an unknown status", job.finished_at and job.state, None)
     await trial.sim.finish(provider_job_id)
     await trial.completes(job)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from jobrelay.conformance.trial import Script, Trial, expect, require
+from jobrelay.conformance.trial import NO_FILES, Script, Trial, expect, require
 from jobrelay.schemas.views import Job
 from jobrelay.sim.outputs import DATA_LIKE_TEXTS
 
@@ -93,6 +93,7 @@ async def odd_values(trial: Trial) -> None:
 def _downloads(trial: Trial, count: int) -> Script:
     """Script a job with `count` files to download, or with one if the provider cannot make several."""
     traits = trial.traits
+    require(not traits.no_files, NO_FILES)
     require(traits.keyed_files or not traits.inline_files, "its files come only inside its results")
     if traits.one_file:
         return {}

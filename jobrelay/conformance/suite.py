@@ -1,10 +1,9 @@
 """Runs every check of one subject at once, each with a simulator and an account of its own."""
 
 import asyncio
-import json
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Literal, Self
 
@@ -19,6 +18,7 @@ from jobrelay.kafka.topics import COMPLETIONS, topic
 from jobrelay.schemas.events import Completion
 from jobrelay.settings import KafkaSettings, Settings
 from jobrelay.sim.faults import Faults
+from jobrelay.sim.toml import as_toml
 
 WAIT_SECONDS = 30
 CHECKS: dict[str, Callable[[Trial], Awaitable[None]]] = {
@@ -89,7 +89,7 @@ class Suite:
     def settings_file(self) -> str:
         """Return the installation's settings, except for its servers and `public_url`."""
         accounts = {name: RATES | sim.account() for name, sim in self._sims.items()}
-        return f"timing = {_toml(TIMING)}\nproviders = {_toml(accounts)}\n"
+        return f"timing = {as_toml(TIMING)}\nproviders = {as_toml(accounts)}\n"
 
     async def run(self, settings: Settings, client: AsyncClient) -> list[Result]:
         """`client` has an operator's key."""
@@ -125,12 +125,3 @@ async def _result(name: str, check: Awaitable[None]) -> Result:
     except Exception as error:  # A simulator under development may raise anything.
         return Result(name, "failed", f"{type(error).__name__}: {error}")
     return Result(name, "passed")
-
-
-def _toml(value: object) -> str:
-    """Write a value as TOML, which spells scalars as JSON does."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_toml(name)} = {_toml(item)}" for name, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False)

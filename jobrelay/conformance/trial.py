@@ -17,6 +17,7 @@ from jobrelay.sim.simulator import Simulator
 Script = Mapping[str, object]
 
 LOOK_AGAIN_SECONDS = 0.1
+NO_FILES = "its jobs make no files"
 
 
 class CheckFailed(Exception):

@@ -40,7 +40,7 @@ async def duplicates(trial: Trial) -> None:
     trial.faults.duplicate_webhook, trial.faults.repeat_terminal_webhook = 1, True
     job = await trial.completes(await trial.submit())
     await trial.drops_late_webhook(job, "succeeded")
-    expect("Downloads", len(trial.call_times("download")), 0 if trial.traits.inline_files else 1)
+    expect("Downloads", len(trial.call_times("download")), 0 if trial.traits.inline_files else len(job.output_assets))
     expect("Answers to the webhooks", {answer for _, _, answer in trial.sim.deliveries}, {200})
 
 

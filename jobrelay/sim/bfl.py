@@ -14,20 +14,21 @@ from jobrelay.sim.traits import Traits
 
 # This path stands for the cluster that runs a task. No other cluster knows the task.
 POLLING_PATH = "/us1/v1/get_result"
+COST = 3.0
 MODERATED = ("Request Moderated", "Content Moderated")
 
 
 class Task(Job):
     @property
     def file_count(self) -> int:
-        return 1
+        return 2 if self.input.get("draft") else 1
 
 
 class BflSim(Simulator[Task]):
     kind = "http"
     model = "flux-2-pro"
     base_path = "/v1"
-    ends = (*OUTCOMES, *MODERATED, "No Card Generated")
+    ends = (*OUTCOMES, *MODERATED, "No Card Generated", "Failed")
     words: ClassVar = {
         "starting": "Pending",
         "processing": "Generating",
@@ -66,7 +67,9 @@ class BflSim(Simulator[Task]):
                 "sample": self.file_url(job, 0, sig="a1"),
                 "prompt": job.input.get("prompt"),
                 "seed": 42,
+                **({"draft_cache": self.file_url(job, 1, sig="a2")} if job.file_count > 1 else {}),
             }
+            view["cost"] = COST
         if status in MODERATED:
             view["details"] = {"Moderation Reasons": ["Simulated"]}
         return view
@@ -77,14 +80,14 @@ class BflSim(Simulator[Task]):
         if "webhook_url" in input:
             return json_response({"id": task.id, "status": "Pending", "webhook_url": input["webhook_url"]})
         polling_url = f"{self.url}{POLLING_PATH}?id={task.id}"
-        costs = {"cost": 3.0, "input_mp": 0.0, "output_mp": 1.0}
+        costs = {"cost": COST, "input_mp": 0.0, "output_mp": 1.0}
         return json_response({"id": task.id, "polling_url": polling_url, **costs, **task.script.extra})
 
     async def _read(self, request: web.Request) -> web.Response:
         id = request.query.get("id", "")
         task = self.jobs.get(id)
         if task is None or request.path != POLLING_PATH or self._hidden(task):
-            return json_response(_bare(id, "Task not found"), 404)
+            return json_response(_bare(id, "Task not found"), 200 if self.faults.other_error_bodies else 404)
         view = self.show(self.desk.read(task))
         return json_response(view, 503 if view["status"] == "Error" and self.faults.error_as_503 else 200)
 

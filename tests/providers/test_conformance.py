@@ -19,6 +19,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples/acme_plugin"
 WITH_WEBHOOKS = {"duplicates", "reordering", "lost_webhooks", "lost_create"}
 WITH_TEXT = {"links_in_answers", "text_like_a_file"}
 WITH_DOWNLOADS = {"presigned_links", "file_names", "one_file_gone", "files_missing_at_first", "trickling_download"}
+UNSIGNED = {"signatures", *WITH_TEXT}
+POLLED = {"unsigned_webhooks", *UNSIGNED, *WITH_WEBHOOKS}
 NOT_APPLICABLE = {
     "replicate": {"unsigned_webhooks"},
     "replicate-training": {"unsigned_webhooks", "one_file_gone", *WITH_TEXT},
@@ -27,8 +29,15 @@ NOT_APPLICABLE = {
     "openai-batch": {"unsigned_webhooks", "presigned_links", "file_names", "one_file_gone", *WITH_TEXT},
     "runpod": {"signatures"},
     "cog": {"signatures", "failing_reads", "expired_files", "job_missing_at_first", *WITH_DOWNLOADS},
-    "runway": {"signatures", "unsigned_webhooks", *WITH_TEXT, *WITH_WEBHOOKS},
-    "bfl": {"signatures", "unsigned_webhooks", "cancel", "one_file_gone", *WITH_TEXT, *WITH_WEBHOOKS},
+    "runway": POLLED,
+    "bfl": {"cancel", "one_file_gone", *POLLED},
+    "gemini": {"cancel", "presigned_links", "file_names", *POLLED},
+    "vertex": {"cancel", *WITH_DOWNLOADS, *POLLED},
+    "anthropic": {"presigned_links", "file_names", "one_file_gone", *POLLED},
+    "luma": {"cancel", "one_file_gone", *UNSIGNED},
+    "kling": {"cancel", *UNSIGNED},
+    "elevenlabs": {"cancel", "presigned_links", "file_names", "one_file_gone", *POLLED},
+    "assemblyai": {"cancel", "expired_files", *WITH_DOWNLOADS, *UNSIGNED},
 }
 
 
@@ -46,7 +55,11 @@ async def results_of(relay, subject):
     return results
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+# These share their simulator and their adapter with gemini and kling, which every run checks.
+LONG = ("vertex", "anthropic", "luma", "elevenlabs", "assemblyai")
+
+
+@pytest.mark.parametrize("name", [pytest.param(it, marks=pytest.mark.long if it in LONG else ()) for it in BUILT_IN])
 async def test_every_built_in_kind_and_preset_conforms_and_its_log_replays_alike(idle_relay, name):
     relay = idle_relay
     results = await results_of(relay, BUILT_IN[name])
@@ -148,7 +161,8 @@ def test_the_command_exits_with_1_for_a_plugin_that_believes_unsigned_webhooks(w
 
 
 @pytest.mark.parametrize(
-    ("name", "complaint"), [("sora", "nor one of: bfl"), ("absent:Sim", "does not load"), ("json:loads", "subclass")]
+    ("name", "complaint"),
+    [("sora", "nor one of: anthropic"), ("absent:Sim", "does not load"), ("json:loads", "subclass")],
 )
 def test_a_wrong_subject_is_named(name, complaint):
     with pytest.raises(JobrelayError, match=complaint):

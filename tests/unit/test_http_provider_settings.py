@@ -13,32 +13,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobrelay.adapters.http_provider.templates import method_and_path
-from jobrelay.adapters.registry import open_adapters
 from jobrelay.adapters.types import Order, ProviderJob
 from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.settings.http_provider import Call
-from jobrelay.settings.loading import load_settings
+from tests.support.described import adapter_of
 from tests.support.endpoint import Endpoint
 
 ROOT = Path(__file__).parents[2]
 ACME = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "http-providers.md").read_text(), re.DOTALL)[1]
-SERVERS = {
-    "JOBRELAY_SECRET_KEY": "a key for tests, and for nothing else",
-    "JOBRELAY_DATABASE__URL": "postgresql://nowhere",
-    "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS": "127.0.0.1:1",
-    "JOBRELAY_STORAGE__URL": "file:///nowhere",
-}
 ROUTE = '[[routes.film.targets]]\nprovider = "acme"\nmodel = "film"\n'
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(text):
-        (tmp_path / "settings.toml").write_text(text)
-        return open_adapters(load_settings(tmp_path / "settings.toml", SERVERS))["acme"]
-
-    return load
+    return partial(adapter_of, tmp_path)
 
 
 def with_line(line):
@@ -64,7 +53,22 @@ def with_line(line):
         (ACME.replace('api_key = "..."', ""), "acme.api_key is missing"),
         (ACME.replace("{model}", "{model}?hook={webhook_url}"), "needs a webhook section"),
         (ACME.replace('"http"', '"bfl"'), 'set kind = "http" and preset = "bfl"'),
-        (with_line('preset = "luma"'), "preset must be one of: bfl, runway"),
+        (with_line('preset = "sora"'), "preset must be one of: anthropic, assemblyai, bfl"),
+        (
+            with_line('rules = [{ when = "code = 402", then = "rejected" }]'),
+            "rules.0.when: must be a JSONPath condition",
+        ),
+        (with_line('rules = [{ htpp = 400, then = "queued" }]'), "rules.0.htpp: no such setting. Did you mean http?"),
+        (with_line('rules = [{ then = "failed" }]'), "needs http, status, says or when"),
+        (with_line('rules = [{ http = 400, then = "hold" }]'), "rules.0.then: Input should be 'queued'"),
+        (with_line('download = "POST /files/{id}"'), "download.call: must be GET and a path"),
+        (with_line('result = "GET /results"'), "acme.result must hold {id}"),
+        (ACME.replace("GET /tasks/{id}", "GET /tasks/{id}/{reply.kind}"), "acme.status holds {reply.kind}"),
+        (ACME.replace('status = "GET /tasks/{id}"', 'webhook.scheme = "token"'), "needs public_url"),
+        (with_line('oauth.token_url = "https://id.acme.example"'), "needs google_key_file, jwt or oauth.client_id"),
+        (with_line('jwt = { issuer = "me", key = "no PEM", algorithm = "RS256" }'), "jwt.key is not a key for"),
+        (with_line('google_key_file = "absent.json"'), "google_key_file: cannot read"),
+        (with_line('google_key_file = "settings.toml"'), "is not the JSON key of a service account"),
         (with_line('webhook = { scheme = "hmac", header = "X-Sig" }'), "needs webhook_secret"),
         (with_line('find = { call = "GET /tasks", reference = "$.tag" }'), "create must send {reference}"),
         (with_line('openapi = "missing.json"'), "missing.json is not an OpenAPI 3 document"),

@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -15,11 +15,12 @@ from jobrelay.adapters import payloads
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.http_provider import replies, templates
 from jobrelay.adapters.http_provider.checks import check_account
-from jobrelay.adapters.http_provider.replies import Asked
+from jobrelay.adapters.http_provider.reader import Reader
+from jobrelay.adapters.http_provider.replies import Asked, Envelope, enveloped
 from jobrelay.adapters.http_provider.requests import Request, create_request, hollow_request
 from jobrelay.adapters.http_provider.templates import Values
 from jobrelay.adapters.http_provider.webhooks import HttpProviderVerifier
-from jobrelay.adapters.outputs import OutputFile, find_files
+from jobrelay.adapters.outputs import OutputFile
 from jobrelay.adapters.types import (
     AboutNoJob,
     Listing,
@@ -31,15 +32,16 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
+from jobrelay.adapters.verdicts import STANDARD_RULES, is_state, verdict_of
 from jobrelay.net.hosts import HostRules
 from jobrelay.net.http import CallFailed, NotSent, Reply, Upload, same_origin
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.paths import matches
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText, parse_exactly
 from jobrelay.settings import Settings
 from jobrelay.settings.http_provider import Action, Call, ConfirmCall, CreateCall, FindCall, HttpProviderSettings
+from jobrelay.settings.rules import JobVerdict
 
 log = logging.getLogger(__name__)
 
@@ -53,15 +55,25 @@ class HttpProviderAdapter(Adapter):
         self.traits = Traits(
             asset_hosts=section.file_hosts,
             webhooks="per_job" if section.webhook else None,
-            webhooks_are_hints=True,
-            has_live=any(action.reply.progress for action in (section, *section.actions.values())),
+            webhooks_are_hints=not section.is_webhook_only,
+            can_read=not section.is_webhook_only,
+            has_live=any(it.reply.progress or it.reply.logs for it in (section, *section.actions.values())),
             keeps_seconds=section.keeps_seconds,
         )
         super().__init__(name, settings)
-        header, _, value = section.auth.partition(": ")
-        self.key_headers = section.headers | (
-            {header: value.replace("{api_key}", self.api_key)} if self.api_key else {}
-        )
+        if section.is_webhook_only and settings.public_url is None:
+            raise SettingsError(
+                f"providers.{name} needs public_url: it has no status call, so only webhooks end a job."
+            )
+        self._use_key(self.api_key)
+        self._tokens = None
+        if section.jwt or section.oauth:
+            from jobrelay.adapters.http_provider.tokens import Tokens  # Most accounts never need its libraries.
+
+            self._tokens = Tokens(self, section.jwt, section.oauth)
+            self.api_downloads.unlock = self._unlock
+        self._own_reader = Reader(section, section, self.is_file_host)
+        self._readers = {model: Reader(it, section, self.is_file_host) for model, it in section.actions.items()}
         self._verifier = HttpProviderVerifier(self, settings, section.webhook) if section.webhook else None
         self._contract = None
         if section.openapi:
@@ -77,12 +89,34 @@ class HttpProviderAdapter(Adapter):
             raise Refusal(400, "invalid_model", f"For {self.name}, `model` names an action. Use one of: {known}.")
         return action, action.create
 
-    def _known_action(self, model: str) -> Action:
-        """Return the action of an existing job. It may have been removed from the settings since."""
-        try:
-            return self._action(model)[0]
-        except Refusal:
-            raise Unreadable(f"{self.name} has no action named {model!r} in the settings.") from None
+    def _reader(self, model: str) -> Reader:
+        """Return the reader of an existing job. Its action may have been removed from the settings since."""
+        reader = self._readers.get(model, self._own_reader)
+        if reader.action.create is None:
+            raise Unreadable(f"{self.name} has no action named {model!r} in the settings.")
+        return reader
+
+    # Keys
+
+    def _use_key(self, key: str) -> None:
+        header, _, value = self._description.auth.partition(": ")
+        self.api_key = key
+        self.key_headers = self._description.headers | ({header: value.replace("{api_key}", key)} if key else {})
+
+    async def _renew_key(self) -> None:
+        if self._tokens:
+            self._use_key(await self._tokens.current())
+
+    async def _unlock(self, url: str) -> Mapping[str, str]:
+        """A download starts with whatever token this process has, which may be none."""
+        await self._renew_key()
+        return self.key_headers if self._is_api(url) else {}
+
+    async def exchange(
+        self, method: str, url: str, body: bytes | Upload | None = None, headers: Mapping[str, str] | None = None
+    ) -> Reply:
+        await self._renew_key()
+        return await super().exchange(method, url, body, headers)
 
     # Creating
 
@@ -104,12 +138,8 @@ class HttpProviderAdapter(Adapter):
         return payloads.label(replies.text_at(limits_per, parse_exactly(job_input))) or model
 
     def lists_every_job(self, model: str) -> bool:
-        find = self._known_action(model).find
+        find = self._reader(model).action.find
         return bool(find and find.is_complete)
-
-    def refuses_account(self, status: int, detail: str) -> bool:
-        is_named = status < 500 and any(words in detail for words in self._description.account_refusals)
-        return is_named or super().refuses_account(status, detail)
 
     def takes_file_bytes(self, model: str) -> bool:
         return self._action(model)[1].format != "json"
@@ -123,47 +153,43 @@ class HttpProviderAdapter(Adapter):
         request = create_request(create, order)
         checked = self._checked(await hollow_request(create, order) if isinstance(request.body, Upload) else request)
         reply = await self.exchange(*request)
-        if not 200 <= reply.status < 300:
-            raise self.failure(reply)
-        document = self._document(reply)
+        reader = self._reader(order.model)
+        document, state = self._understood(reader, "create", reply)
         provider_job_id = replies.text_at(action.reply.id, document)
         if action.confirm:
             provider_job_id = _write_id(provider_job_id, order.reference)
+        if provider_job_id is None and state in ("failed", "canceled"):
+            raise self.failure_as("rejected", reply, reader.quoted(document))
         if provider_job_id is None:
-            raise CallFailed(f"The reply of {self.name} has nothing at reply.id ({action.reply.id}).")
+            detail = f"it has nothing at reply.id ({action.reply.id}), and says {reader.quoted(document)}"
+            raise self.failure_as("uncertain", reply, detail)
         if self._contract and (problem := self._contract.problem_with(checked, reply)):
             # The write has happened, so its id is kept. Nothing else is believed until a read fits the document.
             log.warning("%s: %s", self.name, problem)
             document = None
-        record = self.record(replies.enveloped(Asked(order.model, provider_job_id, "create"), document))
-        url = replies.text_at(action.status.url, document) if action.status else None
-        return replace(
-            record, observation=replace(record.observation, handle=url if url and self._is_own(url) else None)
-        )
+        record = self.record(enveloped(Asked(order.model, provider_job_id, "create", reply.status), document))
+        handle = self._own_url(replies.text_at(action.status.url, document) if action.status else None)
+        return replace(record, observation=replace(record.observation, handle=handle))
 
-    def _is_own(self, url: str) -> bool:
-        """Whether the key may be sent to a URL that the provider returned."""
-        if same_origin(url, self.base_url):
-            return True
+    def _own_url(self, url: str | None) -> str | None:
+        """Return a URL that the provider gave, if the key may be sent to it."""
+        if url is None or same_origin(url, self.base_url):
+            return url
         with suppress(NotSent):
             target = self.api.check(url)
-            return HostRules(self.api_hosts).allows(target.raw_host.decode()) and target.scheme in (
-                "https",
-                urlsplit(self.base_url).scheme,
-            )
-        return False
+            is_safe = target.scheme in ("https", urlsplit(self.base_url).scheme)
+            return url if is_safe and HostRules(self.api_hosts).allows(target.raw_host.decode()) else None
+        return None
 
     # Following
 
     async def _send(self, call: Call, values: Values, url: str | None = None) -> Reply:
         """Make any call but a create. A reply that breaks the OpenAPI document raises `CallFailed`."""
-        try:
+        with _as_rejection():
             method, path = templates.method_and_path(call, values)
             body = None if call.body is None else msgspec.json.encode(templates.filled(call.body, values))
             request = Request(method, url or path, body, {})
             checked = self._checked(request)
-        except Refusal as refusal:
-            raise Rejected(str(refusal)) from None
         reply = await self.exchange(*request)
         if self._contract and reply.status < 300 and (problem := self._contract.problem_with(checked, reply)):
             raise CallFailed(problem)
@@ -177,41 +203,64 @@ class HttpProviderAdapter(Adapter):
         self._contract.check_request(checked)
         return checked
 
-    def _document(self, reply: Reply) -> Any:
+    def _understood(
+        self, reader: Reader, call: str, reply: Reply, provider_job_id: str | None = None
+    ) -> tuple[Any, JobVerdict | None]:
+        """Return a reply's body, and the state that a rule gives it. Raise if it says that the call failed."""
+        is_success, problem = 200 <= reply.status < 300, None
         try:
-            return replies.document_of(reply.body)
+            document = replies.unembedded(reader.action.reply.embedded_json, replies.document_of(reply.body))
         except Unreadable as error:
-            raise (self.unreadable(error) if reply.status < 300 else self.failure(reply)) from None
+            if reply.body.lstrip().startswith(b"<"):  # No rule is about a gateway's web page.
+                raise (self.unreadable(error) if is_success else self.failure(reply)) from None
+            document, problem = reply.body.decode(errors="replace"), error
+        heard = reader.hear(call, reply.status, document, provider_job_id)
+        verdict = reader.verdict(heard) or verdict_of(STANDARD_RULES, heard)
+        if is_state(verdict):
+            return document, verdict
+        if verdict is None and is_success and (problem is None or call == "cancel"):
+            return document, None
+        if verdict == "hold_account" and self._tokens:
+            self._tokens.forget()  # It may have been revoked.
+        raise self.failure_as(verdict or "uncertain", reply, heard.message or reader.quoted(document))
 
     async def read(self, job: ProviderJob) -> Record:
-        action = self._known_action(job.model)
+        reader = self._reader(job.model)
+        action = reader.action
+        if action.confirm:
+            return await self._confirm(reader, action.confirm, job)
         if action.status is None:
-            return await self._confirm(cast(ConfirmCall, action.confirm), job)
-        url = job.handle if job.handle and self._is_own(job.handle) else None
-        reply = await self._send(action.status, await templates.job_values(action.status, job), url)
-        document = self._document(reply)
-        named = replies.text_at(action.reply.id, document)
-        # Some providers report a failed job with a 5xx. A gateway's error never names the job.
-        is_report = named == job.id and action.state_of(replies.text_at(action.reply.status, document) or "")
-        if reply.status >= 300 and not is_report:
-            raise self.failure(reply)
-        record = self.record(replies.enveloped(Asked(job.model, named or job.id, "status"), document), job)
-        return replace(record, input=replies.input_of(action, document))
-
-    async def _confirm(self, call: ConfirmCall, job: ProviderJob) -> Record:
-        values = await templates.job_values(call, job)
-        reply = await self._send(call, values)
-        if reply.status >= 300 and reply.status != 404:
-            raise self.failure(reply)
-        can_tell = reply.status != 404 and templates.filled(call.match, values)
-        items = replies.items_of(call, self._document(reply)) if can_tell else []
-        item = next((item for item in items if replies.fits(call, item, values)), None)
-        return self.record(
-            replies.enveloped(Asked(job.model, _write_id(values.get("id"), job.reference), "confirm"), item)
+            return await super().read(job)
+        reply = await self._send(
+            action.status, await templates.job_values(action.status, job), self._own_url(job.handle)
         )
+        document, state = self._understood(reader, "status", reply, job.id)
+        named = replies.text_at(action.reply.id, document) if reply.status < 300 else None
+        asked, result = Asked(job.model, named or job.id, "status", reply.status), None
+        if state == "completed" and action.result:
+            url = self._own_url(replies.text_at(action.result.url, document))
+            reply = await self._send(action.result, await templates.job_values(action.result, job, document), url)
+            result, overruled = self._understood(reader, "result", reply, job.id)
+            asked.result_http, state = reply.status, overruled or state
+        if state == "completed" and action.download:
+            # Only its URL is made here. The finalizer streams the file, as it does any other.
+            values = await templates.job_values(action.download, job, result if action.result else document)
+            with _as_rejection():
+                asked.download = self.base_url + templates.method_and_path(action.download, values)[1]
+        return replace(self.record(enveloped(asked, document, result), job), input=replies.input_of(action, document))
+
+    async def _confirm(self, reader: Reader, call: ConfirmCall, job: ProviderJob) -> Record:
+        values, items = await templates.job_values(call, job), []
+        reply = await self._send(call, values)
+        if reply.status != 404:
+            document, _ = self._understood(reader, "confirm", reply)
+            items = replies.items_of(call, document) if templates.filled(call.match, values) else []
+        item = next((item for item in items if replies.fits(call, item, values)), None)
+        return self.record(enveloped(Asked(job.model, _write_id(values.get("id"), job.reference), "confirm"), item))
 
     async def cancel(self, job: ProviderJob) -> Record | None:
-        call = self._known_action(job.model).cancel
+        reader = self._reader(job.model)
+        call = reader.action.cancel
         if call is None:
             return await super().cancel(job)
         if call.only_while:
@@ -221,62 +270,68 @@ class HttpProviderAdapter(Adapter):
             if record.observation.state not in call.only_while:
                 raise Rejected(f"It is {record.observation.status}, and a cancel could now destroy its result.")
         reply = await self._send(call, await templates.job_values(call, job))
-        if reply.status >= 300:
-            raise self.failure(reply)
-        return None
+        document, state = self._understood(reader, "cancel", reply, job.id)
+        return self.record(enveloped(Asked(job.model, job.id, "cancel", reply.status), document)) if state else None
 
     def where_to_find(self, model: str, job_input: JsonText | None) -> str | None:
-        call = self._known_action(model).find
+        call = self._reader(model).action.find
         return (
             msgspec.json.encode({"model": model, **templates.input_values(call, job_input)}).decode() if call else None
         )
 
     async def find(self, where: str, after: datetime, before: datetime, cursor: str | None) -> Listing:
         values = parse_exactly(where) | {"after": after.isoformat(), "before": before.isoformat()}
-        action = self._known_action(values["model"])
-        call = cast(FindCall, action.find)
+        reader = self._reader(values["model"])
+        call = cast(FindCall, reader.action.find)
         reply = await self._send(call, values | ({"cursor": cursor} if cursor else {}))
-        if reply.status >= 300:
-            raise self.failure(reply)
-        document = self._document(reply)
-        return Listing(replies.listed(action, call, document, values), replies.text_at(call.next, document) or None)
+        document, _ = self._understood(reader, "find", reply)
+        records = replies.listed(reader.action, call, document, values)
+        return Listing(records, replies.text_at(call.next, document) or None)
 
     # Payloads
 
     def parse(self, payload: bytes) -> Record:
         document, payload = payloads.decoded(payload, parse_exactly, "JSON")
         if envelope := replies.opened(document):
-            return Record(replies.observation_of(self._known_action(envelope[0].model), *envelope), payload)
+            return self.with_last_logs(Record(self._reader(envelope.asked.model).observation(envelope), payload))
         path = self._description.webhook.id if self._description.webhook else None
-        if provider_job_id := replies.text_at(path, document):
+        provider_job_id = replies.text_at(path, document)
+        if not provider_job_id:
+            raise AboutNoJob(f"It has nothing at webhook.id ({path}).")
+        if self.traits.webhooks_are_hints:
             return Record(Observation(payloads.checked_id(provider_job_id), "notified", partial=True), payload)
-        raise AboutNoJob(f"It has nothing at webhook.id ({path}).")
+        seen = self._own_reader.observation(Envelope(Asked("", provider_job_id, "status"), document))
+        return self.with_last_logs(Record(seen, payload))
 
     def parse_live(self, payload: bytes) -> Live:
-        asked, reply = replies.opened(parse_exactly(payload)) or (None, None)
-        progress = replies.text_at(self._known_action(asked.model).reply.progress, reply) if asked else None
-        return Live(progress=float(progress) if progress and re.fullmatch(r"\d+(\.\d+)?", progress) else None)
+        document = parse_exactly(payload)
+        if envelope := replies.opened(document):
+            return self._reader(envelope.asked.model).live(envelope.reply, envelope.result)
+        return self._own_reader.live(document)
 
     def redact(self, payload: bytes) -> bytes:
-        if envelope := replies.opened(parse_exactly(payload)):
-            return replies.enveloped(
-                envelope[0], replies.without_input(self._known_action(envelope[0].model), envelope[1])
-            )
-        return super().redact(payload) if payload.lstrip().startswith(b"{") else payload
+        document = parse_exactly(payload)
+        if envelope := replies.opened(document):
+            redacted = self._reader(envelope.asked.model).redacted
+            return enveloped(envelope.asked, redacted(envelope.reply), redacted(envelope.result))
+        payload = msgspec.json.encode(self._own_reader.redacted(document))
+        return super().redact(payload) if isinstance(document, dict) else payload
 
     def files(self, model: str, output: Any) -> list[OutputFile]:
-        """A write's reply describes an item, so its links are not files unless the settings say so."""
-        action = self._known_action(model)
-        if action.reply.files is None:
-            return [] if action.confirm else super().files(model, output)
-        places = {place: value for path in action.reply.files for place, value in matches(path, output)}
-        named = {file.path: file for at, value in places.items() for file in find_files(value, self.is_file_host, at)}
-        # Elsewhere nothing is fetched, but a link that will expire is still reported.
-        others = (it for it in super().files(model, output) if it.kind in ("url", "left") and it.path not in named)
+        reader = self._reader(model)
         # Only a place that the settings name gets the key, or a model's text could fetch any file of the account.
-        return [
-            *(replace(it, kind="api") if it.kind == "url" and self._is_api(it.text) else it for it in named.values()),
-            *(replace(file, kind="left") for file in others if not action.confirm),
+        named = [
+            replace(it, kind="api") if it.kind == "url" and self._is_api(it.text) else it
+            for it in reader.named_files(output)
+        ]
+        if reader.action.confirm or reader.action.reply.files == ():
+            return named  # A write's reply describes an item, so its other links are not files either.
+        found, places = super().files(model, output), {file.path for file in named}
+        if not named:
+            return found  # If the settings name the wrong place, the job fails, and what was paid for is still kept.
+        # Elsewhere nothing is fetched, but a link that will expire is still reported.
+        return named + [
+            replace(it, kind="left") for it in found if it.kind in ("url", "left") and it.path not in places
         ]
 
     def _is_api(self, url: str) -> bool:
@@ -293,6 +348,15 @@ class HttpProviderAdapter(Adapter):
     async def prepare_to_verify(self) -> None:
         if self._verifier:
             await self._verifier.keys.refresh()
+
+
+@contextmanager
+def _as_rejection() -> Iterator[None]:
+    """Only a create can be refused to its caller. Any other call that cannot be built is a failed call."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Rejected(str(refusal)) from None
 
 
 def _write_id(item_id: str | None, reference: str) -> str:

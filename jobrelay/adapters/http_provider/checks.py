@@ -10,6 +10,8 @@ _ALWAYS = ("model", "reference", "input")
 _ALLOWED = {
     "create": (*_ALWAYS, "webhook_url"),
     "status": (*_ALWAYS, "id"),
+    "result": (*_ALWAYS, "id", "reply"),
+    "download": (*_ALWAYS, "id", "reply"),
     "confirm": (*_ALWAYS, "id"),
     "cancel": (*_ALWAYS, "id"),
     "find": ("model", "input", "after", "before", "cursor"),
@@ -21,13 +23,17 @@ def check_account(name: str, section: HttpProviderSettings, has_call: Callable[[
     place = f"providers.{name}"
     actions: dict[str, Action] = {f"{place}.actions.{key}": it for key, it in section.actions.items()}
     actions |= {place: section} if section.create else {}
-    if section.api_key is None and (section.preset or "auth" in section.model_fields_set):
+    has_key = section.api_key or section.jwt or section.oauth
+    if not has_key and (section.preset or "auth" in section.model_fields_set):
         raise SettingsError(f"{place}.api_key is missing.")
     if section.adopt_into and section.webhook and (section.webhook.scheme == "ed25519" or not section.create):
         raise SettingsError(
             f"{place}.adopt_into needs webhooks signed with the account's own secret, "
             "and a status call for the account itself."
         )
+    is_unsigned = section.webhook and section.webhook.scheme == "token"
+    if section.is_webhook_only and is_unsigned and "webhook_url" not in placeholders(section.create):
+        raise SettingsError(f"{place} has no status call and signs no webhooks, so create must send {{webhook_url}}.")
     for place, action in actions.items():
         _check_placeholders(place, action)
         if "webhook_url" in placeholders(action.create) and section.webhook is None:
@@ -45,10 +51,12 @@ def _check_placeholders(place: str, action: Action) -> None:
     for name, call in _calls_of(action).items():
         used = placeholders(call)
         for placeholder in sorted(used):
-            if placeholder not in _ALLOWED[name] and not placeholder.startswith("input."):
+            root = placeholder.partition(".")[0]
+            if (root if root in ("input", "reply") else placeholder) not in _ALLOWED[name]:
                 known = ", ".join(f"{{{it}}}" for it in _ALLOWED[name])
                 raise SettingsError(f"{place}.{name} holds {{{placeholder}}}. It may hold {known} and {{input.NAME}}.")
-        if name in ("status", "cancel") and not used & {"id", "reference"}:
+        is_about_a_job = any(it.partition(".")[0] in ("id", "reference", "reply") for it in used)
+        if name in ("status", "result", "download", "cancel") and not is_about_a_job:
             raise SettingsError(f"{place}.{name} must hold {{id}}, to say which job it is about.")
     if action.find and action.find.next and "cursor" not in placeholders(action.find):
         raise SettingsError(f"{place}.find has next, so its call must hold {{cursor}}.")

@@ -1,11 +1,12 @@
 """Pure functions that read an HTTP provider's JSON by the paths in its settings."""
 
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
-from msgspec.structs import replace
 
 from jobrelay.adapters import payloads
 from jobrelay.adapters.http_provider.templates import Values, as_text, filled
@@ -14,9 +15,10 @@ from jobrelay.adapters.types import Record, Unreadable
 from jobrelay.schemas.identity import same_json
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.paths import matches, select
-from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText, parse_exactly
 from jobrelay.settings.http_provider import Action, ConfirmCall, FindCall
+
+_AMOUNT = re.compile(r"(0|[1-9]\d{0,17})(\.\d{1,30})?([eE]-\d{1,2})?", re.ASCII)
 
 
 class Asked(Struct, omit_defaults=True):
@@ -24,23 +26,48 @@ class Asked(Struct, omit_defaults=True):
 
     model: str
     id: str
-    call: str  # create, status or confirm
+    call: str  # create, status, cancel or confirm
+    http: int = 200
+    result_http: int | None = None  # This is set if the result call was made too.
+    download: str | None = None  # The URL of the download call.
 
 
-def enveloped(asked: Asked, reply: Any) -> bytes:
-    return msgspec.json.encode({"jobrelay": asked, "reply": reply})
+class Envelope(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    asked: Asked = msgspec.field(name="jobrelay")
+    reply: Any
+    result: Any = None
+
+
+def enveloped(asked: Asked, reply: Any, result: Any = None) -> bytes:
+    return msgspec.json.encode(Envelope(asked, reply, result))
+
+
+def opened(document: Any) -> Envelope | None:
+    """Returns None for a webhook's body, which has no envelope."""
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(document, Envelope)
+    return None
 
 
 def document_of(body: bytes) -> Any:
     return payloads.decoded(body, parse_exactly, "JSON")[0] if body.strip() else None
 
 
-def opened(document: Any) -> tuple[Asked, Any] | None:
-    """Unpack what `enveloped` wrote. Returns None for a webhook's body, which has no envelope."""
-    with suppress(msgspec.ValidationError):
-        if isinstance(document, dict) and set(document) == {"jobrelay", "reply"}:
-            return msgspec.convert(document["jobrelay"], Asked), document["reply"]
-    return None
+def unembedded(paths: Iterable[str], document: Any) -> Any:
+    """Parse, in place, the JSON that a reply holds inside strings."""
+    for path in paths:
+        for place, text in matches(path, document):
+            with suppress(Unreadable):
+                document = replace_at(document, place, document_of(text.encode())) if type(text) is str else document
+    return document
+
+
+def without(paths: Iterable[str | None], document: Any) -> Any:
+    """Set these places to null, in place."""
+    for path in filter(None, paths):
+        for place, _ in reversed(matches(path, document)):
+            document = replace_at(document, place, None)
+    return document
 
 
 def text_at(path: str | None, document: Any) -> str | None:
@@ -49,48 +76,38 @@ def text_at(path: str | None, document: Any) -> str | None:
     return next((as_text(value) for _, value in found if value is not None), None)
 
 
-def observation_of(action: Action, asked: Asked, reply: Any) -> Observation:
-    seen, paths = Observation(payloads.checked_id(asked.id), "accepted", "queued"), action.reply
-    if asked.call == "confirm":
-        if reply is None:
-            return replace(seen, status="unconfirmed", state="running", unconfirmed=True)
-        return replace(seen, status="confirmed", state="completed", output=_json_at(paths.output, reply))
-    status = payloads.label(text_at(paths.status, reply))
-    if action.confirm:
-        return replace(seen, partial=True)
-    if status is None:
-        if asked.call == "create":
-            return seen
-        raise Unreadable(f"It has nothing at reply.status ({paths.status}).")
-    state = action.state_of(status)
-    output = _json_at(paths.output, reply) if is_end(state) else None
-    if state != "completed" and paths.output == "$":
-        output = None  # The whole reply is the output only where there is a result.
-    said = filter(None, (text_at(path, reply) for path in paths.error))
-    return replace(
-        seen,
-        status=status,
-        state=state,
-        output=output,
-        partial=state == "completed" and output is None,
-        error=payloads.message(": ".join(said)) if state == "failed" else None,
-    )
+def texts_at(paths: Iterable[str], document: Any) -> list[str]:
+    """Return every match that is not empty, as text."""
+    return [as_text(value) for path in paths for _, value in matches(path, document) if value]
 
 
-def _json_at(path: str, document: Any) -> JsonText | None:
-    value = select(path, document)
+def amount_at(path: str | None, document: Any) -> str | None:
+    """Return a number that is not negative, as it was written. It may come as text."""
+    text = text_at(path, document)
+    return text if text and _AMOUNT.fullmatch(text) else None
+
+
+def usage_at(paths: Iterable[str], document: Any) -> dict[str, Any]:
+    """An object gives its fields, and any other value goes under the name that it has in the reply."""
+    usage: dict[str, Any] = {}
+    for path in paths:
+        for place, value in matches(path, document):
+            name = next((step for step in reversed(place) if isinstance(step, str)), "usage")
+            usage |= value if isinstance(value, dict) else {name: value}
+    return {
+        name: Raw(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else value
+        for name, value in usage.items()
+        if value not in (None, "")
+    }
+
+
+def json_of(value: Any) -> JsonText | None:
     return None if value is UNSET else payloads.output_text(Raw(msgspec.json.encode(value)))
 
 
 def input_of(action: Action, reply: Any) -> Raw | None:
-    echoed = _json_at(action.reply.input, reply) if action.reply.input else None
+    echoed = json_of(select(action.reply.input, reply)) if action.reply.input else None
     return Raw(echoed) if echoed else None
-
-
-def without_input(action: Action, reply: Any) -> Any:
-    for place, _ in matches(action.reply.input, reply) if action.reply.input else ():
-        reply = replace_at(reply, place, None)
-    return reply
 
 
 def items_of(call: ConfirmCall, document: Any) -> list[Any]:

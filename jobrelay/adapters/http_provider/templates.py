@@ -1,4 +1,7 @@
-"""Fills placeholders such as `{input.name}` in a call. Values are escaped, so none can add a path or a parameter."""
+"""Fills placeholders such as `{input.name}` in a call. Values are escaped, so none can add a path or a parameter.
+
+As in a URI template (RFC 6570), `{+id}` keeps its slashes.
+"""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +18,7 @@ from jobrelay.settings.http_provider import Call, ConfirmCall
 
 Values = Mapping[str, Any]  # The keys are placeholders. One without a value is left out.
 
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
+_PLACEHOLDER = re.compile(r"\{\+?([A-Za-z_][\w.-]*)\}")
 
 
 def placeholders(template: Any) -> set[str]:
@@ -27,19 +30,25 @@ def placeholders(template: Any) -> set[str]:
 
 
 def input_values(call: Call, job_input: JsonText | None) -> dict[str, Any]:
-    """The parts of the input that this call names."""
-    names = [name for name in placeholders(call) if name.partition(".")[0] == "input"]
-    fields, values = parse_exactly(job_input) if names and job_input else None, {}
-    for name in sorted(names):
-        value = fields
-        for step in name.split(".")[1:]:
-            value = value.get(step, UNSET) if isinstance(value, dict) else UNSET
-        if value is not UNSET and fields is not None:
+    uses_input = any(name.startswith("input") for name in placeholders(call))
+    return _parts_named(call, "input", parse_exactly(job_input)) if uses_input and job_input else {}
+
+
+def _parts_named(call: Call, root: str, document: Any) -> dict[str, Any]:
+    """The parts of a document that this call names, as in `{root.items.0.name}`."""
+    values = {}
+    for name in sorted(placeholders(call)):
+        first, *steps = name.split(".")
+        value = document if first == root and document is not None else UNSET
+        for step in steps:
+            fields = {str(index): it for index, it in enumerate(value)} if isinstance(value, list) else value
+            value = fields.get(step, UNSET) if isinstance(fields, dict) else UNSET
+        if value is not UNSET:
             values[name] = value
     return values
 
 
-async def job_values(call: Call, job: ProviderJob) -> Values:
+async def job_values(call: Call, job: ProviderJob, reply: Any = None) -> Values:
     """Return the placeholders' values for a call about an existing job."""
     uses_input = any(name.startswith("input") for name in placeholders(call))
     job_input = await job.load_input() if uses_input and job.load_input else None
@@ -48,7 +57,7 @@ async def job_values(call: Call, job: ProviderJob) -> Values:
         raise Rejected("The job's input is no longer known, so its write cannot be confirmed.")
     own_id = job.id.removesuffix(job.reference).removesuffix("@") if job.reference else job.id
     named = {"model": job.model, "reference": job.reference} | ({"id": own_id} if own_id else {})
-    return input_values(call, job_input) | named
+    return input_values(call, job_input) | _parts_named(call, "reply", reply) | named
 
 
 def filled(template: Any, values: Values) -> Any:
@@ -80,9 +89,10 @@ def method_and_path(call: Call, values: Values) -> tuple[str, str]:
 
     def segment(placeholder: re.Match[str]) -> str:
         text = as_text(required(placeholder[1], values))
-        if not text.strip("."):
+        parts = text.split("/") if placeholder[0].startswith(("{+", "{model}")) else [text]
+        if not all(part.strip(".") for part in parts):
             raise Refusal(400, "invalid_request", f"`{placeholder[1]}` is empty or only dots, so it names nothing.")
-        return quote(text, safe="/" if placeholder[1] == "model" else "")
+        return "/".join(quote(part, safe="") for part in parts)
 
     given = filled(dict(parse_qsl(query, keep_blank_values=True)), values)
     query = urlencode({name: as_text(value) for name, value in given.items() if value is not None})
