@@ -2,16 +2,18 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from datetime import UTC, datetime
+from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from jobrelay.api.http import Text, answer, body_of, caller_of, services_of
+from jobrelay.api.http import QueryLabel, Text, answer, body_of, caller_of, services_of, uploader_of, viewer_of
 from jobrelay.api.openapi import header, route_docs
 from jobrelay.finalizer.writer import preceded_by
 from jobrelay.schemas.errors import Refusal
@@ -19,14 +21,19 @@ from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.render import file_name, render_asset
 from jobrelay.schemas.requests import LinkRequest
 from jobrelay.schemas.views import Asset, Link, Receipt
+from jobrelay.service.access import TokenCaller
 from jobrelay.service.services import Services
+from jobrelay.service.viewer import file_for_browser
 from jobrelay.storage.base import ObjectMissing
 
 router = APIRouter(prefix="/v1", tags=["files"])
 
 SILENCE_SECONDS = 60
 _BYTES = route_docs(None, statuses=(200, 206, 304, 416), headers=(header("Range", "One range."),))
-_BYTES_WITHOUT_KEY: dict[str, Any] = _BYTES | {"openapi_extra": _BYTES["openapi_extra"] | {"security": []}}
+_BYTES_WITHOUT_KEY: dict[str, Any] = _BYTES | {
+    "responses": _BYTES["responses"] | {307: {"description": "A large file's place in the store"}},
+    "openapi_extra": _BYTES["openapi_extra"] | {"security": []},
+}
 _KEY = header("Idempotency-Key", "The same key and bytes return the same asset.")
 
 
@@ -34,8 +41,8 @@ _KEY = header("Idempotency-Key", "The same key and bytes return the same asset."
 @router.get("/assets/{asset_id}", **_BYTES)
 async def get_asset(request: Request, asset_id: str) -> Response:
     """The file's bytes. The ETag is its SHA-256."""
-    services, caller = await caller_of(request)
-    return await send_asset(services, request, await services.assets.get(caller, asset_id))
+    services, viewer = await viewer_of(request)
+    return await send_asset(services, request, await services.assets.get(viewer.caller, asset_id))
 
 
 @router.post("/assets/{asset_id}/link", **route_docs(Link, body=LinkRequest))
@@ -57,25 +64,52 @@ async def revoke_links(request: Request, asset_id: str) -> Response:
 
 @router.head("/links/{token}/{name}", include_in_schema=False)
 @router.get("/links/{token}/{name}", **_BYTES_WITHOUT_KEY)
-async def open_link(request: Request, token: str, name: str) -> Response:
+async def open_link(
+    request: Request,
+    token: str,
+    name: str,
+    redirect: Annotated[bool, Query(description="A large file may be answered with a redirect.")] = False,
+) -> Response:
     """The bytes behind a signed link. `name` is not checked: it is there for programs that go by a file's name."""
     services = services_of(request)
-    return await send_asset(services, request, await services.assets.get_by_link(token))
+    asset, expires_at = await services.assets.get_by_link(token)
+    cache_seconds = services.settings.files.cache_seconds
+    for_pages = {
+        "cache-control": f"private, max-age={max(0, min(cache_seconds, int(expires_at - time.time())))}",
+        "cross-origin-resource-policy": "cross-origin",
+    }
+    if redirect and _can_follow(request):
+        asked = {name: _headers(asset)[name] for name in ("content-type", "content-disposition")}
+        asked["cache-control"] = f"private, max-age={cache_seconds}"
+        if url := await services.assets.url_in_store(asset, expires_at, asked):
+            return RedirectResponse(url, 307, for_pages | {"referrer-policy": "no-referrer"})
+    return await send_asset(services, request, asset, for_pages)
+
+
+def _can_follow(request: Request) -> bool:
+    """A presigned URL is for GET alone, a page's `fetch` would need CORS on the bucket, and a key must stay here."""
+    return request.method == "GET" and "origin" not in request.headers and "authorization" not in request.headers
 
 
 @router.post("/files", **route_docs(Asset, body=bytes, statuses=(201, 200), headers=(_KEY,)))
-async def upload_file(request: Request, name: Text = None) -> Response:
+async def upload_file(request: Request, name: Text = None, user: QueryLabel = None) -> Response:
     """Store the request's body as a file, for `{"$asset": ...}` in a job's input. `name` is the file's own."""
-    services, caller = await caller_of(request)
+    services, caller = await uploader_of(request)
     headers = request.headers
     declared = headers.get("content-type", "")
     if declared.lower().startswith("multipart/"):
         raise Refusal(415, "multipart_not_taken", "Send the file's bytes as the body, as `curl --data-binary` does.")
     if declared == "application/x-www-form-urlencoded":
         declared = ""  # curl sends this type for any body, so it says nothing about the file.
-    length = int(headers.get("content-length", 0))
+    length, chunks = int(headers.get("content-length", 0)), body_chunks(request)
+    if isinstance(caller, TokenCaller):
+        # The token's expiry does not stop a slow upload that has begun, but the end of its key does.
+        upload = services.uploads.upload_once(caller, chunks, declared, length, name, user)
+        asset, is_new = await services.authenticator.while_valid(caller.key_id, upload)
+        link = services.assets.ready_link(asset, datetime.now(UTC))
+        return answer(file_for_browser(render_asset(asset, ""), link), 201 if is_new else 200)
     asset, is_new = await services.uploads.upload(
-        caller, body_chunks(request), headers.get("idempotency-key"), declared, length, name
+        caller, chunks, headers.get("idempotency-key"), declared, length, name, user=user
     )
     return answer(render_asset(asset, services.settings.api_url), 201 if is_new else 200)
 
@@ -104,8 +138,10 @@ _RANGE = re.compile(r"bytes=(\d{0,40})-(\d{0,40})")  # Some clients write "to th
 _SHOWN_INLINE = re.compile(r"(image|audio|video)/(?!.*xml).*|text/plain|application/json")
 
 
-async def send_asset(services: Services, request: Request, asset: AssetRow) -> Response:
-    headers = _headers(asset)
+async def send_asset(
+    services: Services, request: Request, asset: AssetRow, own_headers: dict[str, str] | None = None
+) -> Response:
+    headers = _headers(asset) | (own_headers or {})
     if {headers["etag"], "*"} & {
         tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")
     }:

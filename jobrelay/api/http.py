@@ -12,8 +12,10 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.escapes import with_plain_words
 from jobrelay.schemas.names import NAME_PATTERN
 from jobrelay.schemas.views import ApiKey
-from jobrelay.service.access import require_writer, visible_tenant
+from jobrelay.service.access import TokenCaller, not_for_tokens, require_writer, visible_tenant
 from jobrelay.service.services import Services
+from jobrelay.service.tokens import bearer_token
+from jobrelay.service.viewer import Viewer
 
 Body = TypeVar("Body")
 Result = TypeVar("Result")
@@ -28,8 +30,9 @@ _LABEL: dict[str, Any] = {"min_length": 1, "max_length": 255, "pattern": r"^[^\x
 QueryLabel = Annotated[str | None, Query(**_LABEL)]
 PathLabel = Annotated[str, Path(**_LABEL)]
 Tenant = Annotated[str | None, Query(pattern=f"^{NAME_PATTERN}$", description="For operators.")]
+Links = Annotated[bool, Query(description="Give the files' URLs as links that need no key. A token always gets them.")]
 
-_KEY_ID = "jobrelay.key_id"
+_CALLER = "jobrelay.caller"
 _PREFER_WAIT = re.compile(r'(?:^|,)\s*wait\s*(?:=\s*"?(\d{1,40})"?\s*)?(?:[,;]|$)', re.IGNORECASE)
 _encode = msgspec.json.Encoder().encode
 
@@ -40,18 +43,46 @@ def services_of(request: Request) -> Services:
 
 
 async def caller_of(request: Request, authorization: str | None = None) -> tuple[Services, ApiKey]:
-    services = services_of(request)
-    caller = await services.authenticator.caller(authorization or request.headers.get("authorization"))
-    request.scope[_KEY_ID] = caller.key_id
-    asgi.charge_to(request.scope, caller.tenant)
+    """Admit an API key. Every token is refused, so a route is closed to them unless it asks for more."""
+    services, caller = await _authenticated(request, authorization)
+    if isinstance(caller, TokenCaller):
+        raise not_for_tokens("use this route")
+    return services, caller
+
+
+async def viewer_of(request: Request, links: bool = False) -> tuple[Services, Viewer]:
+    """Admit a key, or a token that reads. The route must show nothing but through the viewer."""
+    services, caller = await _authenticated(request)
+    if isinstance(caller, TokenCaller) and caller.grant.upload:
+        raise not_for_tokens("read")
+    if links:
+        require_writer(caller)
+    return services, Viewer(caller, services.assets, links)
+
+
+async def uploader_of(request: Request) -> tuple[Services, ApiKey]:
+    """Admit a key, or a token that uploads."""
+    services, caller = await _authenticated(request)
+    if isinstance(caller, TokenCaller) and not caller.grant.upload:
+        raise not_for_tokens("upload")
+    return services, caller
+
+
+async def _authenticated(request: Request, authorization: str | None = None) -> tuple[Services, ApiKey]:
+    services, authorization = services_of(request), authorization or request.headers.get("authorization")
+    token = bearer_token(authorization)
+    caller = await (services.tokens.caller(token) if token else services.authenticator.caller(authorization))
+    request.scope[_CALLER] = caller
+    # Browsers have a share of their own, so that they cannot shut out their application's backend.
+    asgi.charge_to(request.scope, f"{caller.tenant}'s tokens" if token else caller.tenant)
     if request.method not in ("GET", "HEAD"):
         require_writer(caller)
     return services, caller
 
 
 async def while_allowed(request: Request, work: Awaitable[Result]) -> Result:
-    """Wait for `work` only for as long as the key that `caller_of` accepted stays valid."""
-    return await services_of(request).authenticator.while_valid(request.scope[_KEY_ID], work)
+    """Wait for `work` only for as long as the request's key or token stays valid."""
+    return await services_of(request).authenticator.while_allowed(request.scope[_CALLER], work)
 
 
 async def body_of(request: Request, shape: type[Body]) -> Body:

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime
 
 from jobrelay.api.http import (
     Limit,
+    Links,
     QueryLabel,
     Tenant,
     Text,
@@ -14,6 +15,7 @@ from jobrelay.api.http import (
     body_of,
     caller_of,
     choices,
+    viewer_of,
     wait_seconds_of,
     while_allowed,
 )
@@ -29,6 +31,7 @@ from jobrelay.schemas.requests import BatchRequest, JobRequest
 from jobrelay.schemas.states import State
 from jobrelay.schemas.views import Batch, BatchItem, Job, LiveOutput, Page, Receipt, Timeline
 from jobrelay.service.services import Services
+from jobrelay.service.viewer import Viewer
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -44,9 +47,9 @@ async def _settled(services: Services, request: Request, job: JobRecord, seconds
     return await while_allowed(request, services.jobs.settled(job, seconds)) if seconds else job
 
 
-async def _job(services: Services, request: Request, job: JobRecord) -> Response:
+async def _job(services: Services, request: Request, job: JobRecord, viewer: Viewer | None = None) -> Response:
     job = await _settled(services, request, job, wait_seconds_of(request))
-    return answer((await services.jobs.explain([job]))[0])
+    return answer((await services.jobs.explain([job], viewer))[0])
 
 
 async def _created(services: Services, request: Request, created: Created) -> Response:
@@ -103,9 +106,10 @@ async def list_jobs(
     tenant: Tenant = None,
     cursor: Text = None,
     limit: Limit = 50,
+    links: Links = False,
 ) -> Response:
     """Newest first."""
-    services, caller = await caller_of(request)
+    services, viewer = await viewer_of(request, links)
     wanted = JobFilter(
         tenant=tenant,
         states=choices("state", state, State),
@@ -122,33 +126,33 @@ async def list_jobs(
         route=route,
         shadows=shadows,
     )
-    return answer(await services.jobs.list_jobs(caller, wanted, cursor, limit))
+    return answer(await services.jobs.list_for(viewer, wanted, cursor, limit))
 
 
 @router.get("/jobs/{job_id}", **route_docs(Job, headers=(PREFER,)))
-async def get_job(request: Request, job_id: str) -> Response:
-    services, caller = await caller_of(request)
-    return await _job(services, request, await services.jobs.get(caller, job_id))
+async def get_job(request: Request, job_id: str, links: Links = False) -> Response:
+    services, viewer = await viewer_of(request, links)
+    return await _job(services, request, await services.jobs.get(viewer.caller, job_id), viewer)
 
 
 @router.get("/jobs/{job_id}/events", **_TIMELINE)
-async def get_job_events(request: Request, job_id: str) -> Response:
+async def get_job_events(request: Request, job_id: str, links: Links = False) -> Response:
     """Each state and decision, with who made it and why. With `Accept: text/event-stream`, live until the end."""
-    services, caller = await caller_of(request)
-    job = await services.jobs.get(caller, job_id)
+    services, viewer = await viewer_of(request, links)
+    job = await services.jobs.get(viewer.caller, job_id)
     if "text/event-stream" in request.headers.get("accept", ""):
-        return event_stream(services, caller, job, request.headers.get("last-event-id"))
-    return answer(await services.jobs.timeline(job))
+        return event_stream(services, viewer, job, request.headers.get("last-event-id"))
+    return answer(viewer.timeline(await services.jobs.timeline(job)))
 
 
 @router.get("/jobs/{job_id}/live", **_LIVE)
-async def get_live_output(request: Request, job_id: str) -> Response:
+async def get_live_output(request: Request, job_id: str, links: Links = False) -> Response:
     """A running job's text, logs and progress so far. With `Accept: text/event-stream`, as they grow."""
-    services, caller = await caller_of(request)
-    job = await services.jobs.get(caller, job_id)
+    services, viewer = await viewer_of(request, links)
+    job = await services.jobs.get(viewer.caller, job_id)
     if "text/event-stream" in request.headers.get("accept", ""):
-        return live_stream(services, caller, job, request.headers.get("last-event-id"))
-    return answer(await services.live.now(job))
+        return live_stream(services, viewer, job, request.headers.get("last-event-id"))
+    return answer(viewer.live(await services.live.now(job)))
 
 
 @router.delete("/jobs/{job_id}", **route_docs(Receipt))

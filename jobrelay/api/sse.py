@@ -9,22 +9,31 @@ from fastapi.responses import StreamingResponse
 
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.records import JobRecord
-from jobrelay.schemas.views import ApiKey, Job, JobEvent
 from jobrelay.service.live import Piece
 from jobrelay.service.services import Services
+from jobrelay.service.viewer import Viewer
 
 END = "end"
 KEEP_ALIVE = b": waiting\n\n"
 
 
-def event_stream(services: Services, caller: ApiKey, job: JobRecord, last_event_id: str | None) -> Response:
+def event_stream(services: Services, viewer: Viewer, job: JobRecord, last_event_id: str | None) -> Response:
     if last_event_id == END:
         return Response(status_code=204)  # A browser stops reconnecting when it gets a 204.
-    frames = _timeline_frames(services.jobs.follow(job.row.job_id, position(last_event_id)))
-    return streamed(services.authenticator.each_while_valid(caller.key_id, frames))
+
+    async def frames(after: int) -> AsyncIterator[bytes]:
+        async for item in services.jobs.follow(job.row.job_id, after):
+            if isinstance(item, JobRecord):
+                yield _frame(END, END, viewer.job(item, services.jobs.render(item)))
+            elif item and (event := viewer.event(item)):
+                yield _frame(event.id, event.kind, event)
+            else:
+                yield KEEP_ALIVE
+
+    return streamed(services.authenticator.each_while_allowed(viewer.caller, frames(position(last_event_id))))
 
 
-def live_stream(services: Services, caller: ApiKey, job: JobRecord, last_event_id: str | None) -> Response:
+def live_stream(services: Services, viewer: Viewer, job: JobRecord, last_event_id: str | None) -> Response:
     """An event's id is how many characters of output have been sent, so a reconnect repeats none."""
     if last_event_id == END:
         return Response(status_code=204)
@@ -34,11 +43,11 @@ def live_stream(services: Services, caller: ApiKey, job: JobRecord, last_event_i
             if item is None:
                 yield KEEP_ALIVE
             elif isinstance(item, JobRecord):
-                yield _frame(END, END, services.jobs.render(item))
-            else:
+                yield _frame(END, END, viewer.job(item, services.jobs.render(item)))
+            elif item.kind != "logs" or viewer.sees("logs"):
                 yield _frame(chars, item.kind, float(item.text) if item.kind == "progress" else item.text)
 
-    return streamed(services.authenticator.each_while_valid(caller.key_id, frames(position(last_event_id))))
+    return streamed(services.authenticator.each_while_allowed(viewer.caller, frames(position(last_event_id))))
 
 
 async def resumed(
@@ -60,7 +69,7 @@ async def resumed(
 
 def streamed(frames: AsyncIterator[bytes]) -> Response:
     async def until_cut_short() -> AsyncIterator[bytes]:
-        # The caller reconnects. It then resumes after its last id, or is told that its key is revoked.
+        # The caller reconnects. It then resumes after its last id, or is told that its key or token has ended.
         with suppress(Unavailable, Refusal):
             async for frame in frames:
                 yield frame
@@ -73,14 +82,6 @@ def position(last_event_id: str | None) -> int:
     if last_event_id and not (last_event_id.isascii() and last_event_id.isdecimal() and len(last_event_id) < 19):
         raise Refusal(400, "invalid_request", "Last-Event-ID is not the id of an event of this stream.")
     return int(last_event_id or 0)
-
-
-async def _timeline_frames(items: AsyncIterator[JobEvent | Job | None]) -> AsyncIterator[bytes]:
-    async for item in items:
-        if item is None:
-            yield KEEP_ALIVE
-        else:
-            yield _frame(item.id, item.kind, item) if isinstance(item, JobEvent) else _frame(END, END, item)
 
 
 def _frame(event_id: int | str, name: str, data: object) -> bytes:

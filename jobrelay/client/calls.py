@@ -1,7 +1,7 @@
 """Each request of the API, for `Client.send` and `AsyncClient.send`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any, NotRequired, TypedDict, Unpack
 from urllib.parse import quote
 
 from msgspec import UNSET, UnsetType
@@ -23,6 +23,7 @@ from jobrelay.schemas.views import (
     Review,
     ReviewPreview,
     Timeline,
+    Token,
     UnmatchedEvent,
 )
 
@@ -47,6 +48,22 @@ class JobOptions(TypedDict, total=False):
     priority: int | None
     shadow_safe: bool | None
     if_uncertain: IfUncertain | None
+
+
+class UploadGrant(TypedDict):
+    bytes_max: int
+    content_types: NotRequired[Sequence[str]]
+
+
+class Grant(TypedDict, total=False):
+    """One of `job_ids`, `group` and `user` to read jobs, or `upload`, with or without `user`, to upload a file."""
+
+    job_ids: Sequence[str]
+    group: str
+    user: str
+    upload: UploadGrant
+    show: Sequence[str]
+    expires_in_seconds: int
 
 
 def segment(text: str) -> str:
@@ -77,8 +94,9 @@ def _submit(body: dict[str, Any], options: JobOptions) -> Call[Job]:
     return create(body | {name: value for name, value in options.items() if value is not None}, key)
 
 
-def get(job_id: str, wait_seconds: int = 0) -> Call[Job]:
-    return Call("GET", f"/v1/jobs/{segment(job_id)}", Job, wait_seconds=wait_seconds)
+def get(job_id: str, wait_seconds: int = 0, *, links: bool = False) -> Call[Job]:
+    """With `links`, the URLs of its files need no key. `jobs` takes it too."""
+    return Call("GET", f"/v1/jobs/{segment(job_id)}", Job, {"links": links or None}, wait_seconds=wait_seconds)
 
 
 def steer(job_id: str, verb: str) -> Call[Job]:
@@ -143,12 +161,20 @@ def unmatched_events(**filters: Any) -> Call[Page[UnmatchedEvent]]:
     return Call("GET", "/v1/unmatched-events", Page[UnmatchedEvent], filters)
 
 
-def upload(key: str | None, name: str | None = None) -> Call[Asset]:
-    return Call("POST", "/v1/files", Asset, query={"name": name}, key=key)
+def upload(key: str | None, name: str | None = None, user: str | None = None) -> Call[Asset]:
+    return Call("POST", "/v1/files", Asset, query={"name": name, "user": user}, key=key)
 
 
 def link(asset_id: str, expires_in_seconds: int = 3600) -> Call[Link]:
     return Call("POST", f"/v1/assets/{segment(asset_id)}/link", Link, body={"expires_in_seconds": expires_in_seconds})
+
+
+def revoke_links(asset_id: str) -> Call[Asset]:
+    return Call("DELETE", f"/v1/assets/{segment(asset_id)}/link", Asset)
+
+
+def token(**grant: Unpack[Grant]) -> Call[Token]:
+    return Call("POST", "/v1/tokens", Token, body=scoped(grant))
 
 
 def erase_job(job_id: str) -> Call[Receipt]:

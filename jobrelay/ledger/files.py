@@ -45,13 +45,21 @@ async def renew_upload(database: Database, prefix: str, seconds: float) -> None:
     await database.rows("renew_upload", prefix=prefix, seconds=float(seconds))
 
 
-async def add_upload(database: Database, asset: AssetRow, prefix: str, upload_key: str | None) -> bool:
-    """False if the key is taken or the upload's lease has run out. Its folder then stays garbage."""
+async def add_upload(
+    database: Database, asset: AssetRow, prefix: str, upload_key: str | None, token_id: str | None
+) -> bool:
+    """False if the key is taken, the token is spent or the lease has run out. Its folder then stays garbage."""
     async with database.transaction() as transaction:
         if not await transaction.rows("lock_unclaimed_garbage", prefix=prefix):
             return False
+        if token_id and not await transaction.rows("spend_token", token_id=token_id):
+            return False
         values = msgspec.structs.asdict(asset)
         return bool(await transaction.rows("add_upload", prefix=prefix, upload_key=upload_key, **values))
+
+
+async def token_is_spent(database: Database, token_id: str) -> bool:
+    return bool(await database.rows("token_is_spent", token_id=token_id))
 
 
 async def erase_uploads(

@@ -20,6 +20,7 @@ _EPOCH, _FAR = datetime(1970, 1, 2, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC
 
 class JobFilter(Struct, frozen=True, kw_only=True):
     tenant: str | None = None
+    job_ids: list[str] | None = None
     states: Sequence[State] = ()
     provider: str | None = None
     provider_job_id: str | None = None

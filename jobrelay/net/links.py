@@ -9,6 +9,7 @@ from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.render import file_name
 
+LINKS_PATH = "/v1/links/"
 FOR_GOOD = 10**12 - 1  # The latest expiry that a token can hold.
 
 _TOKEN = re.compile(rf"({ASSET_ID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
@@ -21,6 +22,11 @@ def read_token(token: str) -> tuple[str, int] | None:
     return (parts[1], int(parts[2])) if parts else None
 
 
+def steady_expiry(since: float, now: float, step_seconds: int) -> int:
+    """Return a time that is one to two steps after `now`, and that changes only once a step, counted from `since`."""
+    return int(since) + (max(0, int(now) - int(since)) // step_seconds + 2) * step_seconds
+
+
 def without_links(echoed_input: bytes) -> bytes:
     """Turn our signed links in a provider's echo of an input back into the `$asset` marks that the caller sent."""
     return _ECHOED_LINK.sub(rb'{"$asset":"\1"}', echoed_input)
@@ -31,7 +37,7 @@ class LinkSigner:
         self._key = derived_key(secret_key, "asset links")
 
     def path(self, asset: AssetRow, expires_at: int) -> str:
-        return f"/v1/links/{self._token(asset, expires_at)}/{quote(file_name(asset))}"
+        return f"{LINKS_PATH}{self._token(asset, expires_at)}/{quote(file_name(asset))}"
 
     def is_genuine(self, token: str, asset: AssetRow, expires_at: int) -> bool:
         return hmac.compare_digest(token, self._token(asset, expires_at))

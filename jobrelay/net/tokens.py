@@ -13,7 +13,7 @@ _TOKEN = re.compile(_PATTERN)
 # The token of a webhook, a stream or a signed link.
 _SECRET = rf"(_{ULID_PATTERN}\.[0-9]{{1,12}}\.)[0-9a-f]{{32}}"
 _SECRET_IN_TEXT, _SECRET_IN_BYTES = re.compile(_SECRET), re.compile(_SECRET.encode())
-_ISSUED = re.compile(r"(jr_)[0-9a-f]{64}|(whsec_)[A-Za-z0-9+/=]{16,}")
+_ISSUED = re.compile(r"(jr_)[0-9a-f]{64}|(whsec_)[A-Za-z0-9+/=]{16,}|(jrt_)[\w-]+\.[0-9a-f]{32}")
 
 
 def derived_key(secret_key: str, purpose: str) -> bytes:
@@ -72,5 +72,5 @@ def scrub_text(text: str) -> str:
 
 
 def without_issued_secrets(text: str) -> str:
-    """Mask the secrets that we issue, found by their patterns: keys, callback secrets and the tokens in URLs."""
-    return _ISSUED.sub(r"\1\2***", scrub_text(text))
+    """Mask the secrets that we issue, found by their patterns: keys, callback secrets and tokens."""
+    return _ISSUED.sub(r"\1\2\3***", scrub_text(text))

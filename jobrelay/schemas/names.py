@@ -10,6 +10,7 @@ NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
 ULID_PATTERN = r"[0-9A-HJKMNP-TV-Z]{26}"
 JOB_ID_PATTERN = f"job_{ULID_PATTERN}"
 ASSET_ID_PATTERN = f"ast_{ULID_PATTERN}"
+TYPE_PATTERN = r"[a-z0-9.+-]+/(\*|[a-z0-9._+-]+)"
 # A provider's id must be printable ASCII, and short enough for an index entry.
 PROVIDER_JOB_ID_PATTERN = r"[!-~]{1,256}"
 

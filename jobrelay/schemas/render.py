@@ -1,6 +1,7 @@
 """Turns the ledger's records into the views that callers and subscribers see."""
 
 import re
+from collections.abc import Mapping
 
 from msgspec import Raw
 
@@ -13,6 +14,8 @@ from jobrelay.schemas.states import BLOCKING, REVIEW_ACTIONS, TaskKind
 from jobrelay.schemas.views import Asset, Cost, Job, JobOperation, Review, Waiting, WaitingOn
 
 _STORED_LINK = re.compile(f'"(/v1/assets/(ast_{ULID_PATTERN}))"')
+# An output that is stored as a file has an origin in its links.
+_ANY_LINK = re.compile(rf'"(?:https?://[^"\s]{{1,300}}?)?/v1/assets/(ast_{ULID_PATTERN})"')
 _WAITS: tuple[tuple[TaskKind, WaitingOn], ...] = (
     ("copy", "files"),
     ("after", "earlier_job"),
@@ -103,6 +106,11 @@ def _cost(billing: Billing) -> Cost | None:
 
 def absolute_links(output: str, asset_ids: set[str], api_url: str) -> str:
     return _STORED_LINK.sub(lambda link: f'"{api_url}{link[1]}"' if link[2] in asset_ids else link[0], output)
+
+
+def relinked(output: str, links: Mapping[str, str]) -> str:
+    """Put each asset's entry in `links` in place of its URL."""
+    return _ANY_LINK.sub(lambda found: f'"{links[found[1]]}"' if found[1] in links else found[0], output)
 
 
 def _waiting(job: JobRecord) -> Waiting:

@@ -1,11 +1,11 @@
 """The bodies that callers send."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, ValidationError, field, json
 
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.names import JOB_ID_PATTERN, NAME_PATTERN, PROVIDER_JOB_ID_PATTERN
+from jobrelay.schemas.names import JOB_ID_PATTERN, NAME_PATTERN, PROVIDER_JOB_ID_PATTERN, TYPE_PATTERN
 from jobrelay.schemas.states import IfUncertain, ReviewAction
 from jobrelay.schemas.text import JsonText, json_text
 
@@ -126,6 +126,38 @@ class BulkDecision(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaul
 
 class LinkRequest(Struct, forbid_unknown_fields=True):
     expires_in_seconds: Annotated[int, Meta(ge=1, le=YEAR_SECONDS)] = 3600
+
+
+# What a token's holder is shown only on request.
+Detail = Literal["metadata", "cost", "model", "errors", "logs"]
+TypePattern = Annotated[str, Meta(max_length=100, pattern=f"^(?:{TYPE_PATTERN})$(?!\\n)")]
+
+
+class UploadGrant(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """The bounds of one upload. A type is such as `image/png` or `image/*`."""
+
+    bytes_max: Annotated[int, Meta(ge=1)]
+    content_types: Annotated[list[TypePattern], Meta(min_length=1, max_length=32)] | None = None
+
+
+class TokenRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One of `job_ids`, `group` and `user` to read jobs, or `upload`, with or without `user`, to upload a file."""
+
+    # A token holds its ids, and must fit in a header.
+    job_ids: Annotated[list[JobId], Meta(min_length=1, max_length=100)] | None = None
+    group: Label | None = None
+    user: Label | None = None
+    upload: UploadGrant | None = None
+    show: Annotated[tuple[Detail, ...], Meta(max_length=20)] = ()
+    expires_in_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 900
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.job_ids, self.group, self.user or self.upload))) != 1:
+            raise ValueError(
+                "A token needs exactly one of `job_ids`, `group`, `user` and `upload`, which may have a `user`"
+            )
+        if self.upload and self.show:
+            raise ValueError("`show` is for tokens that read jobs")
 
 
 class ErasureRequest(Struct, forbid_unknown_fields=True):

@@ -204,6 +204,11 @@ class Link(Struct):
     expires_at: datetime
 
 
+class Token(Struct):
+    token: str
+    expires_at: datetime
+
+
 class Receipt(Struct, kw_only=True):
     """The ledger's part is done. The sweeper removes the objects within moments, and keeps trying if it cannot."""
 

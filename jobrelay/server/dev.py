@@ -26,6 +26,7 @@ from jobrelay.telemetry.logs import start_logging
 TENANT = "default"
 # This variable lists what a run added to its `env` file, so that the next run can tell that from the user's own.
 ADDED = "JOBRELAY_ADDED_BY_DEV"
+LOCAL_ORIGINS = "http://localhost:*,http://127.0.0.1:*"
 _NOT_YET_RUNNING = {
     "JOBRELAY_DATABASE__URL": "postgresql://",
     "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS": "127.0.0.1",
@@ -62,6 +63,8 @@ def local_installation(
     stand_ins = _NOT_YET_RUNNING | ({} if "secret_key" in given else {"JOBRELAY_SECRET_KEY": "x" * 32})
     draft = load_settings(config, variables | own | stand_ins)
     open_adapters(draft)
+    if "cors_origins" not in draft.server.model_fields_set:
+        own["JOBRELAY_SERVER__CORS_ORIGINS"] = LOCAL_ORIGINS
     bound, listener = bind(draft, port)
 
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jobrelay.api.app import create_app
 from jobrelay.api.assets import send_asset
+from jobrelay.api.cors import with_cors
 from jobrelay.net import asgi
 from jobrelay.net.asgi import Admission
 from jobrelay.runtime import loops
@@ -49,7 +50,9 @@ class Router:
         stats: Stats | None,
     ) -> None:
         # Each has its own limit on requests, so API callers that wait cannot crowd out webhooks.
-        self._api = api and _counting(Admission(api, settings.limits), _count_request)
+        # CORS is outside that limit, so that a page can read the refusal and try again.
+        origins = settings.server.cors_origins
+        self._api = api and _counting(with_cors(Admission(api, settings.limits), origins), _count_request)
         count_webhook = partial(_count_webhook, settings.providers)
         self._webhooks = webhooks and _counting(Admission(webhooks, settings.limits), count_webhook)
         self._readiness = readiness

@@ -1,4 +1,4 @@
-"""Authenticates callers, and decides which tenants they may see."""
+"""Authenticates callers, and decides which tenants and jobs they may see."""
 
 import asyncio
 import time
@@ -9,6 +9,8 @@ from typing import TypeVar
 from jobrelay.ledger import keys
 from jobrelay.ledger.database import Database
 from jobrelay.schemas.errors import Refusal, Unavailable
+from jobrelay.schemas.records import JobRow
+from jobrelay.schemas.requests import TokenRequest
 from jobrelay.schemas.views import ApiKey
 
 # A revoked key works for at most this long.
@@ -18,8 +20,25 @@ Item = TypeVar("Item")
 Lookup = asyncio.Task[ApiKey | None]
 
 
+class TokenCaller(ApiKey):
+    """The holder of a token: the key that made it, narrowed to its own tenant and to `grant`."""
+
+    token_id: str
+    expires_at: int
+    grant: TokenRequest
+
+
 def _invalid() -> Refusal:
     return Refusal(401, "key_invalid", "This API key is unknown or revoked.")
+
+
+def _expired() -> Refusal:
+    return Refusal(401, "token_expired", "This token has expired. Ask your backend for a new one.")
+
+
+def require_unexpired(expires_at: int) -> None:
+    if time.time() >= expires_at:
+        raise _expired()
 
 
 class Authenticator:
@@ -48,14 +67,16 @@ class Authenticator:
         by_id.setdefault(caller.key_id, lookup)
         return caller
 
-    async def check(self, key_id: str) -> None:
-        """Raise if this key has been revoked."""
+    async def check(self, key_id: str) -> ApiKey:
+        """Return the key, or raise if it has been revoked."""
         self._forget_if_due()
         lookup = self._by_id.get(key_id)
         if lookup is None:
             lookup = self._by_id[key_id] = asyncio.create_task(keys.find_key_by_id(self._database, key_id))
-        if (lookup.result() if lookup.done() else await asyncio.shield(lookup)) is None:
+        key = lookup.result() if lookup.done() else await asyncio.shield(lookup)
+        if key is None:
             raise _invalid()
+        return key
 
     async def while_valid(self, key_id: str, work: Awaitable[Item]) -> Item:
         """Wait for `work`. If the key is revoked meanwhile, cancel it or withhold its result, and raise."""
@@ -73,10 +94,22 @@ class Authenticator:
         await self.check(key_id)
         return result
 
-    async def each_while_valid(self, key_id: str, items: AsyncIterator[Item]) -> AsyncIterator[Item]:
+    async def while_allowed(self, caller: ApiKey, work: Awaitable[Item]) -> Item:
+        """Like `while_valid`, and for a token only until it expires."""
+        if not isinstance(caller, TokenCaller):
+            return await self.while_valid(caller.key_id, work)
+        try:
+            async with asyncio.timeout(caller.expires_at - time.time()) as lifetime:
+                result = await self.while_valid(caller.key_id, work)
+        except TimeoutError as error:
+            raise _expired() if lifetime.expired() else error from None
+        require_unexpired(caller.expires_at)
+        return result
+
+    async def each_while_allowed(self, caller: ApiKey, items: AsyncIterator[Item]) -> AsyncIterator[Item]:
         with suppress(StopAsyncIteration):
             while True:
-                yield await self.while_valid(key_id, anext(items))
+                yield await self.while_allowed(caller, anext(items))
 
     async def _watch(self, key_id: str) -> None:
         """One task serves all of a key's waits, so thousands of them cost one query a second."""
@@ -100,6 +133,23 @@ class Authenticator:
 
 def may_see(caller: ApiKey, tenant: str) -> bool:
     return caller.role != "tenant" or caller.tenant == tenant
+
+
+def may_see_job(caller: ApiKey, job: JobRow) -> bool:
+    if not may_see(caller, job.tenant):
+        return False
+    if not isinstance(caller, TokenCaller):
+        return True
+    grant = caller.grant
+    if grant.upload or job.shadow_of:
+        return False
+    if grant.job_ids:
+        return job.job_id in grant.job_ids
+    return job.group == grant.group if grant.group else job.user == grant.user
+
+
+def not_for_tokens(what: str) -> Refusal:
+    return Refusal(403, "token_not_allowed", f"This token cannot {what}.")
 
 
 def visible_tenant(caller: ApiKey, wanted: str | None) -> str | None:

@@ -3,8 +3,6 @@
 import re
 from collections.abc import AsyncIterator, Awaitable, Sequence
 
-from msgspec.structs import replace
-
 from jobrelay.ledger import fit, limits, reads, routes
 from jobrelay.ledger.ledger import Ledger, no_such_job
 from jobrelay.ledger.reads import JobFilter
@@ -15,7 +13,9 @@ from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.render import render_job, render_operation
 from jobrelay.schemas.views import ApiKey, Job, JobEvent, Page, Timeline, Waiting
-from jobrelay.service.access import may_see, visible_tenant
+from jobrelay.service.access import may_see_job, visible_tenant
+from jobrelay.service.assets import Assets
+from jobrelay.service.viewer import Viewer
 from jobrelay.service.waiter import Waiter
 
 QUIET_SECONDS = 15
@@ -23,10 +23,11 @@ _JOB_ID = re.compile(JOB_ID_PATTERN)
 
 
 class Jobs:
-    def __init__(self, ledger: Ledger, waiter: Waiter, api_url: str) -> None:
+    def __init__(self, ledger: Ledger, waiter: Waiter, assets: Assets, api_url: str) -> None:
         self._ledger = ledger
         self._database = ledger.database
         self._waiter = waiter
+        self._assets = assets
         self._api_url = api_url
         self._loads = Batcher[str, JobRecord](self._load_together, pacer=Pacer(gap_seconds_max=CALLER_GAP_SECONDS))
 
@@ -42,7 +43,7 @@ class Jobs:
 
     async def get(self, caller: ApiKey, job_id: str) -> JobRecord:
         job = await self.load(job_id) if _JOB_ID.fullmatch(job_id) else None
-        if job is None or not may_see(caller, job.row.tenant):
+        if job is None or not may_see_job(caller, job.row):
             raise no_such_job(job_id)
         return job
 
@@ -56,7 +57,7 @@ class Jobs:
     def render(self, job: JobRecord) -> Job:
         return render_job(job, self._api_url)
 
-    async def explain(self, jobs: Sequence[JobRecord]) -> list[Job]:
+    async def explain(self, jobs: Sequence[JobRecord], viewer: Viewer | None = None) -> list[Job]:
         """Render jobs, and name a paused or held account as what an unsent job waits on."""
         views = [self.render(job) for job in jobs]
         if unsent := [pair for pair in zip(jobs, views, strict=True) if pair[0].task("submit")]:
@@ -64,20 +65,23 @@ class Jobs:
             for job, view in unsent:
                 if stop := stops.get(view.provider) or holds.get((view.provider, job.row.quota or "")):
                     view.waiting = Waiting("provider_account", stop.next_try_at, stop.reason)
-        return views
+        return list(map(viewer.job, jobs, views)) if viewer else views
 
     async def list_jobs(self, caller: ApiKey, wanted: JobFilter, cursor: str | None, limit: int) -> Page[Job]:
-        wanted = replace(wanted, tenant=visible_tenant(caller, wanted.tenant))
-        job_ids = await reads.list_job_ids(self._database, wanted, cursor, limit + 1)
+        return await self.list_for(Viewer(caller, self._assets, wants_links=False), wanted, cursor, limit)
+
+    async def list_for(self, viewer: Viewer, wanted: JobFilter, cursor: str | None, limit: int) -> Page[Job]:
+        narrowed = viewer.narrowed(wanted)
+        job_ids = await reads.list_job_ids(self._database, narrowed, cursor, limit + 1) if narrowed else []
         found = await reads.load_jobs(self._database, job_ids[:limit])
-        jobs = await self.explain([found[job_id] for job_id in job_ids[:limit] if job_id in found])
+        jobs = await self.explain([found[job_id] for job_id in job_ids[:limit] if job_id in found], viewer)
         return Page(jobs, job_ids[limit - 1] if len(job_ids) > limit else None)
 
     async def timeline(self, job: JobRecord) -> Timeline:
         events = await reads.timeline(self._database, job.row.job_id)
         return Timeline(events, [render_operation(operation) for operation in job.operations], job.row.duplicates)
 
-    async def follow(self, job_id: str, after: int) -> AsyncIterator[JobEvent | Job | None]:
+    async def follow(self, job_id: str, after: int) -> AsyncIterator[JobEvent | JobRecord | None]:
         """Yield the timeline's entries after `after` as they come, and then the ended job.
 
         None means that nothing has happened for a while, so that the caller can send a keep-alive.
@@ -90,7 +94,7 @@ class Jobs:
             if not events:
                 yield None
             if job.row.finished_at:
-                yield self.render(job)
+                yield job
                 return
             after = events[-1].id if events else after
             await self._waiter.wait(job_id, QUIET_SECONDS, after)

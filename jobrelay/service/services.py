@@ -15,6 +15,7 @@ from jobrelay.service.providers import Providers
 from jobrelay.service.reviews import Reviews
 from jobrelay.service.spending import Spending
 from jobrelay.service.submission import Submission
+from jobrelay.service.tokens import Tokens
 from jobrelay.service.uploads import Uploads
 from jobrelay.service.waiter import Waiter
 from jobrelay.settings import Settings
@@ -31,11 +32,12 @@ class Services:
         self.waiter = Waiter(ledger)
         self.providers = Providers(ledger, accounts)
         self.submission = Submission(ledger, self.providers)
-        self.jobs = Jobs(ledger, self.waiter, settings.api_url)
+        self.assets = Assets(settings, ledger.database, writer.store)
+        self.jobs = Jobs(ledger, self.waiter, self.assets, settings.api_url)
+        self.tokens = Tokens(settings.secret_key.get_secret_value(), self.authenticator, self.jobs)
         self.groups = Groups(ledger, self.jobs, self.waiter)
         self.spending = Spending(ledger)
         self.reviews = Reviews(ledger, self.providers, self.submission)
-        self.assets = Assets(settings, ledger.database, writer.store)
         self.live = LiveJobs(LiveOutputs(ledger.database, accounts), self.jobs, self.assets, self.waiter)
         self.comparisons = Comparisons(ledger)
         self.uploads = Uploads(ledger, writer)

@@ -52,6 +52,9 @@ class FileSettings(Section):
     allowed_types: Several[TypePattern] | None = None
     scan_command: Annotated[tuple[str, ...], BeforeValidator(split_command)] = ()
     scan_timeout_seconds: Positive = 300
+    # A presigned URL lasts twice this, and S3 allows a week.
+    ready_link_seconds: Annotated[Count, Field(le=3 * 86_400)] = 3600
+    cache_seconds: Annotated[int, Field(ge=0)] = 300
 
 
 class RetentionSettings(Section):

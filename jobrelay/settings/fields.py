@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from jobrelay.schemas.names import NAME_PATTERN
+from jobrelay.schemas.names import NAME_PATTERN, TYPE_PATTERN
 
 MIB = 1024 * 1024
 
@@ -33,6 +33,14 @@ def _host_pattern(host: str) -> str:
     if not re.fullmatch(r"\*|(\*\.)?[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]+", host):
         raise ValueError("must be a host name such as cdn.example.com or *.example.com, with no scheme or port")
     return host.lower()
+
+
+def _origin(origin: str) -> str:
+    """Spell it as a browser does: in lower case, and with no final slash or default port."""
+    origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.lower().rstrip("/"))
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+-]*://(\*\.)?[a-z0-9.-]+(:[0-9]+|:\*)?", origin):
+        raise ValueError("must be an origin such as https://app.example.com or https://*.example.com, with no path")
+    return origin
 
 
 def shaped(pattern: str, shape: str) -> AfterValidator:
@@ -62,9 +70,10 @@ def split_command(value: object) -> object:
 Item = TypeVar("Item")
 Several = Annotated[tuple[Item, ...], BeforeValidator(_split_list)]
 TopicName = Annotated[str, shaped(r"[A-Za-z0-9._-]{1,120}", "up to 120 letters, digits, `.`, `-` and `_`")]
-TypePattern = Annotated[str, shaped(r"[a-z0-9.+-]+/(\*|[a-z0-9._+-]+)", "a type such as image/png or image/*")]
+TypePattern = Annotated[str, shaped(TYPE_PATTERN, "a type such as image/png or image/*")]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
+Origin = Annotated[str, AfterValidator(_origin)]
 Name = Annotated[str, shaped(NAME_PATTERN, "up to 63 letters, digits, `-` and `_`")]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Positive = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_a_switch)]

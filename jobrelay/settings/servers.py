@@ -5,13 +5,14 @@ from typing import Annotated, Self
 from pydantic import Field, SecretStr, model_validator
 
 from jobrelay.schemas.kafka_security import KafkaSecurity
-from jobrelay.settings.fields import Count, HttpUrl, Positive, Section, shaped
+from jobrelay.settings.fields import MIB, Count, HttpUrl, Origin, Positive, Section, Several, shaped
 
 
 class ServerSettings(Section):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8700
     url: HttpUrl | None = None
+    cors_origins: Several[Origin] = ()
 
 
 class DatabaseSettings(Section):
@@ -37,9 +38,17 @@ class StorageSettings(Section):
     region: str | None = None
     access_key: SecretStr | None = None
     secret_key: SecretStr | None = None
+    public_url: HttpUrl | None = None
+    redirect_bytes_min: Count = 8 * MIB
 
     @model_validator(mode="after")
     def _keys_come_in_pairs(self) -> Self:
         if (self.access_key is None) != (self.secret_key is None):
             raise ValueError("set both access_key and secret_key, or neither")
+        return self
+
+    @model_validator(mode="after")
+    def _can_presign(self) -> Self:
+        if self.public_url and not (self.url.startswith("s3://") and self.region):
+            raise ValueError("public_url needs an s3:// url and its region")
         return self

@@ -5,7 +5,7 @@ spoil one object, because an output's key holds the id of the lease that writes 
 hash of its content.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from typing import Protocol
 
 from jobrelay.schemas.errors import JobrelayError
@@ -39,6 +39,12 @@ class Store(Protocol):
     def read(self, key: str, start: int = 0, length: int | None = None) -> AsyncGenerator[bytes]:
         """Stream the object, or up to `length` bytes of it from `start`. The first step raises any error
         about the key, `ObjectMissing` included.
+        """
+
+    async def presign(self, key: str, valid_from: int, expires_at: int, headers: Mapping[str, str]) -> str | None:
+        """Return a URL that gives anyone the object with these headers, or None if the store is not public.
+
+        The same arguments give the same URL while the credentials stay, so that it can be cached.
         """
 
     def keys(self, prefix: str) -> AsyncGenerator[str]:

@@ -11,7 +11,7 @@ import itertools
 import os
 import secrets
 import sys
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +34,9 @@ class DirectoryStore(ThreadedStore):
         self._unfinished = f"{self._root}/{UNFINISHED}"
         # A random start keeps the drafts of different processes apart.
         self._draft_numbers = itertools.count(secrets.randbits(96))
+
+    async def presign(self, key: str, valid_from: int, expires_at: int, headers: Mapping[str, str]) -> None:
+        return None
 
     def _prepare(self) -> None:
         _sync_folders(_make_folders(self._unfinished))

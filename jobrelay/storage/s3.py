@@ -8,7 +8,10 @@ so it would hold a thread for as long as a large download stalls. Its `remove_ob
 left a delete marker.
 """
 
-from collections.abc import Collection, Generator, Sequence
+import asyncio
+from collections.abc import Collection, Generator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from http.client import HTTPException
 from io import BytesIO
 from xml.etree.ElementTree import ParseError
@@ -44,7 +47,22 @@ class S3Store(ThreadedStore):
         self._name = f"The bucket {self._bucket} at {settings.endpoint or AWS_ENDPOINT}"
         self._connections = connection_pool()
         self._client = make_client(settings, self._connections)
+        # A signature covers the host, so the address that browsers use needs a client of its own. It only signs.
+        self._signer = make_client(settings, self._connections, settings.public_url) if settings.public_url else None
         self._removal = Removal(self._client, self._bucket, self._name, self._client._delete_objects)
+
+    async def presign(self, key: str, valid_from: int, expires_at: int, headers: Mapping[str, str]) -> str | None:
+        if self._signer is None:
+            return None
+        sign = partial(
+            self._signer.presigned_get_object,
+            self._bucket,
+            self._prefix + key,
+            timedelta(seconds=expires_at - valid_from),
+            {f"response-{name}": value for name, value in headers.items()},
+            datetime.fromtimestamp(valid_from, UTC),
+        )
+        return await asyncio.wrap_future(self._submit(sign))  # It may have to fetch a role's credentials.
 
     async def close(self) -> None:
         await super().close()

@@ -40,8 +40,8 @@ def connection_pool() -> urllib3.PoolManager:
     return urllib3.PoolManager(maxsize=4 * THREADS, timeout=TIMEOUT_SECONDS, retries=retries)
 
 
-def make_client(settings: StorageSettings, connections: urllib3.PoolManager) -> Minio:
-    endpoint = urlsplit(settings.endpoint or AWS_ENDPOINT)
+def make_client(settings: StorageSettings, connections: urllib3.PoolManager, url: str | None = None) -> Minio:
+    endpoint = urlsplit(url or settings.endpoint or AWS_ENDPOINT)
     try:
         return Minio(
             endpoint.netloc + endpoint.path,
@@ -51,7 +51,7 @@ def make_client(settings: StorageSettings, connections: urllib3.PoolManager) -> 
             http_client=connections,
         )
     except ValueError as error:
-        raise SettingsError(f"storage.endpoint or storage.region: {error}") from None
+        raise SettingsError(f"storage.{'public_url' if url else 'endpoint'} or storage.region: {error}") from None
 
 
 def _credentials(settings: StorageSettings) -> Provider:

@@ -140,6 +140,7 @@ async def test_dev_serves_by_polling_stops_on_ctrl_c_and_comes_back_with_its_dat
     first = desk.exported()
     assert "replicate (polling" in dev.stderr and desk.env_file.stat().st_mode & 0o777 == 0o600
     assert {"JOBRELAY_URL", "JOBRELAY_DATABASE__URL", "JOBRELAY_KAFKA__BOOTSTRAP_SERVERS"} <= set(first)
+    assert "http://localhost:*" in first["JOBRELAY_SERVER__CORS_ORIGINS"]
     for secret in ("JOBRELAY_API_KEY", "JOBRELAY_SECRET_KEY", "REPLICATE_API_TOKEN"):
         assert first[secret] not in dev.stdout + dev.stderr
 

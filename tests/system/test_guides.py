@@ -21,6 +21,7 @@ THE_REST = """
     jobs#jobs jobs#many-jobs-from-a-file jobs#versions jobs#chained-jobs jobs#the-review-queue jobs#account-limits
     jobs#reviews-in-bulk
     jobs#adoption api#create-a-job api#python-client api#python-client/2 files#serving files#signed-links
+    browser#ready-links browser#tokens
     files#input-files files#input-files/2 subscribing#kafka subscribing#the-secret subscribing#server-sent-events
     operations#keys replay#replay replay#export-and-import replay#past-completions-for-a-new-subscriber
     replay#publish-completions-again replay#dead-letters

@@ -2,13 +2,12 @@
 
 import pytest
 from aiohttp import web
-from fastapi.routing import iter_route_contexts
-from starlette.routing import Router
 
 from jobrelay.client import ApiError, calls
 from tests.support.console import Person
 from tests.support.endpoint import Endpoint
 from tests.support.relay import MODEL
+from tests.support.routes import recording_routers, routes_of
 from tests.support.waiting import eventually
 
 REQUEST = {"provider": "replicate", "model": MODEL}
@@ -44,6 +43,7 @@ def api_tries(alice):
         "DELETE /v1/assets/{asset_id}": 404,
         "GET /v1/links/{token}/{name}": 404,
         "POST /v1/files": [(201, {"content": b"her bytes", "headers": {"Idempotency-Key": "upload"}})],
+        "POST /v1/tokens": [(404, {"json": {"job_ids": [alice["job_id"]]}})],
         "GET /v1/reviews": [(200, {}), (403, AS_ALICE)],
         "GET /v1/reviews/preview": [(200, {}), (403, AS_ALICE)],
         "POST /v1/reviews/resolve": [
@@ -94,23 +94,6 @@ def console_tries(alice):
     }
 
 
-@pytest.fixture
-def routers(monkeypatch):
-    """Every router that is made from now on, and so that of each application in a process."""
-    made, construct = [], Router.__init__
-    monkeypatch.setattr(
-        Router, "__init__", lambda self, *it, **named: made.append(self) or construct(self, *it, **named)
-    )
-    return made
-
-
-def routes_of(routers):
-    routes = [route for router in routers for route in iter_route_contexts(router.routes)]
-    # The facade answers in Replicate's words, so tests/facade/test_protocol.py tries its routes.
-    routes = [route for route in routes if not route.path_format.startswith("/replicate/")]
-    return {(method, route.path_format) for route in routes for method in route.methods}
-
-
 async def alices_things(relay, key, callback_url):
     client, http = relay.client_with(key), relay.http_with(key)
     source = {"id": "doc", "version": 1}
@@ -159,11 +142,12 @@ async def sender(relay, key):
     return send
 
 
-async def test_no_route_shows_or_changes_another_tenants_things(idle_relay, routers):
+async def test_no_route_shows_or_changes_another_tenants_things(idle_relay):
     relay = idle_relay
     relay.configure({"callbacks.private_hosts": "127.0.0.1"})
     relay.use_file(f'routes.paint.targets = [{{provider = "replicate", model = "{MODEL}"}}]')
-    await relay.start()
+    with recording_routers() as routers:
+        await relay.start()
     key = await relay.new_key("alice")
 
     async def take(request):
@@ -172,7 +156,8 @@ async def test_no_route_shows_or_changes_another_tenants_things(idle_relay, rout
     async with Endpoint(take) as endpoint:
         alice = await alices_things(relay, key, endpoint.url)
     table, before = api_tries(alice) | console_tries(alice), await alices_rows(relay)
-    routes = sorted(routes_of(routers))
+    # The facade answers in Replicate's words, so tests/facade/test_protocol.py tries its routes.
+    routes = sorted(it for it in routes_of(routers) if not it[1].startswith("/replicate/"))
     assert {f"{method.replace('HEAD', 'GET')} {path}" for method, path in routes} == set(table)
 
     bobs_key = await relay.new_key("bob")

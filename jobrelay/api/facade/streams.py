@@ -16,6 +16,7 @@ from jobrelay.ledger import fit
 from jobrelay.net import asgi
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.views import ApiKey
 
 router = APIRouter(prefix=ROOT, include_in_schema=False)
 
@@ -33,9 +34,8 @@ async def stream_prediction(request: Request, token: str) -> Response:
     if named is None:
         raise Refusal(404, "not_found", "This is not the URL of a stream.")
     job_id, key_id = named
-    if key_id:
-        await services.authenticator.check(key_id)
-    else:
+    key = await services.authenticator.check(key_id) if key_id else None
+    if key is None:
         fit.require_current(await fit.is_current(services.ledger.database))
     job = await services.jobs.load(job_id)
     asgi.charge_to(request.scope, job.row.tenant)
@@ -43,7 +43,7 @@ async def stream_prediction(request: Request, token: str) -> Response:
         raise Refusal(410, "stream_closed", "This stream is closed. Read the prediction instead.")
     if last_event_id == END:
         return Response(status_code=204)
-    return streamed(_frames(services, job_id, key_id, position(last_event_id)))
+    return streamed(_frames(services, job_id, key, position(last_event_id)))
 
 
 def _is_closed(job: JobRecord) -> bool:
@@ -52,10 +52,10 @@ def _is_closed(job: JobRecord) -> bool:
     return is_old or job.row.erased_at is not None or any(asset.link_epoch for asset in job.assets)
 
 
-async def _frames(services: FacadeServices, job_id: str, key_id: str, chars: int) -> AsyncIterator[bytes]:
+async def _frames(services: FacadeServices, job_id: str, key: ApiKey | None, chars: int) -> AsyncIterator[bytes]:
     items = resumed(services, job_id, chars)
     with suppress(Unavailable, Refusal):
-        async for sent, item in services.authenticator.each_while_valid(key_id, items) if key_id else items:
+        async for sent, item in services.authenticator.each_while_allowed(key, items) if key else items:
             chars = sent
             if item is None:
                 yield KEEP_ALIVE

@@ -16,8 +16,8 @@ from jobrelay.net.tokens import StreamTokens
 from jobrelay.schemas.events import INLINE_BYTES_MAX
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.inputs import referenced_assets, with_links
-from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord, JobRow
+from jobrelay.schemas.render import relinked
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings
 from jobrelay.storage.base import Store
@@ -33,8 +33,6 @@ _NAME = re.compile(
     rf"(?:{TRAININGS})?(?:deployments/(?P<deployment>.+)|(?P<model>.*?):?(?P<version>{VERSION_PATTERN})?)"
     r"(?:\?destination=(?P<destination>.+))?"
 )
-# An output that is stored as a file has an origin in its links.
-_ASSET_LINK = re.compile(rf'"(?:https?://[^"\s]{{1,300}}?)?/v1/assets/({ASSET_ID_PATTERN})"')
 
 
 def prediction_id(row: JobRow) -> str:
@@ -139,9 +137,9 @@ class Predictions:
         return view | {"output": Raw(shown.output or "null"), "logs": shown.logs or ""}
 
     def _end(self, job: JobRecord, output: JsonText | None) -> Prediction:
-        row, links = job.row, {asset.asset_id: f'"{self.link(asset)}"' for asset in job.assets}
+        row, links = job.row, {asset.asset_id: self.link(asset) for asset in job.assets}
         if output and links:
-            output = _ASSET_LINK.sub(lambda found: links.get(found[1], found[0]), output)
+            output = relinked(output, links)
         return {
             "status": _ENDS[row.state],
             "output": Raw(output or "null"),

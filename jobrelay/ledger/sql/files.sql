@@ -33,6 +33,17 @@ WITH added AS (
 )
 DELETE FROM garbage WHERE prefix = %(prefix)s AND EXISTS (SELECT FROM added) RETURNING true
 
+-- name: spend_token
+-- A token lasts a day at most, so older rows are of no more use.
+WITH forgotten AS (
+    DELETE FROM spent_tokens WHERE token_id IN (
+        SELECT token_id FROM spent_tokens WHERE spent_at < now() - interval '2 days' LIMIT 100 FOR UPDATE SKIP LOCKED)
+)
+INSERT INTO spent_tokens (token_id) VALUES (%(token_id)s) ON CONFLICT DO NOTHING RETURNING true
+
+-- name: token_is_spent
+SELECT true FROM spent_tokens WHERE token_id = %(token_id)s
+
 -- name: erase_uploads
 -- What retention erases is not listed as a revocation: after a restore, retention erases it again.
 WITH erased AS (

@@ -3,6 +3,7 @@
 SELECT job_id FROM jobs
 WHERE (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(state)s::text IS NULL OR state = %(state)s)
+  AND (%(job_ids)s::text[] IS NULL OR job_id = ANY(%(job_ids)s::text[]))
   AND (%(states)s::text[] IS NULL OR state = ANY(%(states)s::text[]))
   AND (%(provider)s::text IS NULL OR provider = %(provider)s)
   AND (%(user)s::text IS NULL OR "user" = %(user)s)

@@ -1,8 +1,12 @@
 """Checks each right that we need in the store, on one small object that is then deleted."""
 
+import time
 from contextlib import AsyncExitStack
 
+from jobrelay.net.hosts import HostRules
+from jobrelay.net.http import GuardedClient
 from jobrelay.operations.doctor.findings import Finding, Findings
+from jobrelay.operations.doctor.public_url import REPLY_BYTES_MAX, TIMEOUT_SECONDS
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import new_id
 from jobrelay.settings import Settings
@@ -25,6 +29,17 @@ class _Probe:
     async def read(self) -> None:
         if await read_whole(self._store, self.key) != CONTENT:
             raise JobrelayError("It came back changed.")
+
+    async def fetch(self) -> None:
+        now = int(time.time())
+        if url := await self._store.presign(self.key, now, now + 300, {}):
+            http = GuardedClient(HostRules.only_host_of(url), TIMEOUT_SECONDS)
+            try:
+                reply = await http.call("GET", url, {}, None, bytes_max=REPLY_BYTES_MAX)
+            finally:
+                await http.close()
+            if reply.body != CONTENT:
+                raise JobrelayError(f"It answered {reply.status}, without the object.")
 
     async def list(self) -> None:
         if [key async for key in self._store.keys(self._folder)] != [self.key]:
@@ -62,6 +77,7 @@ async def check_store(settings: Settings) -> Findings:
         failures = []
         for step, run, right in (
             ("read an object", probe.read, "s3:GetObject"),
+            ("fetch a presigned URL", probe.fetch, "requests to storage.public_url, with their Host unchanged"),
             ("list objects", probe.list, "s3:ListBucket"),
             ("list unfinished uploads", probe.sweep, "s3:ListBucketMultipartUploads"),
             (f"delete {probe.key}", probe.delete, f"s3:DeleteObject, and in a versioned bucket {VERSION_RIGHTS}"),
