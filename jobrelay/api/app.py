@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jobrelay.api import assets, groups, jobs, openapi, operations, spending, tokens
+from jobrelay.api import assets, groups, jobs, openapi, operations, spending, tokens, triage
 from jobrelay.api.facade import catalog, creating, files, predictions, streams
 from jobrelay.api.facade.protocol import in_replicates_terms
 from jobrelay.api.facade.views import ROOT
@@ -38,7 +38,20 @@ def routed_app() -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
-    for routes in (jobs, groups, spending, assets, tokens, operations, creating, predictions, streams, files, catalog):
+    for routes in (
+        jobs,
+        groups,
+        spending,
+        assets,
+        tokens,
+        operations,
+        triage,
+        creating,
+        predictions,
+        streams,
+        files,
+        catalog,
+    ):
         app.include_router(routes.router)
     for kind in (Refusal, Unavailable, BadData, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_problem)

@@ -1,4 +1,4 @@
-"""Routes for reviews, provider accounts, unmatched events, comparisons, erasure and callback secrets."""
+"""Routes for reviews, provider accounts, comparisons, erasure and callback secrets."""
 
 from typing import Annotated
 
@@ -19,13 +19,10 @@ from jobrelay.schemas.views import (
     Receipt,
     Review,
     ReviewPreview,
-    UnmatchedEvent,
 )
 from jobrelay.service.access import require_writer, visible_tenant
 
 router = APIRouter(prefix="/v1", tags=["operations"])
-
-RowCursor = Annotated[int | None, Query(ge=1, lt=2**63)]
 
 
 async def _review_filter(
@@ -99,13 +96,6 @@ async def pause_provider(request: Request, provider: str) -> Response:
 async def resume_provider(request: Request, provider: str) -> Response:
     services, caller = await caller_of(request)
     return answer(await services.providers.set_paused(caller, provider, paused=False))
-
-
-@router.get("/unmatched-events", **route_docs(Page[UnmatchedEvent]))
-async def list_unmatched_events(request: Request, cursor: RowCursor = None, limit: Limit = 50) -> Response:
-    """Verified webhooks that belong to no job, newest first."""
-    services, caller = await caller_of(request)
-    return answer(await services.providers.unmatched(caller, cursor, limit))
 
 
 @router.get("/comparisons", **route_docs(Page[Comparison]))

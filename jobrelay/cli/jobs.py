@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from jobrelay.cli.options import Json, Limit, Provider, Tenant
+from jobrelay.cli.unmatched import list_events
 from jobrelay.schemas.states import IfUncertain, State
 
 app = typer.Typer(help="Submit, find and steer jobs.", no_args_is_help=True)
@@ -161,15 +162,4 @@ def resend_callback(job_id: JobId, as_json: Json = False) -> None:
     _steer(job_id, "resend-callback", False, as_json, "completed")
 
 
-@app.command()
-def unmatched(limit: Limit = 50, as_json: Json = False) -> None:
-    """List verified webhooks that belong to no job. `submit --provider-job-id` adopts one."""
-    from jobrelay.cli.output import print_json, print_table
-    from jobrelay.cli.remote import listed
-    from jobrelay.client import calls
-
-    events = listed(calls.unmatched_events(), limit)
-    if as_json:
-        return print_json(events)
-    rows = ((event.provider, event.provider_job_id, event.provider_status, event.received_at) for event in events)
-    return print_table(("provider", "provider job", "status", "received"), rows, empty="No unmatched events.")
+app.command("unmatched")(list_events)

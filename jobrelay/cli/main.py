@@ -21,6 +21,7 @@ from jobrelay.cli import (
     servers,
     sim,
     tail,
+    unmatched,
     usage,
 )
 from jobrelay.schemas.errors import JobrelayError
@@ -53,6 +54,7 @@ app.add_typer(jobs.app, name="jobs")
 app.add_typer(review.app, name="review")
 app.add_typer(providers.app, name="providers")
 app.add_typer(dead_letters.app, name="dead-letters")
+app.add_typer(unmatched.app, name="unmatched")
 app.add_typer(admin.keys, name="keys")
 
 

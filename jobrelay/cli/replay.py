@@ -20,6 +20,9 @@ def replay(
     tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
     job: Annotated[str | None, typer.Option(metavar="JOB_ID", help="Only this job's.")] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Advance open jobs, and open reviews for ended ones.")] = False,
+    correct: Annotated[
+        bool, typer.Option("--correct", help="List a correction for each misread end. With --apply, make them.")
+    ] = False,
     to_topic: Annotated[str | None, typer.Option(help="Send past completions to this topic instead.")] = None,
     republish: Annotated[
         bool, typer.Option("--republish", help="Publish the completions that Kafka has lost again, from the ledger.")
@@ -46,10 +49,12 @@ def replay(
         from_offset=from_offset,
         to_offset=to_offset,
     )
-    if sum(map(bool, (apply, to_topic, republish, export))) > 1:
-        raise typer.BadParameter("Choose one of --apply, --to-topic, --republish and --export.")
+    if sum(map(bool, (apply or correct, to_topic, republish, export))) > 1:
+        raise typer.BadParameter("Choose one of --to-topic, --republish and --export, with no --apply or --correct.")
     if import_from and (to_topic or republish or export or bounds != Bounds()):
-        raise typer.BadParameter("--import reads a whole file. It goes with --apply, --provider, --tenant and --job.")
+        raise typer.BadParameter(
+            "--import reads a whole file. It goes with --apply, --correct, --provider, --tenant and --job."
+        )
     if republish and (bounds.since is None or bounds != Bounds(since=bounds.since, until=bounds.until)):
         raise typer.BadParameter("--republish needs --since, and takes no partition or offsets.")
     settings, selection = settings_for_command(config), Selection(provider=provider, tenant=tenant, job_id=job)
@@ -60,9 +65,8 @@ def replay(
     elif export:
         asyncio.run(replaying.export(settings, bounds, selection, export))
     else:
-        asyncio.run(
-            replaying.replay(settings, import_from or bounds, selection, "apply" if apply else "report", as_json)
-        )
+        source = import_from or bounds
+        asyncio.run(replaying.replay(settings, source, selection, "apply" if apply else "report", correct, as_json))
 
 
 def recover(

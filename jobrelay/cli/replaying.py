@@ -2,7 +2,8 @@
 
 import asyncio
 import gc
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from datetime import datetime
 from functools import partial
@@ -12,7 +13,7 @@ import msgspec
 from rich.progress import Progress
 
 from jobrelay.adapters.registry import open_adapters
-from jobrelay.cli.output import plain, print_fields, print_json, progress_bar, tell
+from jobrelay.cli.output import plain, print_above, print_fields, print_json, progress_bar, tell
 from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_in_stage
 from jobrelay.kafka.topics import COMPLETIONS, EVENTS, completion_topic, completion_topics, require_topics, topic
@@ -22,8 +23,9 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
 from jobrelay.ledger.recovery import standings
 from jobrelay.operations.backfill import Backfill
+from jobrelay.operations.corrections import correct_all
 from jobrelay.operations.recover import recover
-from jobrelay.operations.replay import Replayer, Selection, in_thread
+from jobrelay.operations.replay import Difference, Replayer, Selection, in_thread
 from jobrelay.runtime.loops import supervise
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import new_id
@@ -86,28 +88,59 @@ def _from_file(path: Path, progress: Progress) -> Iterator[list[bytes]]:
         raise JobrelayError(f"{path} is not UTF-8, so it is not as `replay --export` wrote it.") from None
 
 
-async def replay(settings: Settings, source: Bounds | Path, selection: Selection, mode: Replay, as_json: bool) -> None:
-    async with open_replayer(settings, selection) as (_, replayer):
+class _Report:
+    """Prints and counts each difference once. A dry run finds one again in each batch that repeats its event."""
+
+    def __init__(self, progress: Progress, as_json: bool) -> None:
+        self.counts: Counter[str] = Counter()
+        self._progress = progress
+        self._as_json = as_json
+        self._seen: set[int] = set()
+
+    def add(self, differences: Iterable[Difference]) -> None:
+        for difference in differences:
+            if difference.kind != "unreadable" and hash(difference) in self._seen:
+                continue
+            self._seen.add(hash(difference))
+            self.counts[difference.kind] += 1
+            if self._as_json:
+                print_json([difference])
+            else:
+                line = f"{difference.kind:10}  {plain(difference.job_id or '-'):30}  {plain(difference.detail)}"
+                print_above(self._progress, line)
+
+
+async def replay(
+    settings: Settings, source: Bounds | Path, selection: Selection, mode: Replay, correct: bool, as_json: bool
+) -> None:
+    async with open_replayer(settings, selection) as (ledger, replayer):
         with progress_bar() as progress:
+            report, correctable = _Report(progress, as_json), replayer.correctable
             batches = (
                 _from_file(source, progress) if isinstance(source, Path) else _from_log(settings, source, progress)
             )
             async for records in in_thread(batches):
-                for difference in await replayer.replay(records, mode):
-                    if as_json:
-                        print_json([difference])
-                    else:
-                        print(f"{difference.kind:10}  {difference.job_id or '-':30}  {plain(difference.detail)}")
+                report.add(
+                    it
+                    for _, it in await replayer.replay(records, mode)
+                    if not (correct and it.reason == "replay_differs" and it.job_id in correctable)
+                )
+            # Corrections come last, because a later event may hold the end that one needs.
+            if correct and correctable:
+                advance = add_stage(progress, "Corrections", len(correctable))
+                async for differences in correct_all(ledger, correctable, mode):
+                    report.add(differences)
+                    advance(len(differences))
     if isinstance(source, Bounds):
         _say_reach(settings, EVENTS)
-    counts = replayer.counts
-    found = ", ".join(f"{kind} {count}" for kind, count in sorted(counts.items()) if kind != "chosen")
-    ending = (
-        ""
-        if mode == "apply" or counts.keys() <= {"chosen", "unreadable"}
-        else " Nothing was changed; --apply does that."
-    )
-    tell(f"{counts['chosen']} events replayed. Differences: {found or 'none'}.{ending}")
+    found = ", ".join(f"{kind} {count}" for kind, count in sorted(report.counts.items()))
+    is_pending = mode == "report" and report.counts.keys() - {"unreadable"}
+    ending = " Nothing was changed; --apply does that." if is_pending else ""
+    tell(f"{replayer.counts['chosen']} events replayed. Differences: {found or 'none'}.{ending}")
+    if replayer.counts["discarded"]:
+        tell(f"Discarded events that were left out: {replayer.counts['discarded']}.")
+    if correctable and not correct:
+        tell(f"Misread ends that are not corrected: {len(correctable)}. --correct lists them.")
 
 
 async def export(settings: Settings, bounds: Bounds, selection: Selection, path: Path) -> None:

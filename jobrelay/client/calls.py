@@ -14,6 +14,8 @@ from jobrelay.schemas.views import (
     Asset,
     BulkOutcome,
     CallbackSecret,
+    DeadLetter,
+    EventsOutcome,
     Job,
     Link,
     LiveOutput,
@@ -159,6 +161,30 @@ def steer_provider(name: str, verb: str) -> Call[ProviderAccount]:
 
 def unmatched_events(**filters: Any) -> Call[Page[UnmatchedEvent]]:
     return Call("GET", "/v1/unmatched-events", Page[UnmatchedEvent], filters)
+
+
+def retry_unmatched_events(ids: Sequence[int], adopt_into: str | None = None) -> Call[EventsOutcome]:
+    return Call("POST", "/v1/unmatched-events/retry", EventsOutcome, body={"ids": ids, "adopt_into": adopt_into})
+
+
+def discard_unmatched_events(ids: Sequence[int]) -> Call[EventsOutcome]:
+    return Call("POST", "/v1/unmatched-events/discard", EventsOutcome, body={"ids": ids})
+
+
+def dead_letters(**paging: Any) -> Call[Page[DeadLetter]]:
+    return Call("GET", "/v1/dead-letters", Page[DeadLetter], paging)
+
+
+def dead_letter(letter_id: int) -> Call[DeadLetter]:
+    return Call("GET", f"/v1/dead-letters/{letter_id:d}", DeadLetter)
+
+
+def retry_dead_letters(ids: Sequence[int]) -> Call[EventsOutcome]:
+    return Call("POST", "/v1/dead-letters/retry", EventsOutcome, body={"ids": ids})
+
+
+def discard_dead_letters(ids: Sequence[int]) -> Call[EventsOutcome]:
+    return Call("POST", "/v1/dead-letters/discard", EventsOutcome, body={"ids": ids})
 
 
 def upload(key: str | None, name: str | None = None, user: str | None = None) -> Call[Asset]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 
 import msgspec
@@ -21,7 +21,7 @@ from jobrelay.schemas.file_names import type_by_name
 from jobrelay.schemas.names import job_prefix, new_id
 from jobrelay.schemas.records import AssetRow, FileCopy, Trouble
 from jobrelay.schemas.text import clean_message
-from jobrelay.storage.base import one_chunk
+from jobrelay.storage.base import ObjectMissing, one_chunk
 
 DETAIL_CHARS_MAX = 400
 LINK_CHARS_MAX = 2000
@@ -47,10 +47,12 @@ def not_kept(file: OutputFile, trouble: Trouble, detail: str, *, stays: bool = F
 class FileCopier:
     """Copies files under one lease. Its keys hold the lease id, so a worker that lost its lease overwrites nothing."""
 
-    def __init__(self, adapter: Adapter, writer: FileWriter, claim: Claim) -> None:
+    def __init__(self, adapter: Adapter, writer: FileWriter, claim: Claim, held: Mapping[Path, AssetRow]) -> None:
+        """`held` names the files that another job has in our store, by their places in the output."""
         self.has_orphans = False  # A put that failed may still have left its object.
         self._adapter = adapter
         self._writer = writer
+        self._held = held
         self._row = claim.job.row
         self._key_start = f"{job_prefix(self._row.tenant, claim.job_id)}{claim.lease_id}"
         self._numbers = itertools.count()
@@ -58,7 +60,8 @@ class FileCopier:
     async def copy(self, file: OutputFile) -> FileCopy | None:
         """Returns None for a string that looked like a file and turns out to be text."""
         try:
-            asset = await (self._decode(file) if file.kind in ("data_uri", "base64") else self._download(file))
+            asset = await self._copy_held(file) if file.path in self._held else None
+            asset = asset or await (self._decode(file) if file.kind in ("data_uri", "base64") else self._download(file))
         except NoFile as error:
             return not_kept(file, "refused", str(error)) if file.kind == "maybe" else None
         except FileRefused as error:
@@ -80,6 +83,19 @@ class FileCopier:
         is_dismissed = row.latch is not None and row.latch.keep_foreign_links
         waits = self._adapter.account.asset_hosts is not None and file.kind != "maybe" and not is_dismissed
         return not_kept(file, "blocked" if waits else "refused", detail, stays=is_dismissed)
+
+    async def _copy_held(self, file: OutputFile) -> AssetRow | None:
+        """Each job gets an object of its own, so that either can be erased alone. None if ours is lost or damaged."""
+        held = self._held[file.path]
+        try:
+            async with aclosing(self._writer.store.read(held.key)) as chunks:
+                stored = await self._put(chunks, lambda _: held.content_type)
+        except ObjectMissing:
+            return None
+        if stored.sha256 != held.sha256:
+            self.has_orphans = True
+            return None
+        return self._asset(stored, file.name or held.name)
 
     async def _decode(self, file: OutputFile) -> AssetRow:
         content, declared = decode_inline(file.text)

@@ -11,17 +11,19 @@ from functools import partial
 from typing import Any
 
 from jobrelay.adapters.base import Adapter
-from jobrelay.adapters.outputs import OutputFile
+from jobrelay.adapters.outputs import OutputFile, Path
 from jobrelay.adapters.types import NoSuchJob, Record
 from jobrelay.finalizer.file_copy import FileCopier
+from jobrelay.finalizer.held import held_files
 from jobrelay.finalizer.output_copy import FreshLinks, OutputCopy
 from jobrelay.finalizer.writer import FileWriter
+from jobrelay.ledger import reads
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.lifecycle.facts import FilesCopied, FilesStored, Report
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.names import job_prefix
-from jobrelay.schemas.records import Copied, JobRecord, Latch
+from jobrelay.schemas.records import AssetRow, Copied, JobRecord, Latch
 from jobrelay.schemas.text import JsonText, parse_leniently
 from jobrelay.storage.base import ObjectMissing, read_whole
 
@@ -53,15 +55,25 @@ class Finalizer:
             raise RuntimeError(f"{claim.job_id} has a copy task and no latched end")
         if task.tries:
             await self._delete_orphans(claim)
-        copier, links = FileCopier(self._adapter, self._writer, claim), FreshLinks(partial(self._read_files, job))
-        copy = OutputCopy(self._ledger.settings, claim, copier, links, self._ledger.apply)
         try:
+            held = await self._held_files(job, latch) if job.row.key_kind == "correction" else {}
+            copier = FileCopier(self._adapter, self._writer, claim, held)
+            links = FreshLinks(partial(self._read_files, job))
+            copy = OutputCopy(self._ledger.settings, claim, copier, links, self._ledger.apply)
             report = await self._copy(job, latch, copy)
         except _OutputMissing:
             return FilesCopied(claim.job_id, claim.lease_id, job.row.copied or Copied())
         if task.tries:
             await copy.record()  # The ledger may have refused the last try's report, so record the files separately.
         return report
+
+    async def _held_files(self, job: JobRecord, latch: Latch) -> dict[Path, AssetRow]:
+        original_id, depth_max = job.row.retry_of or "", self._ledger.settings.limits.json_depth_max
+        original = (await reads.load_jobs(self._ledger.database, [original_id])).get(original_id)
+        if original is None or not original.assets:
+            return {}
+        async with self._output_of(job, latch) as output:
+            return await held_files(self._writer.store, self._adapter, original, job.row, output, depth_max)
 
     async def _copy(self, job: JobRecord, latch: Latch, copy: OutputCopy) -> FilesCopied:
         async with self._output_of(job, latch) as output:

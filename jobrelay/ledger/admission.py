@@ -25,7 +25,7 @@ Owner = tuple[str, str, str]  # A tenant, a user and an account, as `Limit` has 
 
 async def refusals(transaction: Transaction, jobs: list[NewJob], in_settings: Sequence[Limit]) -> dict[Key, Refusal]:
     """It may also take from a routed job the targets that have no room for it."""
-    paying = [job.row for job in jobs if job.input is not None and (in_settings or job.row.user)]
+    paying = [job.row for job in jobs if job.may_pay and (in_settings or job.row.user)]
     limits = await _lock_budgets(transaction, paying, in_settings) if paying else {}
     closed = await _closed_groups(transaction, [job.row for job in jobs if job.row.group])
     if not (limits or closed):
@@ -40,7 +40,7 @@ async def refusals(transaction: Transaction, jobs: list[NewJob], in_settings: Se
         try:
             if row.group and row.retry_of is None and group_key(row.tenant, row.group) in closed:
                 raise Refusal(409, "group_closed", f"The group {row.group!r} is closed, and takes no new job.")
-            if job.input is not None:
+            if job.may_pay:
                 room.admit(row, may_move=job.adopted is None)
             admitted.add(key)
         except Refusal as refusal:

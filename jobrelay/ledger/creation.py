@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from jobrelay.ledger.batch import JobBatch, as_json
 from jobrelay.lifecycle.decide import adopt, begin
 from jobrelay.lifecycle.draft import Changes
-from jobrelay.lifecycle.facts import Erased, KeyReused, Superseded
+from jobrelay.lifecycle.facts import Corrected, Erased, KeyReused, Superseded
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow
@@ -26,6 +26,11 @@ class NewJob(Struct, frozen=True, gc=False):
     input: JsonText | None = None
     adopted: Observation | None = None
     source: Source = "api"
+
+    @property
+    def may_pay(self) -> bool:
+        """A correction has an input only for its own retry."""
+        return self.input is not None and self.row.key_kind != "correction"
 
 
 class Created(Struct, frozen=True, gc=False):
@@ -72,6 +77,8 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
         batch.take(begun[key])
         if is_erased:
             batch.apply(Erased(holders[key], first_by_key[key].source, f"the erasure of {original_id}"))
+        elif original_id and begun[key].job.row.key_kind == "correction":
+            batch.apply(Corrected(original_id, holders[key]))
     for job_id, highest in superseded:
         batch.apply(Superseded(job_id, highest))
     created = []

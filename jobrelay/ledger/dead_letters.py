@@ -1,14 +1,17 @@
 """Records of the log that could never be applied as they were read."""
 
+import hashlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from jobrelay.ledger.database import Database
+from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.text import clean_message
 
+# A record may be as large as Kafka allows, so few are loaded at once.
 PAGE = 100
 
 
@@ -25,6 +28,10 @@ class DeadLetter(NamedTuple):
     problem: str
     record: bytes
 
+    @property
+    def text(self) -> str:
+        return self.record.decode(errors="backslashreplace")
+
 
 async def add(database: Database, letters: list[NewLetter]) -> None:
     distinct = {letter.record: letter for letter in letters}.values()
@@ -36,18 +43,25 @@ async def add(database: Database, letters: list[NewLetter]) -> None:
     )
 
 
-async def each(database: Database) -> AsyncIterator[DeadLetter]:
-    after = 0
-    while rows := await database.rows("dead_letters", after=after, limit=PAGE):
-        for row in rows:
-            yield DeadLetter(*row)
-        after = rows[-1][0]
+async def ids(database: Database, limit: int | None = None) -> list[int]:
+    """Oldest first."""
+    return [letter_id for (letter_id,) in await database.rows("dead_letter_ids", limit=limit)]
 
 
-async def get(database: Database, letter_id: int) -> DeadLetter | None:
-    rows = await database.rows("dead_letters", after=letter_id - 1, limit=1)
-    return DeadLetter(*rows[0]) if rows and rows[0][0] == letter_id else None
+async def pages(database: Database, letter_ids: Sequence[int]) -> AsyncIterator[list[DeadLetter]]:
+    """Load those of these letters that exist, oldest first."""
+    in_order = sorted(set(letter_ids))
+    for start in range(0, len(in_order), PAGE):
+        rows = await database.rows("dead_letters", ids=in_order[start : start + PAGE])
+        yield [DeadLetter(*row) for row in rows]
 
 
-async def remove(database: Database, letter_ids: list[int]) -> None:
-    await database.rows("remove_dead_letters", ids=letter_ids)
+async def get(database: Database, letter_id: int) -> DeadLetter:
+    for row in await database.rows("dead_letters", ids=[letter_id]):
+        return DeadLetter(*row)
+    raise Refusal(404, "dead_letter_not_found", f"There is no dead letter {letter_id}.")
+
+
+async def remove(database: Database, records: Collection[bytes]) -> None:
+    if records:
+        await database.rows("remove_dead_letters", hashes=[hashlib.sha256(record).digest() for record in records])

@@ -17,7 +17,7 @@ from jobrelay.ledger.signals import task_topic
 from jobrelay.lifecycle.facts import Observed, Replayed
 from jobrelay.schemas.identity import adopted_row
 from jobrelay.schemas.observation import Observation, ProviderEvent
-from jobrelay.schemas.records import JobRow, TimelineEntry
+from jobrelay.schemas.records import JobRecord, TimelineEntry
 
 ADOPT = "adopt"
 SHARE_EVENTS_MIN = 400
@@ -37,9 +37,10 @@ async def jobs_by_provider_id(database: Database | Transaction, ids: Iterable[Pr
 
 
 class Outcome(Struct, frozen=True, gc=False):
-    """What one event did. `job` is None if it fits none."""
+    """What one event did. It has no job, before or after, if it fits none."""
 
-    job: JobRow | None
+    before: JobRecord | None
+    after: JobRecord | None
     entries: list[TimelineEntry]
 
 
@@ -74,12 +75,13 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
                 origin: Origin = "orphan" if event.job_id else "foreign" if event.foreign else "unknown"
                 batch.park(event.provider, seen, origin, event.received_at)
                 unmatched.add(event.provider)
-                outcomes.append(Outcome(None, []))
+                outcomes.append(Outcome(None, None, []))
                 continue
             told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
             start = len(batch.timeline)
-            job = batch.apply(Replayed(*told, output_changed(event, seen)) if replay else Observed(*told))
-            outcomes.append(batch.rule_errors.pop() if batch.rule_errors else Outcome(job.row, batch.timeline[start:]))
+            then = event.observation and event.observation.output
+            now = batch.apply(Replayed(*told, output_changed(event, seen), then) if replay else Observed(*told))
+            outcomes.append(batch.rule_errors.pop() if batch.rule_errors else Outcome(job, now, batch.timeline[start:]))
     for provider in unmatched:
         ledger.signals.emit(task_topic(ADOPT, provider))
     return outcomes
@@ -102,11 +104,16 @@ async def park(ledger: Ledger, provider: str, seen: Observation, origin: Origin)
         batch.park(provider, seen, origin)
 
 
-async def settle_parked(ledger: Ledger, provider: str, adopt_into: str | None, limit: int) -> int:
-    """Apply parked events whose job is now known, and adopt those that can be. Returns how many it took."""
+async def settle_parked(
+    ledger: Ledger, provider: str, adopt_into: str | None, limit: int | None, named: list[str] | None = None
+) -> int:
+    """Apply parked events whose job is now known, and adopt those that can be. Returns how many it took.
+
+    With `named`, it takes only the events of these provider jobs, which an operator has chosen.
+    """
     async with ledger.batch() as batch:
         rows = await batch.transaction.rows(
-            "take_parked_events", provider=provider, adopting=adopt_into is not None, limit=limit
+            "take_parked_events", provider=provider, adopting=adopt_into is not None, limit=limit, named=named
         )
         parked = [(job_id, msgspec.json.decode(text, type=Observation)) for job_id, text in rows]
         known = [(job_id, seen) for job_id, seen in parked if job_id]
@@ -126,6 +133,11 @@ async def settle_parked(ledger: Ledger, provider: str, adopt_into: str | None, l
 
 async def list_unmatched(database: Database, before: int, limit: int) -> list[tuple[int, str, str, str, datetime]]:
     return await database.rows("list_unmatched_events", before=before, limit=limit)
+
+
+async def named_unmatched(database: Database, event_ids: Iterable[int]) -> list[tuple[int, str, str]]:
+    """The id, account and provider job of those of these events that are still parked."""
+    return await database.rows("named_unmatched_events", ids=list(event_ids))
 
 
 async def unidentified(database: Database, provider: str, limit: int) -> list[str]:

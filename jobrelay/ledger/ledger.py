@@ -50,7 +50,7 @@ class Ledger:
 
     def create(self, job: NewJob) -> Awaitable[Created]:
         """Record a job, or find the one that has its key. Concurrent calls share a commit."""
-        if self._has_prices and job.input is not None:
+        if self._has_prices and job.may_pay:
             job.row.billing = quoted(job.row, job.input, lambda provider: self.policy_of(provider).prices)
         return self._creates.submit(job)
 

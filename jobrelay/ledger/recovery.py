@@ -14,7 +14,7 @@ from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database, Row
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
-from jobrelay.lifecycle.facts import Displaced, Erased, MayHaveBeenSent, Recovered, Superseded
+from jobrelay.lifecycle.facts import Corrected, Displaced, Erased, MayHaveBeenSent, Recovered, Superseded
 from jobrelay.net.sealing import unseal
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import Outgoing, Transition
@@ -101,7 +101,8 @@ async def import_transitions(
         for job_id in new:
             batch.add_inserted(beginnings[job_id], inputs.get(job_id))
         superseded = await transaction.rows("newly_superseded", jobs=published)
-        await batch.lock({*latest, *displaced, *(job_id for job_id, _ in superseded)} - new)
+        corrected = {it.retry_of: it.job_id for it in latest.values() if it.retry_of and it.key_kind == "correction"}
+        await batch.lock({*latest, *displaced, *corrected, *(job_id for job_id, _ in superseded)} - new)
         for it in transitions:
             batch.apply(Recovered(it.job_id, it.job, it.state, it.assets, it.handle, it.borrowed), announce=False)
             if it.job.erased_at:
@@ -120,6 +121,8 @@ async def import_transitions(
             and (row.finished_at or kept_since) > kept_since
         }
         waiting.add(transaction, topics, in_doubt=True)
+        for job_id in corrected.keys() & batch.jobs.keys():  # An original's own transitions may have expired.
+            batch.apply(Corrected(job_id, corrected[job_id]))
         for job_id, first_id in displaced.items():
             batch.apply(Displaced(job_id, first_id))
         for job_id, highest in superseded:

@@ -125,6 +125,8 @@ def _apply(job: Draft, fact: facts.Fact) -> None:
             copying.swept(job, fact)
         case facts.Erased():
             erasing.erase(job, fact)
+        case facts.Corrected():
+            replaying.corrected(job, fact)
         case facts.Recovered():
             replaying.recover(job, fact)
         case facts.MayHaveBeenSent():

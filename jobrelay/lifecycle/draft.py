@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.pricing import PriceList
 from jobrelay.schemas.backoff import backoff_seconds
-from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import (
     Candidate,
     JobError,
@@ -209,7 +208,6 @@ class Draft:
         recommended: ReviewAction | None,
         subject: str = "",
         candidates: tuple[Candidate, ...] = (),
-        result: Observation | None = None,
     ) -> None:
         """Open a review, or bring an open one up to date. One that a person has resolved stays resolved."""
         row = self.row
@@ -234,7 +232,6 @@ class Draft:
             candidates=candidates,
             recommended=recommended,
             opened_at=self.now,
-            result=result,
         )
         self.reviews += (review,)
         self.note(source, f"{review.review_id} opened ({reason}): {detail}", "review")

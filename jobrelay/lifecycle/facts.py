@@ -10,6 +10,7 @@ from msgspec import Struct
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import AssetRow, Candidate, Copied, FileCopy, PublishedJob
 from jobrelay.schemas.states import ErrorCode, ReviewAction, Source, State, TaskKind
+from jobrelay.schemas.text import JsonText
 
 
 class _OfJob(Struct, frozen=True, gc=False):
@@ -117,6 +118,7 @@ class Replayed(Observed, frozen=True):
     """An event from the log, as today's adapter reads it."""
 
     output_changed: bool = False  # The adapter of the time read the same end with another output.
+    logged_output: JsonText | None = None  # The output that it read.
 
 
 class Polled(_OfLease, frozen=True):
@@ -204,6 +206,12 @@ class Displaced(_OfJob, frozen=True):
     first_job_id: str
 
 
+class Corrected(_OfJob, frozen=True):
+    """A job was made that takes the place of this one, whose end was misread."""
+
+    correction_id: str
+
+
 class Superseded(_OfJob, frozen=True):
     by_version: int
     may_have_been_sent: bool = False
@@ -224,7 +232,7 @@ class ReviewResolved(_OfJob, frozen=True):
 
 _OfCreate = CreateAccepted | CreateRefused | CreateNotSent | CreateUncertain | EarlierJobSeen | EarlierJobSuperseded
 _OfFiles = FilesStored | FilesCopied | Swept
-_OfRecovery = Recovered | MayHaveBeenSent | Displaced
+_OfReplay = Replayed | Corrected | Recovered | MayHaveBeenSent | Displaced
 _OfCaller = PollRequested | CancelRequested | CallbackRequested | ReviewResolved | Superseded | KeyReused | Erased
 Report = _OfCreate | _OfFiles | LookedUp | Polled | CancelAnswered | CallbackAnswered | ProgressSent | Postponed
-Fact = Report | _OfCaller | Claimed | Observed | Replayed | AccountRefuses | UserHasRoom | RuleFailed | _OfRecovery
+Fact = Report | _OfCaller | Claimed | Observed | AccountRefuses | UserHasRoom | RuleFailed | _OfReplay

@@ -2,12 +2,13 @@
 
 import asyncio
 import hashlib
+import re
 
 import msgspec
 from confluent_kafka import KafkaError, Message, Producer
 
 from jobrelay.kafka.clients import producer_options
-from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage, read_spans
+from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage
 from jobrelay.kafka.topics import as_outage, completion_topics, create_topics, own_topics, unavailable
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import standings
@@ -25,6 +26,8 @@ class Backfill:
     def __init__(
         self, settings: Settings, database: Database, target: str, bounds: Bounds, selection: Selection
     ) -> None:
+        if not re.fullmatch(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}", target):
+            raise JobrelayError(f"{target!r} is no topic name. One has up to 249 letters, digits, `.`, `_` and `-`.")
         if target in own_topics(settings):
             raise JobrelayError(f"{target} is one of jobrelay's own topics. Name a new one.")
         self._settings = settings
@@ -39,7 +42,7 @@ class Backfill:
         """Returns how many it sent."""
         kafka = self._settings.kafka
         await asyncio.to_thread(create_topics, self._settings, self._target)
-        partitions, copied = await asyncio.to_thread(self._read_target)
+        partitions, copied = await asyncio.to_thread(self._read_target, stage)
         # With the gapless guarantee, a failed send cannot leave a hole among the records copied from a partition.
         gapless = {"enable.gapless.guarantee": True, "message.timeout.ms": 30_000}
         # This hides a warning about that option.
@@ -61,11 +64,11 @@ class Backfill:
         wanted = self._selection.provider
         return wanted is None or msgspec.json.decode(message.value() or b"", type=Completion).data.provider == wanted
 
-    def _read_target(self) -> tuple[int, dict[str, list[range]]]:
+    def _read_target(self, stage: Stage) -> tuple[int, dict[str, list[range]]]:
         """Return the target's partition count, and the offsets of each source partition that earlier runs covered."""
         spans = plan(self._settings.kafka, [self._target])
         reached: dict[tuple[str, int], int] = {}
-        for batch in read_spans(self._settings.kafka, spans):
+        for batch in read_in_stage(self._settings.kafka, spans, stage, "Offsets of the target"):
             for message in batch:
                 origin = dict(message.headers() or ()).get(ORIGIN_HEADER)
                 if isinstance(origin, bytes) and origin.startswith(self._run.encode()):

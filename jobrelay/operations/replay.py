@@ -4,18 +4,21 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import AboutNoJob, Unreadable
+from jobrelay.ledger import dead_letters, discards
 from jobrelay.ledger.events import Outcome, Replay, Seen, apply_events, job_ids_of, output_changed
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.recovery import Standing, standings
+from jobrelay.lifecycle.rules.replaying import open_misreading, result_to_correct_with
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.observation import FORGOTTEN, ProviderEvent
-from jobrelay.schemas.states import is_end
+from jobrelay.schemas.observation import FORGOTTEN, Observation, ProviderEvent
+from jobrelay.schemas.records import JobRecord
+from jobrelay.schemas.states import ReviewReason, is_end
 from jobrelay.storage.base import ObjectMissing, Store, read_whole
 from jobrelay.streams.intake import PAYLOAD_BYTES_MAX, observation_of, put_in_inbox
 from jobrelay.streams.processor import NotAnEvent, decode_event
@@ -35,10 +38,24 @@ class Selection(Struct, frozen=True, kw_only=True):
         return not job.erased and self.tenant in (None, job.tenant) and self.job_id in (None, job.job_id)
 
 
-class Difference(Struct, frozen=True):
-    kind: Literal["advance", "review", "unmatched", "unreadable"]
+class Difference(Struct, frozen=True, omit_defaults=True):
+    kind: Literal["advance", "review", "correction", "unmatched", "unreadable"]
     job_id: str | None
     detail: str
+    reason: ReviewReason | None = None
+    corrected_by: str | None = None
+
+
+class _Read(NamedTuple):
+    record: bytes
+    event: ProviderEvent
+    seen: Observation
+
+
+class _Unread(NamedTuple):
+    record: bytes
+    event: ProviderEvent | None
+    problem: str
 
 
 async def in_thread(batches: Iterator[Batch]) -> AsyncIterator[Batch]:
@@ -52,7 +69,9 @@ async def in_thread(batches: Iterator[Batch]) -> AsyncIterator[Batch]:
 class Replayer:
     def __init__(self, ledger: Ledger, store: Store, adapters: Mapping[str, Adapter], selection: Selection) -> None:
         self.counts: Counter[str] = Counter()
-        self._ledger = ledger
+        # For each ended job that reads differently and can be corrected, what its correction would change.
+        self.correctable: dict[str, str] = {}
+        self.ledger = ledger
         self.store = store
         self.adapters = adapters
         self._selection = selection
@@ -64,16 +83,33 @@ class Replayer:
             bytes(event.payload) if event.payload_latin1 is None else event.payload_latin1.encode("latin-1", "replace")
         )
 
-    async def replay(self, records: Sequence[bytes], mode: Replay) -> list[Difference]:
-        """Safe to repeat: applying an event twice changes nothing more."""
-        differences: list[Difference] = []
-        chosen = await self._choose(await self._reread(records, mode, differences), differences)
+    async def replay(self, records: Sequence[bytes], mode: Replay) -> list[tuple[bytes, Difference]]:
+        """Return each difference with its record. Safe to repeat: applying an event twice changes nothing more."""
+        chosen, unread = await self._choose(*await self._reread(records, mode))
         self.counts["chosen"] += len(chosen)
-        unsettled = [seen for seen, job in chosen if not _agrees(seen, job)]
-        for seen, outcome in zip(unsettled, await apply_events(self._ledger, unsettled, mode), strict=True):
-            differences += _differences(seen, outcome)
-        self.counts.update(difference.kind for difference in differences)
-        return differences
+        unsettled = [(it, job) for it, job in chosen if not _agrees((it.event, it.seen), job)]
+        wanted, unread = await self._without_discarded(unsettled, unread)
+        found = [(it.record, Difference("unreadable", it.event and it.event.job_id, it.problem)) for it in unread]
+        applied = {it.record for it, _ in chosen if it.event.observation is None}
+        outcomes = await apply_events(self.ledger, [(it.event, it.seen) for it in wanted], mode)
+        for it, outcome in zip(wanted, outcomes, strict=True):
+            found += [(it.record, difference) for difference in _differences(it, outcome, mode)]
+            if isinstance(outcome, Exception):
+                applied.discard(it.record)
+            else:
+                applied.add(it.record)
+                self._note_correctable(outcome)
+        if mode == "apply":
+            await dead_letters.remove(self.ledger.database, applied)
+        return found
+
+    def _note_correctable(self, outcome: Outcome) -> None:
+        if (job := outcome.after) is None or (review := open_misreading(job.reviews)) is None:
+            return
+        if result := result_to_correct_with(job, review, self.ledger.policy_of(job.row.provider)):
+            end = result.state if is_end(result.state) else "the end that its provider reports"
+            held = sum(asset.position is not None for asset in job.assets)
+            self.correctable[job.row.job_id] = f"{job.row.state} to {end}; files held: {held}. {review.detail}"
 
     async def export(self, records: Sequence[bytes], write: Callable[[ProviderEvent], None]) -> None:
         """Pass on each chosen event with its payload inside it, so that it needs no store."""
@@ -84,10 +120,10 @@ class Replayer:
         events = [event for event in events if self._selection.provider in (None, event.provider)]
         observed = [(event, event.observation) for event in events if event.observation]
         job_ids = dict(
-            zip((id(event) for event, _ in observed), await job_ids_of(self._ledger.database, observed), strict=True)
+            zip((id(event) for event, _ in observed), await job_ids_of(self.ledger.database, observed), strict=True)
         )
         owners = [job_ids.get(id(event)) or event.job_id or "" for event in events]
-        jobs = await standings(self._ledger.database, set(owners))
+        jobs = await standings(self.ledger.database, set(owners))
         for event, job_id in zip(events, owners, strict=True):
             if self._selection.takes(jobs.get(job_id)):
                 if event.payload_key:
@@ -95,8 +131,8 @@ class Replayer:
                 self.counts["chosen"] += 1
                 write(event)
 
-    async def _reread(self, records: Sequence[bytes], mode: Replay, differences: list[Difference]) -> list[Seen]:
-        events, provider = [], self._selection.provider
+    async def _reread(self, records: Sequence[bytes], mode: Replay) -> tuple[list[_Read], list[_Unread]]:
+        read, unread, provider = [], [], self._selection.provider
         for record in records:
             event = None
             try:
@@ -107,7 +143,7 @@ class Replayer:
                 if adapter is None:
                     raise Unreadable(f"No provider is named {event.provider!r} in the settings.")
                 if event.observation and event.observation.status == FORGOTTEN:
-                    events.append((event, event.observation))  # A 404 has no payload to read again.
+                    read.append(_Read(record, event, event.observation))  # A 404 has no payload to read again.
                     continue
                 payload = await self.payload_of(event)
                 parsed = adapter.parse(payload)
@@ -115,25 +151,42 @@ class Replayer:
                     event.payload_key = await self._keep_imported(
                         event, parsed.observation.provider_job_id, payload, mode
                     )
-                events.append((event, observation_of(adapter, event, parsed)))
+                read.append(_Read(record, event, observation_of(adapter, event, parsed)))
             except AboutNoJob:
                 continue
             except (NotAnEvent, Unreadable, ObjectMissing) as error:
-                differences.append(Difference("unreadable", event.job_id if event else None, str(error)))
-        return events
+                unread.append(_Unread(record, event, str(error)))
+        return read, unread
 
     async def _keep_imported(self, event: ProviderEvent, subject: str, payload: bytes, mode: Replay) -> str:
         return "not stored" if mode == "report" else await put_in_inbox(self.store, event.provider, subject, payload)
 
-    async def _choose(self, events: list[Seen], unreadable: list[Difference]) -> list[tuple[Seen, Standing | None]]:
-        job_ids = await job_ids_of(self._ledger.database, events)
-        jobs = await standings(
-            self._ledger.database, {it for it in (*job_ids, *(it.job_id for it in unreadable)) if it}
-        )
+    async def _choose(
+        self, read: list[_Read], unread: list[_Unread]
+    ) -> tuple[list[tuple[_Read, Standing | None]], list[_Unread]]:
+        job_ids = await job_ids_of(self.ledger.database, [(it.event, it.seen) for it in read])
+        unread_ids = [it.event.job_id if it.event else None for it in unread]
+        jobs = await standings(self.ledger.database, {it for it in (*job_ids, *unread_ids) if it})
         takes = self._selection.takes
-        unreadable[:] = [it for it in unreadable if takes(jobs.get(it.job_id or ""))]
-        paired = zip(events, (jobs.get(job_id or "") for job_id in job_ids), strict=True)
-        return [(seen, job) for seen, job in paired if takes(job)]
+        paired = zip(read, (jobs.get(job_id or "") for job_id in job_ids), strict=True)
+        return (
+            [(it, job) for it, job in paired if takes(job)],
+            [it for it, job_id in zip(unread, unread_ids, strict=True) if takes(jobs.get(job_id or ""))],
+        )
+
+    async def _without_discarded(
+        self, read: list[tuple[_Read, Standing | None]], unread: list[_Unread]
+    ) -> tuple[list[_Read], list[_Unread]]:
+        """An event that was discarded as unmatched counts again once it has a job."""
+        marks = {it.record: {discards.of_letter(it.record, it.event)} for it in unread}
+        for it, job in read:
+            marks[it.record] = {discards.of_letter(it.record, it.event)}
+            if job is None:
+                marks[it.record].add(discards.of_unmatched(it.event.provider, it.seen.provider_job_id, it.seen.status))
+        discarded = await discards.among(self.ledger.database, set().union(*marks.values()))
+        left_out = {record for record, fingerprints in marks.items() if not fingerprints.isdisjoint(discarded)}
+        self.counts["discarded"] += len(left_out)
+        return [it for it, _ in read if it.record not in left_out], [it for it in unread if it.record not in left_out]
 
 
 def _agrees(replayed: Seen, job: Standing | None) -> bool:
@@ -152,18 +205,28 @@ def _agrees(replayed: Seen, job: Standing | None) -> bool:
     return True
 
 
-def _differences(replayed: Seen, outcome: Outcome | Exception) -> list[Difference]:
-    event, seen = replayed
+def _differences(read: _Read, outcome: Outcome | Exception, mode: Replay) -> Iterator[Difference]:
+    event, seen = read.event, read.seen
     if isinstance(outcome, Exception):
         detail = str(outcome) if isinstance(outcome, JobrelayError) else repr(outcome)
-        return [Difference("unreadable", event.job_id, detail)]
-    if outcome.job is None:
-        return [Difference("unmatched", event.job_id, f"{event.provider} {seen.provider_job_id} is {seen.status}")]
-    return [
-        Difference(
-            "review" if entry.kind == "review" else "advance",
-            entry.job_id,
-            ": ".join(filter(None, (entry.state, entry.detail))),
-        )
-        for entry in outcome.entries
-    ]
+        yield Difference("unreadable", event.job_id, detail)
+    elif outcome.before is None or outcome.after is None:
+        yield Difference("unmatched", event.job_id, f"{event.provider} {seen.provider_job_id} is {seen.status}")
+    else:
+        for entry in outcome.entries:
+            if entry.kind != "review":
+                yield Difference("advance", entry.job_id, ": ".join(filter(None, (entry.state, entry.detail))))
+        yield from _review_differences(outcome.before, outcome.after, mode)
+
+
+def _review_differences(before: JobRecord, after: JobRecord, mode: Replay) -> Iterator[Difference]:
+    """The timeline tells of a review as opened or closed, which a dry run must not repeat."""
+    known = {review.review_id: review for review in before.reviews}
+    for review in after.reviews:
+        old = known.get(review.review_id)
+        if old is None:
+            change = f"{review.review_id} opened" if mode == "apply" else "a review would open"
+            yield Difference("review", review.job_id, f"{change} ({review.reason}): {review.detail}", review.reason)
+        elif review.resolution and not old.resolution:
+            change = "closed" if mode == "apply" else "would close"
+            yield Difference("review", review.job_id, f"{review.review_id} {change}: {review.resolution.reason}")

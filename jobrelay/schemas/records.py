@@ -209,6 +209,7 @@ class JobRow(PublishedJob, kw_only=True, gc=False):
     copied: Copied | None = None
     rule_error: str | None = None
     cancel_requested_at: datetime | None = None
+    corrected_by: str | None = None
     quota: str | None = None  # The model or endpoint under which the provider limits it, if it has such limits.
 
     @property
@@ -301,6 +302,7 @@ class ReviewRow(Struct, frozen=True, kw_only=True):
     opened_at: datetime
     resolution: Resolution | None = None
     result: Observation | None = None  # The end that a replay read, for a corrected job.
+    logged_output: JsonText | None = None  # The output as it was misread, unless `result` has the same.
 
 
 class TimelineEntry(Struct, frozen=True, gc=False):

@@ -88,6 +88,7 @@ def render_job(job: JobRecord, api_url: str) -> Job:
         cost=_cost(billing) if billing else None,
         budget_left=money(billing.budget_left) if billing and billing.budget_left is not None else None,
         corrects=row.retry_of if row.key_kind == "correction" else None,
+        corrected_by=row.corrected_by,
         after_jobs=row.after_all.jobs if row.after_all else (),
         after_group=row.after_all.group if row.after_all else None,
     )

@@ -11,6 +11,7 @@ from jobrelay.schemas.text import JsonText, json_text
 
 METADATA_BYTES_MAX = 16 * 1024
 BULK_REVIEWS_MAX = 10_000
+BULK_EVENTS_MAX = 1000
 BATCH_JOBS_MAX = EARLIER_JOBS_MAX = 1000
 PRIORITY_MAX = 1_000_000
 YEAR_SECONDS = 365 * 86_400
@@ -122,6 +123,14 @@ class BulkDecision(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaul
     reason: Reason
     review_ids: Annotated[list[Label], Meta(max_length=BULK_REVIEWS_MAX)]
     provider_job_ids: dict[str, ProviderJobId] = field(default_factory=dict)
+
+
+class EventIds(Struct, forbid_unknown_fields=True):
+    ids: Annotated[list[Annotated[int, Meta(ge=1, le=2**53)]], Meta(max_length=BULK_EVENTS_MAX)]
+
+
+class UnmatchedRetry(EventIds, forbid_unknown_fields=True):
+    adopt_into: Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")] | None = None
 
 
 class LinkRequest(Struct, forbid_unknown_fields=True):

@@ -82,6 +82,7 @@ class Job(Struct, kw_only=True, gc=False):
     cost: Cost | None = None
     budget_left: str | None = None
     corrects: str | None = None
+    corrected_by: str | None = None
     after_jobs: tuple[str, ...] = ()
     after_group: str | None = None
 
@@ -180,7 +181,29 @@ class ProviderAccount(Struct, kw_only=True):
     jobs_in_flight: int
 
 
+class DeadLetter(Struct):
+    id: int
+    created_at: datetime
+    job_id: str | None
+    problem: str
+    record: str | None = None  # A list leaves it out.
+
+
+class KeptEvent(Struct):
+    id: int
+    problem: str
+
+
+class EventsOutcome(Struct):
+    """What a retry or a discard did with the events that it named."""
+
+    cleared: list[int] = field(default_factory=list)
+    kept: list[KeptEvent] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)  # They were gone already, or never existed.
+
+
 class UnmatchedEvent(Struct):
+    id: int
     provider: str
     provider_job_id: str
     provider_status: str

@@ -81,4 +81,4 @@ class Providers:
         require_operator(caller, "see unmatched events")
         rows = await list_unmatched(self._ledger.database, cursor or 2**63 - 1, limit + 1)
         next_cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
-        return Page([UnmatchedEvent(*row[1:]) for row in rows[:limit]], next_cursor)
+        return Page([UnmatchedEvent(*row) for row in rows[:limit]], next_cursor)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from jobrelay.adapters.types import Record
 from jobrelay.ledger import reads
+from jobrelay.ledger.corrections import make_correction
 from jobrelay.ledger.database import BadData
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.ledger import Ledger
@@ -28,7 +29,6 @@ from jobrelay.schemas.states import ReviewAction
 from jobrelay.schemas.views import ActionCost, ApiKey, BulkOutcome, Page, Review, ReviewPreview, Unresolved
 from jobrelay.service.access import may_see, require_operator, visible_tenant
 from jobrelay.service.providers import Providers
-from jobrelay.service.submission import Submission
 from jobrelay.workers.matching import has_other_input, has_same_input, names
 from jobrelay.workers.orders import load_input
 
@@ -54,8 +54,7 @@ def _lists(job: JobRecord, provider_job_id: str) -> bool:
 
 
 class Reviews:
-    def __init__(self, ledger: Ledger, providers: Providers, submission: Submission) -> None:
-        self._submission = submission
+    def __init__(self, ledger: Ledger, providers: Providers) -> None:
         self._ledger = ledger
         self._database = ledger.database
         self._providers = providers
@@ -142,7 +141,7 @@ class Reviews:
     ) -> None:
         seen = corrected = None
         if decision.action == "bind" and review.reason == "replay_differs":
-            corrected = None if review.resolution else await self._correct(job, review)
+            corrected = None if review.resolution else await make_correction(self._ledger, job, review)
         elif decision.action == "bind":
             seen = await self._read_for_binding(caller, job, decision.provider_job_id, in_bulk)
         elif decision.provider_job_id:
@@ -156,10 +155,6 @@ class Reviews:
             if seen:
                 await self._check_free(job, seen.provider_job_id)
             raise
-
-    async def _correct(self, job: JobRecord, review: ReviewRow) -> str:
-        result = review.result or (await self._providers.read_for(job, job.row.provider_job_id or "")).observation
-        return (await self._submission.correct(job, result)).job.row.job_id
 
     async def _matching(
         self, caller: ApiKey, wanted: ReviewFilter, resolved: bool, cursor: str | None, limit: int

@@ -28,6 +28,8 @@ class Services:
     def __init__(self, settings: Settings, ledger: Ledger, writer: FileWriter, accounts: Mapping[str, Account]) -> None:
         self.settings = settings
         self.ledger = ledger
+        self.store = writer.store
+        self.adapters = {name: account.adapter for name, account in accounts.items()}
         self.authenticator = Authenticator(ledger.database)
         self.waiter = Waiter(ledger)
         self.providers = Providers(ledger, accounts)
@@ -37,7 +39,7 @@ class Services:
         self.tokens = Tokens(settings.secret_key.get_secret_value(), self.authenticator, self.jobs)
         self.groups = Groups(ledger, self.jobs, self.waiter)
         self.spending = Spending(ledger)
-        self.reviews = Reviews(ledger, self.providers, self.submission)
+        self.reviews = Reviews(ledger, self.providers)
         self.live = LiveJobs(LiveOutputs(ledger.database, accounts), self.jobs, self.assets, self.waiter)
         self.comparisons = Comparisons(ledger)
         self.uploads = Uploads(ledger, writer)

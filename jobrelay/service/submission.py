@@ -20,7 +20,6 @@ from jobrelay.lifecycle.rules.sending import result_to_refetch
 from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.inputs import check_after_marks, referenced_assets
 from jobrelay.schemas.new_rows import check_same_request, erased, requested_row, successor_row
-from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, KeyedJobRequest
 from jobrelay.schemas.states import IfUncertain
@@ -128,8 +127,16 @@ class Submission:
 
     async def _record(self, job: NewJob) -> Created:
         created = await self._ledger.create(job)
+        if created.job.row.corrected_by:
+            created = Created(await self._as_corrected(created.job), is_new=False)
         check_same_request(created.job.row, job.row)
         return created
+
+    async def _as_corrected(self, job: JobRecord) -> JobRecord:
+        """A correction stands in for its job, even once retention has erased that job."""
+        while job_id := job.row.corrected_by:
+            job = (await reads.load_jobs(self._ledger.database, [job_id]))[job_id]
+        return job
 
     async def _adopt(self, caller: ApiKey, account: Account, row: JobRow, provider_job_id: str) -> Created:
         # Tenants may share an account, so an id alone must not open another tenant's result.
@@ -151,7 +158,7 @@ class Submission:
         job_ids = list((await jobs_by_provider_id(database, [(provider, provider_job_id)])).values())
         if not job_ids:
             return None
-        job = (await reads.load_jobs(database, job_ids))[job_ids[0]]
+        job = await self._as_corrected((await reads.load_jobs(database, job_ids))[job_ids[0]])
         if not may_see(caller, job.row.tenant):
             raise Refusal(409, "provider_job_taken", "This provider job belongs to another tenant's job.")
         if job.row.erased_at:
@@ -161,6 +168,11 @@ class Submission:
     async def retry(self, job: JobRecord) -> Created:
         """Its key comes from the job that it repeats, so asking twice pays once."""
         old = job.row
+        if old.corrected_by and not await self._holder(old.tenant, "retry", f"retry:{old.job_id}"):
+            job = await self._as_corrected(job)
+            if not (job.row.is_retryable or job.row.erased_at):
+                return Created(job, is_new=False)  # It has the result, so nothing is paid again.
+            old = job.row
         if old.erased_at:
             raise erased(old.job_id)
         if old.shadow_of:
@@ -183,9 +195,11 @@ class Submission:
         return await self._send(row, job_input)
 
     async def _latest_try(self, tenant: str, job_id: str) -> str:
-        """A retried step comes after the retry of its earlier job, or it would only fail as it did."""
-        while retry := await self._holder(tenant, "retry", f"retry:{job_id}"):
-            job_id = retry
+        """A retried step comes after the retry or correction of its earlier job, or it would only fail as it did."""
+        kinds: tuple[KeyKind, ...] = ("retry", "correction")
+        for kind in kinds:
+            if later := await self._holder(tenant, kind, f"{kind}:{job_id}"):
+                return await self._latest_try(tenant, later)
         return job_id
 
     async def _holder(self, tenant: str, kind: KeyKind, key: str) -> str | None:
@@ -193,11 +207,6 @@ class Submission:
         job_ids = await reads.list_job_ids(database, JobFilter(tenant=tenant, request_key=key), None, KEY_KINDS)
         jobs = await reads.load_jobs(database, job_ids)
         return next((job_id for job_id, job in jobs.items() if job.row.key_kind == kind), None)
-
-    async def correct(self, job: JobRecord, result: Observation) -> Created:
-        """A linked job that takes the provider's result for this one, and pays nothing."""
-        row = replace(successor_row(job.row, "correction"), deadline_seconds=None)
-        return await self._record(NewJob(row, adopted=result, source="review"))
 
 
 async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_input: JsonText) -> None:

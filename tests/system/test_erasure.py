@@ -1,15 +1,16 @@
 import asyncio
 import json
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from minio.versioningconfig import VersioningConfig
 
 from jobrelay.client import ApiError, calls
 from jobrelay.ledger import reads
+from jobrelay.ledger.corrections import make_correction
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.schemas.observation import Observation
-from jobrelay.service.submission import Submission
 from tests.support.relay import MODEL
 from tests.support.waiting import eventually
 
@@ -180,10 +181,10 @@ async def test_erasure_reaches_a_correction(relay):
     try:
         record = (await reads.load_jobs(ledger.database, [job.job_id]))[job.job_id]
         result = Observation(job.provider_job_id, "succeeded", "completed", output=f'"{SECRET} too"')
-        corrected = await Submission(ledger, None).correct(record, result)
+        corrected = await make_correction(ledger, record, SimpleNamespace(result=result))
     finally:
         await ledger.database.close()
-    assert (await relay.ended(corrected.job.row)).output == f"{SECRET} too"
+    assert (await relay.client.wait(corrected, 60)).output == f"{SECRET} too"
     assert (await relay.client.send(calls.erase_job(job.job_id))).jobs_erased == 2
     assert SECRET not in await ledger_text(relay)
 

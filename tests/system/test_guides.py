@@ -23,8 +23,9 @@ THE_REST = """
     jobs#adoption api#create-a-job api#python-client api#python-client/2 files#serving files#signed-links
     browser#ready-links browser#tokens
     files#input-files files#input-files/2 subscribing#kafka subscribing#the-secret subscribing#server-sent-events
-    operations#keys replay#replay replay#export-and-import replay#past-completions-for-a-new-subscriber
-    replay#publish-completions-again replay#dead-letters
+    operations#keys replay#replay replay#correct-misread-ends
+    replay#export-and-import replay#past-completions-for-a-new-subscriber
+    replay#publish-completions-again replay#dead-letters replay#unmatched-events
     guarantees#check-an-installation-jobrelay-audit troubleshooting#start-with-doctor
     first-webhook#3-check-the-path-before-you-pay first-webhook#4-run-a-job routes#compare
     migrate-from-replicate#3-shadow adapters#the-class simulator#in-a-python-test simulator#simulating-another-provider

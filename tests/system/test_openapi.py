@@ -13,6 +13,7 @@ from schemathesis.specs.openapi import checks
 
 from jobrelay.client import ApiError, calls
 from tests.support.relay import MODEL
+from tests.support.waiting import eventually
 
 CHECKS = [
     not_a_server_error,
@@ -28,6 +29,11 @@ GOOD_BODIES = {
     "rotate_callback_secret": {"from_generation": 1},
     "erase": {"tenant": "default"},
     "create_link": {},
+    **{
+        f"{verb}_{what}": {"ids": [99]}
+        for verb in ("retry", "discard")
+        for what in ("dead_letters", "unmatched_events")
+    },
     "upload_file": b"bytes",
 }
 
@@ -38,6 +44,8 @@ async def things_that_exist(relay):
     completed = await relay.run(source={"id": "doc", "version": 1})
     failed = await relay.run({"status": "failed"})
     await relay.post_webhook({"id": "unmatched", "status": "processing"})
+    await relay.post_webhook({"no": "prediction"})
+    ((letter_id,),) = await eventually(lambda: relay.sql("SELECT id FROM dead_letters"))
     await relay.stop_all()
     relay.configure({"callbacks.private_hosts": "127.0.0.1"})
     await relay.start(["api"])
@@ -53,6 +61,7 @@ async def things_that_exist(relay):
         "review_id": [review.review_id for review in await relay.reviews()],
         "token": [(await relay.client.send(calls.link(output))).url.split("/")[-2]],
         "name": ["file.png"],
+        "letter_id": [letter_id],
         "source_id": ["doc"],
         "provider": ["replicate"],
     }

@@ -129,6 +129,7 @@ async def test_an_export_holds_whole_events_and_imports_again(unpolled, monkeypa
 
 async def test_past_completions_go_to_a_new_topic_once(relay):
     target = ("replay", "--to-topic", f"{relay.name}.newcomer")
+    relay.configure({"kafka.partitions": 24})  # So many are listed before the broker leads them all.
     erased, *_ = await relay.all_ended(await relay.submit_many(10))
     await relay.client.send(calls.erase_job(erased.job_id))
     await relay.completions(10)
@@ -139,6 +140,7 @@ async def test_past_completions_go_to_a_new_topic_once(relay):
     assert "5 completions sent" in (await relay.command(*target)).stderr
     assert sorted(await relay.events("newcomer"), key=str) == sorted(originals, key=str)
     assert "own topics" in (await relay.command("replay", "--to-topic", f"{relay.name}.completions", expect=1)).stderr
+    assert "no topic name" in (await relay.command("replay", "--to-topic", "a new one", expect=1)).stderr
 
 
 async def test_dead_letters_are_listed_shown_and_retried(unpolled, monkeypatch):

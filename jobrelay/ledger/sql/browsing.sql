@@ -18,7 +18,7 @@ SELECT created_at FROM jobs WHERE job_id = ({browsed_jobs} ORDER BY job_id DESC 
 {browsed_jobs}
   AND (%(job_ids)s::text[] IS NULL OR job_id = ANY(%(job_ids)s))
   AND state IN ('failed', 'canceled') AND (%(state)s::text IS NULL OR state = %(state)s)
-  AND erased_at IS NULL
+  AND erased_at IS NULL AND corrected_by IS NULL
   AND EXISTS (SELECT FROM job_inputs i WHERE i.job_id = j.job_id)
   AND NOT EXISTS (
       SELECT FROM jobs r WHERE r.request_key = 'retry:' || j.job_id AND r.tenant = j.tenant AND r.key_kind = 'retry')

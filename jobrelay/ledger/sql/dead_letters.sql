@@ -6,8 +6,20 @@ FROM unnest(%(records)b::bytea[], %(problems)b::text[], %(job_ids)b::text[]) n(r
 WHERE NOT EXISTS (SELECT FROM jobs j WHERE j.job_id = n.job_id AND j.erased_at IS NOT NULL)
 ON CONFLICT ON CONSTRAINT one_letter_per_record DO UPDATE SET problem = excluded.problem
 
+-- name: dead_letter_ids
+SELECT id FROM dead_letters ORDER BY id LIMIT %(limit)s
+
 -- name: dead_letters
-SELECT id, created_at, job_id, problem, record FROM dead_letters WHERE id > %(after)s ORDER BY id LIMIT %(limit)s
+SELECT id, created_at, job_id, problem, record FROM dead_letters WHERE id = ANY(%(ids)b::bigint[]) ORDER BY id
 
 -- name: remove_dead_letters
-DELETE FROM dead_letters WHERE id = ANY(%(ids)b::bigint[])
+DELETE FROM dead_letters WHERE record_sha256 = ANY(%(hashes)b::bytea[])
+
+-- name: discarded_events
+SELECT fingerprint FROM discarded_events WHERE fingerprint = ANY(%(fingerprints)b::bytea[])
+
+-- name: add_discarded_events
+INSERT INTO discarded_events SELECT unnest(%(fingerprints)b::bytea[]) ORDER BY 1 ON CONFLICT DO NOTHING
+
+-- name: remove_unmatched_events
+DELETE FROM unmatched_events WHERE id = ANY(%(ids)b::bigint[]) RETURNING id, provider, provider_job_id, provider_status

@@ -83,8 +83,10 @@ WHERE tenant = %(tenant)s AND erased_at IS NULL AND (%(source_id)s::text IS NULL
 LIMIT %(limit)s
 
 -- name: jobs_past_retention
-SELECT job_id FROM jobs
+-- A job stays while its correction may still copy its files.
+SELECT job_id FROM jobs j
 WHERE finished_at < now() - %(days)s * interval '1 day' AND erased_at IS NULL AND (SELECT halted IS NULL FROM publisher)
+  AND (corrected_by IS NULL OR (SELECT finished_at IS NOT NULL FROM jobs c WHERE c.job_id = j.corrected_by))
 ORDER BY finished_at LIMIT %(limit)s
 
 -- name: drop_events_past_retention

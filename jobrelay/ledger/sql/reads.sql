@@ -32,6 +32,7 @@ SELECT key, ended_at IS NOT NULL, 0 FROM groups WHERE key = ANY(%(groups)b::text
 -- A retry shares its version with the job that it repeats, so a completed one wins, then the newest.
 SELECT job_id FROM jobs
 WHERE tenant = %(tenant)s AND source_id = %(source_id)s AND action = %(action)s AND NOT superseded
+  AND corrected_by IS NULL
 ORDER BY state = 'completed' DESC, job_id DESC LIMIT 1
 
 -- name: timeline

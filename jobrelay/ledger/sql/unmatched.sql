@@ -19,9 +19,11 @@ WITH unresolved AS (
     LEFT JOIN operations o ON o.provider = u.provider AND o.resource_id = u.provider_job_id
         AND o.kind = 'create' AND NOT o.borrowed
     WHERE u.provider = %(provider)s
-      AND u.parked_at > CASE WHEN %(adopting)s THEN '-infinity' ELSE now() - interval '2 minutes' END
+      AND coalesce(u.provider_job_id = ANY(%(named)b::text[]), true)
+      AND u.parked_at > CASE WHEN %(adopting)s OR %(named)b::text[] IS NOT NULL THEN '-infinity'
+                             ELSE now() - interval '2 minutes' END
       AND (o.job_id IS NOT NULL OR %(adopting)s AND (
-          u.origin = 'foreign'
+          u.origin = 'foreign' OR u.origin = 'orphan' AND %(named)b::text[] IS NOT NULL
           OR u.origin = 'unknown' AND u.parked_at < coalesce((SELECT since FROM unresolved), 'infinity')))
     ORDER BY u.parked_at LIMIT %(limit)s FOR UPDATE OF u SKIP LOCKED
 ), taken AS (
@@ -36,6 +38,9 @@ WHERE id < %(before)s AND NOT EXISTS (
         AND o.kind = 'create' AND NOT o.borrowed)
 ORDER BY id DESC LIMIT %(limit)s
 
+
+-- name: named_unmatched_events
+SELECT id, provider, provider_job_id FROM unmatched_events WHERE id = ANY(%(ids)b::bigint[]) ORDER BY id
 
 -- name: unidentified_events
 -- Only while a create is uncertain, so that other applications' jobs are not read without need.

@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from jobrelay.lifecycle.draft import Draft
-from jobrelay.lifecycle.facts import Displaced, Recovered, Replayed
+from jobrelay.lifecycle.draft import Draft, Policy
+from jobrelay.lifecycle.facts import Corrected, Displaced, Recovered, Replayed
 from jobrelay.lifecycle.rules import binding, canceling, sending
-from jobrelay.schemas.records import Operation, PublishedJob
+from jobrelay.schemas.observation import FORGOTTEN, Observation
+from jobrelay.schemas.records import JobRecord, Operation, PublishedJob, ReviewRow
 from jobrelay.schemas.states import BLOCKING, RANK, OperationState, is_end
 
 # Recovery takes every published field as it is, but for these, which have rules of their own below.
@@ -18,9 +19,11 @@ def observe_again(job: Draft, fact: Replayed) -> None:
     row, seen = job.row, fact.observation
     if row.erased_at or seen.state is None:
         return
-    if job.ended and seen.provider_job_id == row.provider_job_id and (difference := _difference(job, fact)):
-        result = seen if is_end(seen.state) and not seen.partial else None
-        job.open_review("replay_differs", "replay", difference, "bind", result=result)
+    if (
+        job.ended
+        and seen.provider_job_id == row.provider_job_id
+        and (row.corrected_by or _review_misreading(job, fact))
+    ):
         return
     # An old event was counted when it came, and says nothing of the provider's status now.
     duplicates, state, status = row.duplicates, row.state, row.provider_status
@@ -28,6 +31,40 @@ def observe_again(job: Draft, fact: Replayed) -> None:
     row.duplicates = duplicates
     if row.state == state and not row.latch:
         row.provider_status = status or row.provider_status
+
+
+def _review_misreading(job: Draft, fact: Replayed) -> bool:
+    """Keep what a correction needs in a review. Returns whether the event shows that the job's end was misread."""
+    seen, difference = fact.observation, _difference(job, fact)
+    result = seen if is_end(seen.state) and not seen.partial and seen.status != FORGOTTEN else None
+    if difference:
+        job.open_review("replay_differs", "replay", difference, "bind")
+    review = open_misreading(job.reviews)
+    if review and difference and (result or not review.result):
+        logged_output = None if result and result.output == fact.logged_output else fact.logged_output
+        job.put_review(replace(review, result=result, logged_output=logged_output))
+    elif review and result and not review.result and job.row.latch and result.state != job.row.latch.state:
+        job.put_review(replace(review, result=result))  # Progress was taken for an end, and this is the real one.
+    return difference is not None
+
+
+def open_misreading(reviews: tuple[ReviewRow, ...]) -> ReviewRow | None:
+    return next((it for it in reviews if it.reason == "replay_differs" and it.resolution is None), None)
+
+
+def result_to_correct_with(job: JobRecord, review: ReviewRow, policy: Policy) -> Observation | None:
+    """What a correction starts from. If the log holds no end, it polls for one, unless its provider cannot be asked."""
+    row, create = job.row, job.create(job.row.attempt)
+    if review.result is None and not policy.can_read:
+        return None
+    result = review.result or Observation(row.provider_job_id or "", row.provider_status or "", "running")
+    return replace(result, handle=result.handle or (create.handle if create else None))
+
+
+def corrected(job: Draft, fact: Corrected) -> None:
+    if job.row.corrected_by is None:
+        job.row.corrected_by = fact.correction_id
+        job.note("review", f"corrected by {fact.correction_id}")
 
 
 def _difference(job: Draft, fact: Replayed) -> str | None:
