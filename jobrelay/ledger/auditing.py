@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from datetime import datetime
+from decimal import Decimal
 from typing import Literal
 
 import msgspec
@@ -20,6 +21,11 @@ async def settled_before(database: Database) -> datetime:
 
 async def log_gaps(database: Database, since: datetime | None) -> list[tuple[int, int, int, datetime]]:
     return await database.rows("audit_gaps", since=since)
+
+
+async def wrong_totals(database: Database) -> list[tuple[str, Decimal, Decimal]]:
+    """Each tenant whose usage totals differ from the bills of its ended jobs, with both sums."""
+    return await database.rows("audit_totals")
 
 
 async def count_dead_letters(database: Database) -> int:

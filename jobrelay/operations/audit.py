@@ -85,6 +85,8 @@ class Audit:
             self._breach("P2", None, f"Provider events expired unread, {lost}, as noticed at {at:%Y-%m-%d %H:%M}Z.")
         for provider, provider_job_id in await orphans(database):
             self._breach("P1", None, f"{provider} has the job {provider_job_id}, which we sent and a failover lost.")
+        for tenant, counted, billed in await auditing.wrong_totals(database) if since is None else ():
+            self._breach("P8", None, f"The usage totals of {tenant} are {counted}, and its jobs' bills are {billed}.")
         if reason := await outbox.halted(database):
             self._breach("P6", None, f"The publisher is halted: {reason}")
         summary.dead_letters = await auditing.count_dead_letters(database)

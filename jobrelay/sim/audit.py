@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -164,22 +165,28 @@ def _announced_once(jobs: Sequence[Job], evidence: Evidence) -> Finding:
     return Finding("P6 announced once", f"{len(jobs)} jobs, {len(evidence.completions)} completion events", breaches)
 
 
+def events_in(
+    kafka: KafkaSettings, lost_logs: Sequence[Log], stream: str, shape: type[Any]
+) -> Iterator[tuple[int, Any]]:
+    """Yield each event with its cluster's number. A batch that was open at a loss is in both, and counts once."""
+
+    def current(stream: str) -> Iterator[bytes]:
+        return (record.value() or b"" for record in read_topics(kafka, [topic(kafka, stream)]))
+
+    first_in: dict[int, int] = {}
+    for cluster, log in enumerate([*lost_logs, current]):
+        for value in log(stream):
+            with suppress(msgspec.DecodeError):  # The checks report an unreadable event as missing.
+                if first_in.setdefault(hash(value), cluster) == cluster:
+                    yield cluster, msgspec.json.decode(value, type=shape)
+
+
 async def gather(
     sim: ReplicateSim, kafka: KafkaSettings, store: Store, lost_logs: Sequence[Log], hashes: dict[str, str]
 ) -> Evidence:
     """`lost_logs` are those of replaced clusters, oldest first. `hashes` keeps the objects' hashes for a later try."""
 
-    def current(stream: str) -> Iterator[bytes]:
-        return (record.value() or b"" for record in read_topics(kafka, [topic(kafka, stream)]))
-
-    def read(stream: str, shape: type[Any]) -> Iterator[tuple[int, Any]]:
-        """Yield each event with its cluster's number. A batch that was open at a loss is in both, and counts once."""
-        first_in: dict[int, int] = {}
-        for cluster, log in enumerate([*lost_logs, current]):
-            for value in log(stream):
-                with suppress(msgspec.DecodeError):  # The checks report an unreadable event as missing.
-                    if first_in.setdefault(hash(value), cluster) == cluster:
-                        yield cluster, msgspec.json.decode(value, type=shape)
+    read = partial(events_in, kafka, lost_logs)
 
     def read_log() -> None:
         for cluster, it in read(EVENTS, ProviderEvent):

@@ -2,11 +2,12 @@
 
 import asyncio
 import random
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import aiohttp
 
-from tests.support.relay import MODEL
+from tests.chaos import money
 from tests.support.waiting import eventually
 
 # By a job's number, in every fifty.
@@ -32,6 +33,8 @@ FILE_BYTES = 4096
 class Application:
     def __init__(self, relay):
         self.answers = {}  # Each key's job ids, as the API gave them.
+        self.refused, self.closed_groups = set(), set()
+        self._group_sizes = Counter()
         self._url = relay.url
         self._may_create, self._creates_open = asyncio.Event(), 0
         self._may_create.set()
@@ -59,14 +62,22 @@ class Application:
 
     async def run_job(self, number):
         script = {"file_bytes": FILE_BYTES, **SCRIPTS.get(number % 50, {})}
-        body = {"provider": "replicate", "model": MODEL, "input": {"prompt": f"job {number}", "sim": script}}
+        body = {**money.fields_for(number), "input": {"prompt": f"job {number}", "sim": script}}
         key, dice = f"key-{number}", random.Random(number)
         copies = 2 if dice.random() < REPEAT_CHANCE else 1
         await self._may_create.wait()
         self._creates_open += 1
         jobs = await asyncio.gather(*(self._post("/v1/jobs", body, {"Idempotency-Key": key}) for _ in range(copies)))
+        if group := body.get("group"):
+            self._group_sizes[group] += 1
+            if self._group_sizes[group] == len(money.GROUPED):
+                await self._post(f"/v1/groups/{group}/close", None, {})
+                self.closed_groups.add(group)
         self._creates_open -= 1
-        self.answers[key] = {job["job_id"] for job in jobs}
+        if job_ids := {job["job_id"] for job in jobs if job.get("code") != "budget_exceeded"}:
+            self.answers[key] = job_ids
+        else:
+            self.refused.add(key)
         if number % 50 == CANCELED:
             await asyncio.sleep(dice.uniform(0, 3) ** 2 / 3)
             await self._post(f"/v1/jobs/{jobs[0]['job_id']}/cancel", None, {})
@@ -76,7 +87,7 @@ class Application:
             try:
                 async with self._session.post(self._url + path, json=body, headers=headers) as response:
                     if response.status != 503:
-                        assert response.status in (200, 201), await response.text()
+                        assert response.status in (200, 201, 402), await response.text()
                         return await response.json()
             except (aiohttp.ClientError, TimeoutError):
                 pass

@@ -9,7 +9,7 @@ import psutil
 from confluent_kafka import Producer
 
 from jobrelay.kafka.reader import read_topics
-from jobrelay.kafka.topics import COMPLETIONS, EVENTS, TRANSITIONS, topic
+from jobrelay.kafka.topics import COMPLETIONS, EVENTS, GROUPS, TRANSITIONS, topic
 from jobrelay.kafka.transactions import transactional_id
 from jobrelay.ledger.statements import SQL
 from tests.chaos.faults import ALONE, PAUSE_SECONDS_MAX, Fault
@@ -96,7 +96,7 @@ async def _replace(relay, cluster, lost_logs, dice):
         Producer(fence).init_transactions(30)
         folder = relay.folder / f"lost-log-{len(lost_logs)}"
         folder.mkdir()
-        for stream in (EVENTS, TRANSITIONS, COMPLETIONS):
+        for stream in (EVENTS, TRANSITIONS, COMPLETIONS, GROUPS):
             (folder / stream).write_bytes(
                 pickle.dumps([it.value() for it in read_topics(kafka, [topic(kafka, stream)])])
             )

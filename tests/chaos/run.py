@@ -11,10 +11,12 @@ from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import NamedTuple
 
-from jobrelay.client import AsyncClient, calls
+from jobrelay.client import AsyncClient, billing_calls, calls
 from jobrelay.sim import audit
 from jobrelay.sim.audit import Finding
+from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.sim.traffic import later_jobs
+from tests.chaos import money
 from tests.chaos.faults import ALONE, LAYOUT, PAUSE_SECONDS_MAX, PROVIDER_CHANCES, Missed, all_faults
 from tests.chaos.load import Application
 from tests.chaos.losses import loss_faults
@@ -75,6 +77,10 @@ class Run:
             relay = self._relay = await stack.enter_async_context(Relay(cluster, self._folder, TUNING, 0.3, self._seed))
             relay.configure({"kafka.bootstrap_servers": cluster.bootstrap_servers})
             await relay.use_s3(cluster.s3)
+            self._spare = await relay.add_account(
+                "spare", ReplicateSim(relay.sim.faults, self._seed + 1, run_seconds=0.3)
+            )
+            relay.use_file(money.SETTINGS)
             direct = dict(relay.variables)
             relay.configure(cluster.through_proxies(relay.database_url))
             balancer = Proxy(lambda: [node.port for node in relay.nodes if "api" in node.roles], relay.port)
@@ -85,6 +91,9 @@ class Run:
             started_at = time.monotonic()
             application = await stack.enter_async_context(Application(relay))
             operator = await stack.enter_async_context(AsyncClient(relay.url, relay.api_key, retry_seconds=600))
+            budget = money.budget_for(self._job_count)
+            for user in money.CAPPED_USERS:
+                await operator.send(billing_calls.set_budget(user, budget, "total"))
             async with asyncio.TaskGroup() as group:
                 watching = group.create_task(self._watch())
                 await asyncio.gather(
@@ -99,7 +108,11 @@ class Run:
             relay.variables = direct
             jobs = [job async for job in operator.each(calls.jobs(limit=1000))]
             findings = [*await self._check(jobs, application), await audit.human_decisions(operator, len(jobs))]
+            findings += await money.check(
+                relay, self._spare, operator, jobs, self._lost_logs, budget, application, SETTLE_SECONDS
+            )
             ends = Counter(job.error.code if job.error else job.state for job in jobs)
+            ends["budget_exceeded"] = len(application.refused - {job.request_key for job in jobs})
             return Outcome(findings, ends, self._struck, relay.sim.injected, len(later), seconds)
 
     async def _load(self, application):
@@ -178,7 +191,7 @@ class Run:
 
     async def _none_can_move(self):
         [(self._open_jobs,)] = await self._relay.sql(
-            "SELECT count(*) FROM jobs WHERE state = ANY('{creating,queued,running}') AND request_key LIKE 'key-%%' "
+            "SELECT count(*) FROM jobs WHERE state = ANY('{creating,queued,running}') AND request_key ~ '^(key-|shadow:)' "
             "AND job_id NOT IN (SELECT job_id FROM reviews WHERE resolution IS NULL AND opened_at < now() - %s)",
             timedelta(seconds=REVIEW_SECONDS_MAX),
         )

@@ -89,6 +89,11 @@ async def test_each_end_costs_what_the_provider_bills_and_the_totals_survive_era
     again, _ = await exported(3, cursor)
     assert {(it.user, bool(it.erased_at)) for it in again} == {("ann", True)} and await by_model() == expected
 
+    await relay.command("audit")
+    await relay.sql("UPDATE usage_totals SET cost = cost + 1 WHERE model = %s", UNPRICED)
+    assert "are 1.29" in (await relay.command("audit", expect=1)).stdout
+    await relay.sql("UPDATE usage_totals SET cost = cost - 1 WHERE model = %s", UNPRICED)
+
     today = datetime.now(UTC).date()
     for since, until in ((today - timedelta(70), today + timedelta(70)), (today - timedelta(1), today + timedelta(2))):
         report = await relay.client.send(billing_calls.usage(["user"], since, until))

@@ -26,3 +26,13 @@ SELECT n.key, CASE
       OR EXISTS (SELECT FROM garbage g WHERE g.prefix = regexp_replace(n.key, '[^/]*$', '')) THEN 'in_hand'
     ELSE 'stray' END
 FROM (SELECT key, split_part(key, '/', 3) COLLATE "C" AS owner FROM unnest(%(keys)b::text[]) key) n
+
+-- name: audit_totals
+SELECT tenant, sum(counted), sum(billed) FROM (
+    SELECT tenant, cost AS counted, 0 AS billed FROM usage_totals WHERE is_month AND NOT is_per_user
+    UNION ALL
+    SELECT tenant, cost, 0 FROM usage_changes
+    UNION ALL
+    SELECT tenant, 0, (bill ->> 'amount')::numeric FROM jobs, json_array_elements(billing -> 'bills') bill
+    WHERE finished_at IS NOT NULL
+) sums GROUP BY tenant HAVING sum(counted) <> coalesce(sum(billed), 0)
