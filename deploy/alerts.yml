@@ -119,6 +119,15 @@ groups:
         annotations:
           summary: "{{ $labels.provider }} is {{ $labels.status }}, so its jobs are not sent. See `jobrelay providers list`."
 
+      - alert: JobrelayBudgetNearlyUsed
+        expr: >-
+          max by (job, scope, name) (jobrelay_budget_used) / max by (job, scope, name) (jobrelay_budget_amount) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The {{ $labels.scope }} {{ $labels.name }} has used {{ $value | humanizePercentage }} of its budget.
+            See `jobrelay usage`.
+
       - alert: JobrelayDeadLetters
         expr: max by (job) (jobrelay_dead_letters) > 0
         for: 1m

@@ -92,6 +92,11 @@ CASES = {
         {"severity": "critical", **A},
         "a accepts no creates, and jobs wait. See `jobrelay providers list`.",
     ),
+    "BudgetNearlyUsed": (
+        {'budget_used{scope="tenant",name="a",}': (79, 85), 'budget_amount{scope="tenant",name="a",}': (100, 100)},
+        {"severity": "warning", "scope": "tenant", "name": "a"},
+        "The tenant a has used 85% of its budget. See `jobrelay usage`.",
+    ),
     "DeadLetters": (
         {"dead_letters{}": (0, 2)},
         {"severity": "warning"},

@@ -191,7 +191,8 @@ class Run:
 
     async def _none_can_move(self):
         [(self._open_jobs,)] = await self._relay.sql(
-            "SELECT count(*) FROM jobs WHERE state = ANY('{creating,queued,running}') AND request_key ~ '^(key-|shadow:)' "
+            "SELECT count(*) FROM jobs WHERE state = ANY('{creating,queued,running}') "
+            "AND request_key ~ '^(key-|shadow:)' "
             "AND job_id NOT IN (SELECT job_id FROM reviews WHERE resolution IS NULL AND opened_at < now() - %s)",
             timedelta(seconds=REVIEW_SECONDS_MAX),
         )

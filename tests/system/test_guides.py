@@ -29,6 +29,7 @@ THE_REST = """
     guarantees#check-an-installation-jobrelay-audit troubleshooting#start-with-doctor
     first-webhook#3-check-the-path-before-you-pay first-webhook#4-run-a-job routes#compare
     migrate-from-replicate#3-shadow adapters#the-class simulator#in-a-python-test simulator#simulating-another-provider
+    groups#groups costs#reports costs#budgets
     files#erasure
 """.split()  # noqa: SIM905
 # `test_runbooks.py` runs each after its event.

@@ -28,6 +28,15 @@ def api_tries(alice):
         + [(403, {"json": {"provider": "replicate", "provider_job_id": alice["provider_job_id"]}})]
         + [(201, {"json": REQUEST | {"input": {}, "source": {"id": alice["source_id"], "version": 2}}})],
         "GET /v1/jobs": [(200, {}), (403, AS_ALICE), *((200, {"params": it}) for it in filters)],
+        "POST /v1/jobs/batch": [(200, {"json": {"jobs": [REQUEST | {"key": alice["request_key"], "input": {}}]}})],
+        "GET /v1/groups/{group}": [(404, {}), (403, AS_ALICE)],
+        "POST /v1/groups/{group}/close": [(404, {}), (403, AS_ALICE)],
+        "POST /v1/groups/{group}/cancel": [(404, {}), (403, AS_ALICE)],
+        "GET /v1/users/{user}/budget": [(404, {}), (403, AS_ALICE)],
+        "PUT /v1/users/{user}/budget": [(200, {"json": {"amount": "0"}}), (403, {"json": {"amount": "0"}} | AS_ALICE)],
+        "DELETE /v1/users/{user}/budget": [(200, {}), (403, AS_ALICE)],
+        "GET /v1/usage": [(200, {"params": {"by": "user"}}), (403, AS_ALICE)],
+        "GET /v1/export": [(200, {}), (403, AS_ALICE)],
         "GET /v1/jobs/{job_id}": 404,
         "GET /v1/jobs/{job_id}/events": [(404, {}), (404, {"headers": {"Accept": "text/event-stream"}})],
         "GET /v1/jobs/{job_id}/live": [(404, {}), (404, {"headers": {"Accept": "text/event-stream"}})],
@@ -104,14 +113,17 @@ async def alices_things(relay, key, callback_url):
     client, http = relay.client_with(key), relay.http_with(key)
     source = {"id": "doc", "version": 1}
     fields = {"source": source, "metadata": {"note": "confidential"}, "callback_url": callback_url}
+    fields |= {"user": "her-customer", "group": "her-group"}
     job = await relay.ended(await client.send(calls.create({"route": "paint", "input": {}, **fields}, None)))
     with pytest.raises(ApiError):
         await relay.submit(client=client, source=source)
     (review,), asset_id = await relay.reviews(), job.output_assets[0].asset_id
     upload = await http.post("/v1/files", content=b"her bytes", headers={"Idempotency-Key": "upload"})
 
+    await http.put("/v1/users/her-customer/budget", json={"amount": "5"})
+
     async def is_at_rest():
-        return not await relay.sql("SELECT FROM tasks")
+        return not await relay.sql("SELECT FROM tasks UNION SELECT FROM usage_changes")
 
     await eventually(is_at_rest)
     return {
@@ -124,6 +136,8 @@ async def alices_things(relay, key, callback_url):
         "upload_id": upload.json()["asset_id"],
         "token": f"{asset_id}.9999999999.{'0' * 32}",
         "name": "x.png",
+        "user": job.user,
+        "group": job.group,
         "provider": "replicate",
         "secret": (await http.get("/v1/callback-secret")).json()["secret"],
     }
@@ -131,7 +145,7 @@ async def alices_things(relay, key, callback_url):
 
 async def alices_rows(relay):
     # A late webhook may still add to the count of duplicates.
-    tables = ("jobs", "assets", "reviews", "callback_secrets")
+    tables = ("jobs", "assets", "reviews", "callback_secrets", "budgets", "groups")
     queries = [f"SELECT to_jsonb(t) - 'duplicates' FROM {it} t WHERE tenant = 'alice' ORDER BY 1" for it in tables]
     return [await relay.sql(query) for query in queries]
 
@@ -176,7 +190,11 @@ async def test_no_route_shows_or_changes_another_tenants_things(idle_relay):
             options = case | {"headers": {"Idempotency-Key": alice["request_key"]} | case.get("headers", {})}
             path = pattern.format_map(alice | options.pop("path", {}))
             answer = await as_bob(method, path, options)
-            shown = [it for it in (*private, "confidential") if it in answer.text and it not in f"{path}{options}"]
+            shown = [
+                it
+                for it in (*private, "confidential", "her-customer")
+                if it in answer.text and it not in f"{path}{options}"
+            ]
             if answer.status_code != status or shown:
                 wrong.append(f"{method} {path} {case}: {answer.status_code}, showing {shown}")
             if status in (400, 404) and "{token}" not in pattern:
