@@ -72,6 +72,7 @@ class Adapter(ABC):
             can_read=traits.can_read,
             longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
             keeps_seconds=traits.keeps_seconds,
+            tenants=settings.tenants,
             prices=PriceList(settings.currency, account.prices, traits.run_seconds, traits.billed_ends),
             limited_tenants=frozenset(settings.user_limits),
         )

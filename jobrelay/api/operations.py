@@ -1,16 +1,17 @@
-"""Routes for reviews, provider accounts, comparisons, erasure and callback secrets."""
+"""Routes for reviews, provider accounts, comparisons, erasure and callbacks."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import AwareDatetime
 
-from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of
+from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, choices
 from jobrelay.api.openapi import route_docs
+from jobrelay.ledger.callbacks import EndFilter
 from jobrelay.ledger.reads import ReviewFilter
 from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.requests import BULK_REVIEWS_MAX, BulkDecision, ErasureRequest, ReviewDecision, RotationRequest
-from jobrelay.schemas.states import ReviewReason
+from jobrelay.schemas.states import EndState, ReviewReason
 from jobrelay.schemas.views import (
     BulkOutcome,
     CallbackSecret,
@@ -20,6 +21,7 @@ from jobrelay.schemas.views import (
     Review,
     ReviewPreview,
 )
+from jobrelay.service import callbacks
 from jobrelay.service.access import require_writer, visible_tenant
 
 router = APIRouter(prefix="/v1", tags=["operations"])
@@ -112,6 +114,23 @@ async def erase(request: Request) -> Response:
     """Erase a tenant's or a source's jobs, some hundreds at a time. Repeat it while `has_more` is true."""
     services, caller = await caller_of(request)
     return answer(await services.erasure.erase_many(caller, await body_of(request, ErasureRequest)))
+
+
+@router.post("/callbacks/resend", **route_docs(Page[str]))
+async def resend_callbacks(
+    request: Request,
+    since: Annotated[AwareDatetime, Query(description="Jobs that ended at this time or later.")],
+    until: Annotated[AwareDatetime | None, Query(description="Jobs that ended before this time.")] = None,
+    state: Annotated[list[str] | None, Query(description="One end or several.")] = None,
+    tenant: Tenant = None,
+    dry_run: Annotated[bool, Query(description="List the jobs, and send nothing.")] = False,
+    cursor: Text = None,
+    limit: Limit = 500,
+) -> Response:
+    """Deliver one page of jobs' callbacks again, and list those jobs' ids. Repeat it with each `next_cursor`."""
+    services, caller = await caller_of(request)
+    wanted = EndFilter(since=since, until=until, tenant=tenant, states=choices("state", state, EndState) or None)
+    return answer(await callbacks.resend_callbacks(services.ledger, caller, wanted, cursor, limit, dry_run=dry_run))
 
 
 @router.get("/callback-secret", **route_docs(CallbackSecret))

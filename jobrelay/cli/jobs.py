@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from jobrelay.cli.options import Json, Limit, Provider, Tenant
+from jobrelay.cli.options import Json, Limit, Provider, Tenant, parse_time
 from jobrelay.cli.unmatched import list_events
-from jobrelay.schemas.states import IfUncertain, State
+from jobrelay.schemas.states import EndState, IfUncertain, State
 
 app = typer.Typer(help="Submit, find and steer jobs.", no_args_is_help=True)
 
@@ -160,6 +160,29 @@ def poll(job_id: JobId, wait: Wait = False, as_json: Json = False) -> None:
 def resend_callback(job_id: JobId, as_json: Json = False) -> None:
     """Deliver an ended job's callback again. `show` lists each delivery."""
     _steer(job_id, "resend-callback", False, as_json, "completed")
+
+
+@app.command()
+def resend_callbacks(
+    since: Annotated[str, typer.Option(metavar="TIME", help="Jobs that ended since this time, or an age such as 2d.")],
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Jobs that ended before this.")] = None,
+    state: Annotated[EndState | None, typer.Option(help="Only those that ended so.")] = None,
+    tenant: Tenant = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count them, and send nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Deliver many jobs' callbacks again, each with its old event id. Safe to interrupt and rerun."""
+    from jobrelay.cli.output import print_json, progress_bar
+    from jobrelay.cli.remote import connect
+    from jobrelay.client import calls
+
+    start, end = parse_time("--since", since), parse_time("--until", until)
+    job_ids = connect().each(calls.resend_callbacks(start, end, state=state, tenant=tenant, dry_run=dry_run))
+    with progress_bar() as progress:
+        count = sum(1 for _ in progress.track(job_ids, description="Callbacks"))
+    if as_json:
+        return print_json([{"callbacks": count, "dry_run": dry_run}])
+    return print(f"Callbacks that {'would be' if dry_run else 'are being'} sent again: {count}")
 
 
 app.command("unmatched")(list_events)

@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, overload
 
 import typer
 
@@ -23,6 +23,10 @@ Provider = Annotated[str | None, typer.Option(help="Only this account's.")]
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
+@overload
+def parse_time(option: str, text: str) -> datetime: ...
+@overload
+def parse_time(option: str, text: None) -> None: ...
 def parse_time(option: str, text: str | None) -> datetime | None:
     """Parse a time, or an age such as 12h. A time without a zone is local."""
     if text is None:

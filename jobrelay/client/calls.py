@@ -1,6 +1,7 @@
 """Each request of the API, for `Client.send` and `AsyncClient.send`."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, NotRequired, TypedDict, Unpack
 from urllib.parse import quote
 
@@ -9,7 +10,7 @@ from msgspec import UNSET, UnsetType
 from jobrelay.client.protocol import Call
 from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.schemas.states import IfUncertain
+from jobrelay.schemas.states import EndState, IfUncertain
 from jobrelay.schemas.views import (
     Asset,
     BulkOutcome,
@@ -211,6 +212,21 @@ def erase(tenant: str, source_id: str | UnsetType = UNSET, *, user: str | UnsetT
     """With neither a source nor a user, it erases all that the tenant has."""
     scope = {name: it for name, it in (("source_id", source_id), ("user", user)) if it is not UNSET}
     return Call("POST", "/v1/erasures", Receipt, body={"tenant": tenant, **scoped(scope)})
+
+
+def resend_callbacks(
+    since: datetime,
+    until: datetime | None = None,
+    *,
+    state: EndState | Sequence[EndState] | None = None,
+    tenant: str | None = None,
+    dry_run: bool = False,
+) -> Call[Page[str]]:
+    """For jobs that ended in this span. `each` goes through all the pages, and yields the jobs' ids."""
+    span = {"since": since.isoformat(), "until": until and until.isoformat()}
+    return Call(
+        "POST", "/v1/callbacks/resend", Page[str], span | {"state": state, "tenant": tenant, "dry_run": dry_run}
+    )
 
 
 def callback_secret() -> Call[CallbackSecret]:

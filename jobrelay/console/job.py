@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from jobrelay.console.context import Context, go_to
 from jobrelay.console.templating import command
+from jobrelay.lifecycle.draft import callback_url_of
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord
@@ -36,7 +37,7 @@ class Step(NamedTuple):
     width: float
 
 
-def _actions(job: JobRecord, *, can_retry: bool) -> list[Action]:
+def _actions(job: JobRecord, *, can_retry: bool, has_callback: bool) -> list[Action]:
     row = job.row
     is_open = row.finished_at is None
     offers = [
@@ -48,7 +49,7 @@ def _actions(job: JobRecord, *, can_retry: bool) -> list[Action]:
             can_retry and not row.shadow_of and row.is_retryable,
             "A retry is a new job. It is paid for, unless the provider still has this job's result.",
         ),
-        ("resend-callback", "Resend callback", not is_open and row.callback_url is not None, None),
+        ("resend-callback", "Resend callback", not is_open and has_callback, None),
     ]
     actions = [Action(verb, label, command("jobs", verb, row.job_id), ask) for verb, label, fits, ask in offers if fits]
     erase = Action("erase", "Erase", command("erase", "--job", row.job_id), "Erase every try of this job, for good?")
@@ -85,8 +86,10 @@ async def show(context: Context, job_id: str) -> Response:
     record = await jobs.get(context.caller, job_id)
     timeline = await jobs.timeline(record)
     job_input, successors = await context.browsing.input_of(record), await context.browsing.successors(record)
+    has_callback = callback_url_of(record.row, context.services.settings.tenants) is not None
     return await context.page(
         "job",
+        has_callback=has_callback,
         job=(await jobs.explain([record]))[0],
         record=record,
         timeline=timeline,
@@ -95,7 +98,9 @@ async def show(context: Context, job_id: str) -> Response:
         input=job_input,
         input_files=await _input_files(context, job_input or ""),
         successors=successors,
-        actions=_actions(record, can_retry=job_input is not None and "retry" not in successors),
+        actions=_actions(
+            record, can_retry=job_input is not None and "retry" not in successors, has_callback=has_callback
+        ),
         previews_max=PREVIEWS_MAX,
     )
 

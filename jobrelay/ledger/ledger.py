@@ -40,7 +40,9 @@ class Ledger:
         self.writer = ""  # A recovery works on a copy that has its own name here.
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
-        self._orphan_policy = Policy(settings.timing, 86_400, has_webhooks=False, prices=PriceList(settings.currency))
+        self._orphan_policy = Policy(
+            settings.timing, 86_400, has_webhooks=False, prices=PriceList(settings.currency), tenants=settings.tenants
+        )
         self._has_prices = any(account.prices for account in settings.providers.values())
         self._budgets = budgets.in_settings(settings)
         self._facts = Batcher[Fact, JobRecord](partial(isolating_bad_data, self._apply), pacer=Pacer(items_per_job=2))

@@ -1,11 +1,12 @@
 """A working copy of one job, with the few moves that every rule is made of."""
 
 import math
+from collections.abc import Mapping
 from copy import copy
 from datetime import datetime, timedelta
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from jobrelay.lifecycle.pricing import PriceList
@@ -14,6 +15,7 @@ from jobrelay.schemas.records import (
     Candidate,
     JobError,
     JobRecord,
+    JobRow,
     Operation,
     Resolution,
     ReviewRow,
@@ -31,7 +33,7 @@ from jobrelay.schemas.states import (
     State,
     TaskKind,
 )
-from jobrelay.settings import TimingSettings
+from jobrelay.settings import TenantSettings, TimingSettings
 
 
 class Policy(Struct, frozen=True):
@@ -41,6 +43,7 @@ class Policy(Struct, frozen=True):
     can_read: bool = True
     longer_deadlines: tuple[tuple[str, float], ...] = ()  # For models whose names start so.
     keeps_seconds: float | None = None  # The shortest that a result lasts after its job's end.
+    tenants: Mapping[str, TenantSettings] = field(default_factory=dict)
     prices: PriceList = PriceList()
     limited_tenants: frozenset[str] = frozenset()  # Their users' jobs in flight are limited.
 
@@ -52,6 +55,14 @@ class Policy(Struct, frozen=True):
     def deadline_for(self, model: str) -> float:
         longer = (seconds for start, seconds in self.longer_deadlines if model.startswith(start))
         return max([self.deadline_seconds, *longer])
+
+
+def callback_url_of(row: JobRow, tenants: Mapping[str, TenantSettings]) -> str | None:
+    """The job's own URL, or else its tenant's. No job stores its tenant's, so a changed one serves old jobs too."""
+    if row.callback_url or row.shadow_of or row.erased_at or row.tenant not in tenants:
+        return row.callback_url
+    standing = tenants[row.tenant].callback_url
+    return None if standing is None else standing.get_secret_value()
 
 
 RETRY_FIRST_SECONDS = 0.5
@@ -91,6 +102,14 @@ class Draft:
     def overdue(self) -> bool:
         return self.row.deadline_at is not None and self.now >= self.row.deadline_at
 
+    @property
+    def callback_url(self) -> str | None:
+        return callback_url_of(self.row, self.policy.tenants)
+
+    @property
+    def calls_back_at_end(self) -> bool:
+        return self.callback_url is not None and (self.row.webhook is None or "completed" in self.row.webhook.events)
+
     def note(self, source: Source, detail: str, kind: EntryKind = "note") -> None:
         if not self.row.erased_at:
             self.timeline.append(TimelineEntry(self.row.job_id, self.now, kind, None, source, detail))
@@ -110,7 +129,7 @@ class Draft:
         self.drop("after", "submit", "poll", "deadline", "copy")
         self.settle_reviews(BLOCKING, source, "the job ended")
         self.enter(state, source, detail)
-        if self.row.callback_url and (self.row.webhook is None or "completed" in self.row.webhook.events):
+        if self.calls_back_at_end:
             self.schedule("notify", self.now)
 
     def fail(self, source: Source, error: JobError) -> None:
@@ -164,7 +183,7 @@ class Draft:
         """A tenant has its own lanes: one for each quota that it sends to, and for each host of its callbacks."""
         row = self.row
         if kind in ("notify", "progress"):
-            return f"{row.tenant} " + (row.callback_url or "").partition("://")[2].partition("/")[0].partition("?")[0]
+            return f"{row.tenant} " + (self.callback_url or "").partition("://")[2].partition("/")[0].partition("?")[0]
         if kind == "submit" and row.quota:
             return f"{row.tenant} {row.quota}"
         return row.tenant if kind in ("submit", "copy") else None

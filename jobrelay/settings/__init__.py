@@ -1,6 +1,6 @@
 """All settings, with one module for each subject."""
 
-from jobrelay.settings.behaviour import CallbackSettings, FileSettings, LimitSettings, TimingSettings
+from jobrelay.settings.behaviour import CallbackSettings, FileSettings, LimitSettings, TenantSettings, TimingSettings
 from jobrelay.settings.fields import MIB, is_loopback
 from jobrelay.settings.providers import ProviderSettings
 from jobrelay.settings.root import Settings
@@ -15,6 +15,7 @@ __all__ = [
     "ProviderSettings",
     "Settings",
     "StorageSettings",
+    "TenantSettings",
     "TimingSettings",
     "is_loopback",
 ]

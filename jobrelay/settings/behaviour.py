@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SecretStr
 
 from jobrelay.settings.fields import (
     MIB,
@@ -69,5 +69,6 @@ class CallbackSettings(Section):
 
 class TenantSettings(Section):
     completions_topic: TopicName | None = None
+    callback_url: SecretStr | None = None  # Such a URL often holds a token.
     budget: BudgetSettings | None = None
     user_jobs_in_flight_max: Count | None = None

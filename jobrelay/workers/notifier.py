@@ -21,12 +21,13 @@ from jobrelay.adapters.types import Live
 from jobrelay.ledger import keys
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
+from jobrelay.lifecycle.draft import callback_url_of
 from jobrelay.lifecycle.facts import CallbackAnswered, ProgressSent, Report
 from jobrelay.net.hosts import HostRules, is_public
 from jobrelay.net.http import CallFailed, GuardedClient, HostRefused, Reply, retry_after_seconds
 from jobrelay.net.tokens import derived_key
 from jobrelay.runtime.batching import Batcher
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.events import completion_event, completion_id
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord, WebhookFilter
@@ -84,6 +85,15 @@ def check_callback_url(url: str, callbacks: CallbackSettings) -> None:
         raise Refusal(
             400, "callback_url_refused", "`callback_url` must hold no user or password. Callbacks are signed."
         )
+
+
+def _check_standing_endpoints(settings: Settings) -> None:
+    for name, tenant in settings.tenants.items():
+        if tenant.callback_url is not None:
+            try:
+                check_callback_url(tenant.callback_url.get_secret_value(), settings.callbacks)
+            except Refusal as refusal:
+                raise SettingsError(f"In [tenants.{name}], {refusal}") from None
 
 
 class CallbackSecrets:
@@ -147,6 +157,8 @@ class _Host:
 
 class Notifier:
     def __init__(self, settings: Settings, database: Database, predictions: Predictions, outputs: LiveOutputs) -> None:
+        _check_standing_endpoints(settings)
+        self._tenants = settings.tenants
         self._api_url = settings.api_url
         self._client = _client(settings.callbacks)
         self._keys = Batcher[str, list[bytes]](CallbackSecrets(settings, database).signing_keys)
@@ -155,13 +167,15 @@ class Notifier:
         self._hosts = WeakValueDictionary[str, _Host]()
 
     async def notify(self, claim: Claim) -> Report:
-        row = claim.job.row
+        row, lease = claim.job.row, (claim.job_id, claim.lease_id)
+        if (url := callback_url_of(row, self._tenants)) is None:
+            # It is tried again, since this may be the last process that has the old settings.
+            return CallbackAnswered(*lease, f"tenants.{row.tenant}.callback_url is not set", delivered=False)
         if row.webhook:
             body = msgspec.json.encode(await self._predictions.ended(claim.job))
         else:
             body = completion_event(claim.job, self._api_url).value
-        lease = row.job_id, claim.lease_id
-        return await self.deliver(row.tenant, row.callback_url or "", completion_id(row.job_id), body, lease)
+        return await self.deliver(row.tenant, url, completion_id(row.job_id), body, lease)
 
     async def deliver(
         self, tenant: str, url: str, event_id: str, body: bytes, lease: tuple[str, str]

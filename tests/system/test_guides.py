@@ -23,6 +23,7 @@ THE_REST = """
     jobs#adoption api#create-a-job api#python-client api#python-client/2 files#serving files#signed-links
     browser#ready-links browser#tokens
     files#input-files files#input-files/2 subscribing#kafka subscribing#the-secret subscribing#server-sent-events
+    subscribing#send-callbacks-again subscribing#send-callbacks-again/2
     operations#keys replay#replay replay#correct-misread-ends
     replay#export-and-import replay#past-completions-for-a-new-subscriber
     replay#publish-completions-again replay#dead-letters replay#unmatched-events
@@ -41,6 +42,8 @@ RUNBOOKS = [
     """.split()  # noqa: SIM905
 ]
 NOT_RUN = {
+    "subscribing#check-a-callback": "is part of a web handler; test_billing_subscriber.py runs it",
+    "subscribing#handle-each-event-once": "needs the subscriber's database; test_billing_subscriber.py runs it",
     "README#jobrelay": "runs these tests",
     "adapters#writing-an-adapter": "installs a package; test_conformance.py runs that plugin",
     "deployment#first-start": "serves on the default port",

@@ -72,6 +72,10 @@ def api_tries(alice):
         "POST /v1/dead-letters/discard": [(403, {"json": {"ids": [1]}})],
         "GET /v1/comparisons": [(200, {}), (403, AS_ALICE)],
         "POST /v1/erasures": [(403, {"json": {"tenant": "alice"}})],
+        "POST /v1/callbacks/resend": [
+            (200, {"params": {"since": "2020-01-01T00:00Z"}}),
+            (403, {"params": {"since": "2020-01-01T00:00Z", "tenant": "alice"}}),
+        ],
         "GET /v1/callback-secret": [(200, {}), (403, AS_ALICE)],
         "POST /v1/callback-secret/rotate": [(403, {"json": {"from_generation": 1}} | AS_ALICE)],
     }

@@ -43,9 +43,11 @@ def next_wait(answer: CallbackAnswered, tries: int, timing: TimingSettings) -> f
 
 
 def send_again(job: Draft) -> None:
-    if not (job.ended and job.row.callback_url):
-        raise Refusal(409, "no_callback", "Only an ended job with a callback_url has a callback to send.")
+    if not (job.ended and job.calls_back_at_end):
+        raise Refusal(409, "no_callback", "Only an ended job has a callback, and only if it or its tenant has a URL.")
     job.schedule("notify", job.now)
+    # Lanes take turns, so a day of callbacks that are sent again does not hold up the new ones.
+    job.tasks["notify"] = replace(job.tasks["notify"], lane=f"{job.tasks['notify'].lane} again")
 
 
 def note_start(job: Draft) -> None:
