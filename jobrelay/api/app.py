@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jobrelay.api import assets, groups, jobs, openapi, operations, spending, tokens, triage
-from jobrelay.api.facade import catalog, creating, files, predictions, streams
+from jobrelay.api.facade import catalog, creating, files, models, predictions, streams
 from jobrelay.api.facade.protocol import in_replicates_terms
 from jobrelay.api.facade.views import ROOT
 from jobrelay.api.parameters import refuse_unknown_parameters
@@ -51,6 +51,7 @@ def routed_app() -> FastAPI:
         streams,
         files,
         catalog,
+        models,
     ):
         app.include_router(routes.router)
     for kind in (Refusal, Unavailable, BadData, RequestValidationError, HTTPException, Exception):

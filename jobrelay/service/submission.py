@@ -30,7 +30,7 @@ from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
 from jobrelay.workers.orders import files_to_send
-from jobrelay.workers.ownership import refuse_others_resources
+from jobrelay.workers.ownership import refuse_others_models, refuse_others_resources
 
 log = logging.getLogger(__name__)
 
@@ -212,6 +212,8 @@ class Submission:
 async def check_sendable(ledger: Ledger, providers: Providers, row: JobRow, job_input: JsonText) -> None:
     adapter = providers.account(row.provider, row.tenant).adapter
     adapter.check_model(row.model)
+    if row.route is None:  # A route's models are the operator's choice.
+        refuse_others_models(ledger.settings.facade, row.tenant, row.model)
     # A mapping may change the input, and then the provider's first refusal tells the quota.
     row.quota = None if row.targets and row.targets[0].input else adapter.quota_of(row.model, job_input)
     has_after = bool(row.after or row.after_all)

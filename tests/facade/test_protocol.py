@@ -51,7 +51,7 @@ async def bad_requests_are_refused_by_name(relay):
         (f"{ROOT}/files", {"files": form, "data": {"metadata": "[]"}}, 422, "metadata"),
         (f"{ROOT}/files", {"files": {"content": ("a", bytes(1001))}}, 413, "facade.file_bytes_max"),
         (f"{ROOT}/files", {"files": {"content": ("a", bytes(100_000))}}, 413, "facade.file_bytes_max"),
-        (f"{ROOT}/hardware", {}, 404, "docs/facade.md"),
+        (f"{ROOT}/collections", {}, 404, "docs/facade.md"),
     ]:
         answer = await relay.http.post(path, **options)
         assert (answer.status_code, answer.json()["status"]) == (status, status), answer.text

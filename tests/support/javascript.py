@@ -21,10 +21,10 @@ def with_node() -> dict[str, str]:
     return variables
 
 
-def node_environment(package: str) -> dict[str, str]:
-    """Variables under which `node` runs and can `require` a pinned package, such as `replicate@1.4.0`."""
+def node_environment(*packages: str) -> dict[str, str]:
+    """Variables under which `node` runs and can `require` pinned packages, such as `replicate@1.4.0`."""
     variables = with_node()
-    return variables | {"NODE_PATH": str(_installed(package, variables) / "node_modules")}
+    return variables | {"NODE_PATH": str(_installed(packages, variables) / "node_modules")}
 
 
 def _has_node() -> bool:
@@ -34,16 +34,16 @@ def _has_node() -> bool:
     return int(version.removeprefix("v").partition(".")[0]) >= NODE_OLDEST
 
 
-def _installed(package: str, variables: dict[str, str]) -> Path:
-    folder = cache_folder() / f"npm-{package}"
+def _installed(packages: tuple[str, ...], variables: dict[str, str]) -> Path:
+    folder = cache_folder() / f"npm-{'+'.join(packages).replace('/', '-')}"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / ".complete").exists():
             quiet = ["--no-package-lock", "--no-save", "--no-audit", "--no-fund", "--ignore-scripts", "--omit=optional"]
-            command = ["npm", "install", "--prefix", folder, *quiet, package]
+            command = ["npm", "install", "--prefix", folder, *quiet, *packages]
             install = subprocess.run(command, env=variables, capture_output=True, text=True)
-            assert install.returncode == 0, f"Could not install {package}: {install.stderr[-2000:]}"
+            assert install.returncode == 0, f"Could not install {packages}: {install.stderr[-2000:]}"
             (folder / ".complete").touch()
     return folder
 

@@ -9,10 +9,12 @@ from jobrelay.api.facade.protocol import tenant_of
 from jobrelay.api.facade.views import ROOT, VERSION_PATTERN
 from jobrelay.api.http import answer
 from jobrelay.service.access import require_writer
+from jobrelay.workers.ownership import refuse_others_models
 
 router = APIRouter(prefix=ROOT, include_in_schema=False)
 
-Slug = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,119}$")]
+SLUG_PATTERN = "[A-Za-z0-9][A-Za-z0-9_.-]{0,119}"
+Slug = Annotated[str, Path(pattern=f"^{SLUG_PATTERN}$")]
 VersionId = Annotated[str, Path(pattern=f"^{VERSION_PATTERN}$")]
 
 # These are the fewest fields that the Python SDK accepts. With a `cog_version` below 0.3.9 it would treat every list as
@@ -29,6 +31,8 @@ _BARE_MODEL = {
 
 async def _description_or(request: Request, name: str, bare: dict[str, Any]) -> Response:
     services, caller = await tenant_of(request)
+    if services.facade.route_of(name) is None:
+        refuse_others_models(services.settings.facade, caller.tenant, name)
     description = await services.catalog.describe(caller.tenant, name, request.scope["path"].removeprefix(ROOT))
     return answer(Raw(description) if description else bare)
 
@@ -51,8 +55,10 @@ async def get_deployment(request: Request, owner: Slug, name: Slug) -> Response:
 
 @router.get("/account")
 async def get_account(request: Request) -> Response:
-    _, caller = await tenant_of(request)
-    return answer({"type": "organization", "username": caller.tenant, "name": caller.tenant, "github_url": None})
+    """A trainer takes `username` as the owner of the models that it makes."""
+    services, caller = await tenant_of(request)
+    username = services.settings.facade.model_prefixes.get(caller.tenant, caller.tenant).partition("/")[0]
+    return answer({"type": "organization", "username": username, "name": caller.tenant, "github_url": None})
 
 
 @router.get("/webhooks/default/secret")

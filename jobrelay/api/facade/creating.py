@@ -18,7 +18,7 @@ from jobrelay.adapters.replicate import TRAININGS
 from jobrelay.api.facade.keyless import KeylessCreates
 from jobrelay.api.facade.protocol import label_header, own_header, services_of, tenant_of
 from jobrelay.api.facade.services import FacadeServices
-from jobrelay.api.facade.views import ROOT, Prediction
+from jobrelay.api.facade.views import ROOT, Prediction, rejection_of
 from jobrelay.api.http import answer, body_of, wait_seconds_of
 from jobrelay.ledger import reads
 from jobrelay.net import asgi
@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 router = APIRouter(prefix=ROOT, include_in_schema=False)
 
 # One SDK gives up at 60 seconds and creates again. Another allows half a second beyond the wait that it asked for.
-WAIT_SECONDS_MAX = 55
+WAIT_SECONDS_MAX = 59
+# Before this version, the Vercel AI SDK fails unless the create's answer holds the image. Node's `fetch` waits 300 s.
+AI_SDK_POLLS_SINCE = (3, 0, 45)
+WAIT_SECONDS_WITHOUT_POLLING = 290
 ANSWER_SECONDS = 0.25
 READ_BACK_SECONDS = 0.5
 RETRY_COUNT = "x-stainless-retry-count"
@@ -42,6 +45,7 @@ DEFAULT_EVENTS: tuple[WebhookEvent, ...] = ("output", "completed")
 
 _DURATION = re.compile(r"(?:(\d{1,9})h)?(?:(\d{1,9})m)?(?:(\d{1,9})s?)?", re.ASCII)
 _COUNT = re.compile(r"[0-9]{1,6}")
+_AI_SDK = re.compile(r"ai-sdk/replicate/(\d{1,4})\.(\d{1,4})\.(\d{1,4})")
 _keyless_creates = cache(KeylessCreates)  # One for each ledger.
 
 Result = TypeVar("Result")
@@ -78,7 +82,7 @@ async def create_training(request: Request, owner: str, name: str, version: str)
 
 async def _create(request: Request, name: str, last_part: str | None = None) -> Response:
     """`last_part` is the body's field that completes the model's name."""
-    wait_seconds = min(wait_seconds_of(request), WAIT_SECONDS_MAX)
+    wait_seconds = _wait_seconds(request)
     answer_at = asyncio.get_running_loop().time() + wait_seconds - ANSWER_SECONDS
     services, caller = await tenant_of(request)
     job_request, webhook = _translated(services, caller, await body_of(request, Create), request, name, last_part)
@@ -104,6 +108,10 @@ async def _create(request: Request, name: str, last_part: str | None = None) -> 
         if wait_seconds:
             asgi.release_body(request.scope)
             view = await _unless(left, _after_wait(services, key_id, job, job_input, answer_at))
+        if isinstance(view, Refusal):
+            if ticket:
+                ticket.is_answered = True
+            raise view
         # `run()` takes any status but `starting` for the end.
         view = services.predictions.for_key(view or services.predictions.starting(job, job_input or "null"), key_id)
         applied = {"preference-applied": f"wait={wait_seconds}"} if wait_seconds else {}
@@ -147,6 +155,15 @@ def _json_header(request: Request, name: str, shape: type[Result], default: Resu
         raise Refusal(422, "invalid_request", f"The header Jobrelay-{name.title()}: {error}.") from None
 
 
+def _wait_seconds(request: Request) -> int:
+    asked = wait_seconds_of(request)
+    if asked <= WAIT_SECONDS_MAX:
+        return asked
+    ai_sdk = _AI_SDK.search(request.headers.get("user-agent", ""))
+    never_polls = ai_sdk and tuple(map(int, ai_sdk.groups())) < AI_SDK_POLLS_SINCE
+    return WAIT_SECONDS_WITHOUT_POLLING if never_polls else WAIT_SECONDS_MAX
+
+
 def _retries_of(request: Request) -> int:
     count = request.headers.get(RETRY_COUNT, "")
     return int(count) if _COUNT.fullmatch(count) else 0
@@ -165,14 +182,15 @@ async def _unless(left: asyncio.Future[None], work: Awaitable[Result]) -> Result
 
 async def _after_wait(
     services: FacadeServices, key_id: str, job: JobRecord, job_input: JsonText | None, moment: float
-) -> Prediction | None:
-    """It never raises: the job is recorded, and a caller that saw an error might pay for it again."""
+) -> Prediction | Refusal | None:
+    """It never raises: a caller that saw an error might pay for the job again. One that was refused cost nothing."""
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(moment):
-                job = await services.authenticator.while_valid(key_id, services.jobs.settled(job, WAIT_SECONDS_MAX))
+                settled = services.jobs.settled(job, WAIT_SECONDS_WITHOUT_POLLING)
+                job = await services.authenticator.while_valid(key_id, settled)
                 if job.row.finished_at:
-                    return await services.predictions.ended(job)
+                    return rejection_of(job.row) or await services.predictions.ended(job)
         if job_input is None:
             async with asyncio.timeout(READ_BACK_SECONDS):
                 job_input = await reads.job_input(services.ledger.database, job.row.job_id)

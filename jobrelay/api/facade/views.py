@@ -13,6 +13,7 @@ from jobrelay.ledger.database import Database
 from jobrelay.ledger.facade import Beginning, beginnings
 from jobrelay.net.links import FOR_GOOD, LinkSigner
 from jobrelay.net.tokens import StreamTokens
+from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import INLINE_BYTES_MAX
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.inputs import referenced_assets, with_links
@@ -33,6 +34,7 @@ _NAME = re.compile(
     rf"(?:{TRAININGS})?(?:deployments/(?P<deployment>.+)|(?P<model>.*?):?(?P<version>{VERSION_PATTERN})?)"
     r"(?:\?destination=(?P<destination>.+))?"
 )
+_PROVIDER_SAID = re.compile(r".+? answered (\d{3}): (.+)", re.DOTALL)
 
 
 def prediction_id(row: JobRow) -> str:
@@ -46,6 +48,14 @@ def error_text(row: JobRow) -> str | None:
     code, message = row.error.code, row.error.message
     # Applications match the provider's own words, so those stay as they are.
     return message if message and code == "provider_failed" else f"{code}: {message}".removesuffix(": ")
+
+
+def rejection_of(row: JobRow) -> Refusal | None:
+    """The error with which Replicate would have answered the create, if the provider refused this job."""
+    if row.error is None or row.error.code != "provider_rejected":
+        return None
+    status, detail = said.groups() if (said := _PROVIDER_SAID.fullmatch(row.error.message)) else ("", row.error.message)
+    return Refusal(404 if status == "404" else 422, row.error.code, detail, job_id=row.job_id)
 
 
 class Predictions:

@@ -11,7 +11,7 @@ from aiohttp import web
 from jobrelay.sim.files import Blob
 from jobrelay.sim.job import OPEN
 from jobrelay.sim.refusal import Refusal, read_form
-from jobrelay.sim.replicate import parsing, views
+from jobrelay.sim.replicate import models, parsing, views
 from jobrelay.sim.replicate.listing import list_page
 from jobrelay.sim.replicate.prediction import TERMINAL, Prediction
 from jobrelay.sim.replicate.problems import problem
@@ -51,6 +51,13 @@ class ReplicateSim(Simulator[Prediction]):
         """Each uploaded file, by the URL that stands for it in an input."""
         return {}
 
+    @cached_property
+    def own_models(self) -> models.Models:
+        def trained(model: str) -> list[str]:
+            return [_version_of(it) for it in self.jobs.values() if (it.destination, it.status) == (model, "succeeded")]
+
+        return models.Models(trained)
+
     def account(self) -> dict[str, Any]:
         return super().account() | {"webhook_secret": self.webhook_secret}
 
@@ -65,6 +72,11 @@ class ReplicateSim(Simulator[Prediction]):
             self.route("POST", COLLECTION + "/{id}/cancel", self._cancel, "cancel"),
             self.route("GET", "/v1/streams/{id}", self._stream, "stream", public=True),
             self.route("GET", VERSION, self._version),
+            self.route("DELETE", VERSION, self.own_models.delete_version),
+            self.route("POST", "/v1/models", self.own_models.create),
+            self.route("DELETE", "/v1/models/{owner}/{name}", self.own_models.delete),
+            self.route("GET", "/v1/models/{owner}/{name}/versions", self.own_models.list_versions),
+            self.route("GET", "/v1/hardware", models.hardware),
             self.route("GET", "/v1/models/{owner}/{name}", self._model),
             self.route("GET", "/v1/deployments/{owner}/{name}", self._deployment),
             self.route("GET", "/v1/account", _account),
@@ -86,8 +98,7 @@ class ReplicateSim(Simulator[Prediction]):
 
     def output(self, job: Prediction, status: str) -> object:
         if job.destination and status == "succeeded" and not job.script.names_output:
-            version = hashlib.sha256(job.id.encode()).hexdigest()
-            return {"version": f"{job.destination}:{version}", "weights": self.file_url(job, 0)}
+            return {"version": f"{job.destination}:{_version_of(job)}", "weights": self.file_url(job, 0)}
         return super().output(job, status)
 
     async def _create(self, request: web.Request) -> web.Response:
@@ -160,9 +171,7 @@ class ReplicateSim(Simulator[Prediction]):
         return {"owner": owner, "name": name}
 
     async def _model(self, request: web.Request) -> web.Response:
-        unset = ("github_url", "paper_url", "license_url", "cover_image_url", "default_example", "latest_version")
-        about = {"url": self.url, "description": "A simulated model", "visibility": "public", "run_count": 1}
-        return json_response({**self._named(request), **about, **dict.fromkeys(unset)})
+        return json_response(models.model_view(**self._named(request), url=self.url))
 
     async def _deployment(self, request: web.Request) -> web.Response:
         return json_response({**self._named(request), "current_release": None})
@@ -174,13 +183,14 @@ class ReplicateSim(Simulator[Prediction]):
         if self.faults.iterator_versions:
             output["x-cog-array-type"] = "iterator"
         schema = {"components": {"schemas": {"Input": {"type": "object", "title": "Input"}, "Output": output}}}
-        return json_response(
-            {"id": route["version"], "created_at": "2025-01-01T00:00:00Z", "cog_version": "0.16.0"}
-            | {"openapi_schema": schema}
-        )
+        return json_response(models.version_view(route["version"], schema))
 
     async def _secret(self, request: web.Request) -> web.Response:
         return json_response({"key": self.webhook_secret})
+
+
+def _version_of(training: Prediction) -> str:
+    return hashlib.sha256(training.id.encode()).hexdigest()
 
 
 async def _account(request: web.Request) -> web.Response:
