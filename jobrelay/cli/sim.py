@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def sim(
     kind: Annotated[
-        str, typer.Argument(help="replicate, fal, runpod, openai, bfl, runway, cog or file-cloud.")
+        str, typer.Argument(help="replicate, fal, runpod, openai, cog, file-cloud, or a preset such as gemini.")
     ] = "replicate",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port on loopback; 0 takes a free one.")] = 0,
     seed: Annotated[int, typer.Option(help="Decides which jobs the faults strike.")] = 0,
@@ -59,12 +59,13 @@ def _parse_fault(option: str) -> dict[str, object]:
 async def _serve(name: str, simulator: "Simulator[Any]", as_json: bool) -> None:
     import asyncio
 
+    from jobrelay.sim.toml import as_toml
+
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with simulator:
         account = simulator.account()
-        # JSON's strings and lists of strings are TOML too.
-        block = [f"[providers.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in account.items())]
+        block = [f"[providers.{name}]", *(f"{key} = {as_toml(value)}" for key, value in account.items())]
         typer.echo(json.dumps({"url": simulator.url, **account}) if as_json else "\n".join(block))
         await stop.wait()

@@ -32,8 +32,8 @@ ENDS = {
         {"id": "resp_1", "status": "completed", "output": [FILE]},
         "object type data model created_at metadata usage error errors incomplete_details request_counts",
     ),
-    "bfl": ({"id": "t1", "status": "Ready", "result": FILE}, "details progress"),
-    "runway": ({"id": "t1", "status": "SUCCEEDED", "output": [FILE]}, "failure failureCode progress"),
+    "bfl": ({"id": "t1", "status": "Ready", "result": {"sample": LINK}}, "details progress cost"),
+    "runway": ({"id": "t1", "status": "SUCCEEDED", "output": [FILE]}, "failure failureCode progress cost"),
 }
 
 

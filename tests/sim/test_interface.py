@@ -7,10 +7,11 @@ from uuid import uuid4
 import httpx
 import pytest
 
-from jobrelay.sim.catalog import SIMULATORS
+from jobrelay.sim.catalog import FROM_EXCHANGES, SIMULATORS
 from jobrelay.sim.openai import OpenAIBatchSim
 
-KINDS = {**SIMULATORS, "openai-batch": OpenAIBatchSim}
+# The conformance suite and the official SDKs steer the simulators that serve a file of exchanges.
+KINDS = {name: it for name, it in SIMULATORS.items() if name not in FROM_EXCHANGES} | {"openai-batch": OpenAIBatchSim}
 HEADERS = {
     "fal": {"Authorization": "Key k"},
     "bfl": {"x-key": "k"},
