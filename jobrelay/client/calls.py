@@ -208,10 +208,12 @@ def erase_job(job_id: str) -> Call[Receipt]:
     return Call("DELETE", f"/v1/jobs/{segment(job_id)}", Receipt)
 
 
-def erase(tenant: str, source_id: str | UnsetType = UNSET, *, user: str | UnsetType = UNSET) -> Call[Receipt]:
-    """With neither a source nor a user, it erases all that the tenant has."""
-    scope = {name: it for name, it in (("source_id", source_id), ("user", user)) if it is not UNSET}
-    return Call("POST", "/v1/erasures", Receipt, body={"tenant": tenant, **scoped(scope)})
+def erase(
+    tenant: str | UnsetType = UNSET, source_id: str | UnsetType = UNSET, *, user: str | UnsetType = UNSET
+) -> Call[Receipt]:
+    """Erase a source's jobs or a user's data, by default in the key's own tenant, or else all that `tenant` has."""
+    given = (("tenant", tenant), ("source_id", source_id), ("user", user))
+    return Call("POST", "/v1/erasures", Receipt, body=scoped({name: it for name, it in given if it is not UNSET}))
 
 
 def resend_callbacks(

@@ -172,9 +172,13 @@ class TokenRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaul
 class ErasureRequest(Struct, forbid_unknown_fields=True):
     """All of a tenant's jobs and uploads, or only those of a source or a user. A null scope is refused."""
 
-    tenant: Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")]
+    tenant: Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")] | UnsetType = UNSET
     source_id: Label | UnsetType = UNSET
     user: Label | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        if not (self.tenant or self.source_id or self.user):
+            raise ValueError("Name a `user` or a `source_id`, or to erase all that it has, the `tenant`")
 
 
 class RotationRequest(Struct, forbid_unknown_fields=True):

@@ -26,11 +26,11 @@ class Erasure:
         return self._receipt(0, await self._erase_uploads(asset_id=asset.asset_id))
 
     async def erase_many(self, caller: ApiKey, request: ErasureRequest) -> Receipt:
-        visible_tenant(caller, request.tenant)
-        user = request.user or None
-        job_ids = await erasure.jobs_of(self._ledger, request.tenant, request.source_id or None, user)
+        tenant, user = request.tenant or caller.tenant, request.user or None
+        visible_tenant(caller, tenant)
+        job_ids = await erasure.jobs_of(self._ledger, tenant, request.source_id or None, user)
         jobs, outputs = await erasure.erase_jobs(self._ledger, job_ids, "api", caller.key_id)
-        uploads = 0 if request.source_id else await self._erase_uploads(tenant=request.tenant, user=user)
+        uploads = 0 if request.source_id else await self._erase_uploads(tenant=tenant, user=user)
         return self._receipt(jobs, outputs + uploads, has_more=erasure.JOBS_AT_ONCE in (len(job_ids), uploads))
 
     async def _erase_uploads(
