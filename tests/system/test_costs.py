@@ -13,6 +13,7 @@ from jobrelay.client import ApiError, billing_calls, calls
 from jobrelay.sim.replicate import ReplicateSim
 from tests.support.relay import MODEL, without
 from tests.support.waiting import eventually
+from tests.system.test_recover import dump, restore
 
 TIMED, UNPRICED = "acme/timed", "acme/unpriced"
 PRICES = f"""
@@ -210,6 +211,39 @@ async def test_a_provider_job_that_outlives_its_job_is_counted_late_and_once(idl
     (row,), (event,) = await usage(relay), await relay.completions()
     assert (row.jobs, row.unpriced, row.cost, row.late_cost, event["data"]["cost"]) == (1, 0, "0.25", "0.25", None)
     assert await used(relay, "ann") == Decimal("0.25")
+
+
+async def test_a_duplicate_is_billed_and_a_recovery_brings_totals_and_groups_back(idle_relay):
+    relay = await priced(idle_relay)
+    await relay.client.send(billing_calls.set_budget("ann", "0.75"))
+    doubled = await relay.held(user="ann", group="ended")
+    backup = await dump(relay)
+    await relay.foreign_prediction(webhook=relay.sim.predictions[doubled.provider_job_id].webhook)
+    await eventually(lambda: relay.sql("SELECT FROM jobs WHERE billing::text LIKE '%\"amount\":%'"))
+    await relay.sim.finish(doubled.provider_job_id)
+    assert (await relay.ended(doubled)).cost.amount == "0.5"
+    await relay.client.send(billing_calls.close_group("ended"))
+    ended = await relay.client.send(billing_calls.group("ended", wait_seconds=60))
+    still_open = await relay.held(user="ann", group="closed")
+    await relay.client.send(billing_calls.close_group("closed"))
+
+    async def is_published():
+        return not await relay.sql("SELECT FROM outbox")
+
+    await eventually(is_published)
+    before = await usage(relay, "user")
+    await restore(relay, backup)
+    await relay.start()
+    await eventually(lambda: relay.sql("SELECT FROM publisher WHERE recovered_at IS NOT NULL"), 60)
+    assert (await relay.client.send(billing_calls.group("closed"))).closed_at
+    assert await usage(relay, "user") == before and await relay.client.send(billing_calls.group("ended")) == ended
+    assert (await refusal(relay.submit(user="ann"))).code == "budget_exceeded"
+
+    await relay.sim.finish(still_open.provider_job_id)
+    assert (await relay.client.send(billing_calls.group("closed", wait_seconds=60))).ended_at
+    await eventually(is_published)
+    assert [event["subject"] for event in await relay.events("groups")] == ["ended", "closed"]
+    assert (await usage(relay))[0].cost == "0.75" and len(relay.sim.bills) == 3
 
 
 async def test_priority_goes_first_and_a_users_jobs_take_turns(idle_relay, monkeypatch):
