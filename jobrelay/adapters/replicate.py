@@ -107,6 +107,7 @@ class ReplicateAdapter(Adapter):
         has_live=True,
         forgets_jobs=False,
         list_is_complete=True,
+        lists_by_time=True,
         upload_bytes_max=100 * 1024 * 1024,
         run_seconds=("predict_time", 1),
     )

@@ -80,7 +80,9 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
             told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
             start = len(batch.timeline)
             then = event.observation and event.observation.output
-            now = batch.apply(Replayed(*told, output_changed(event, seen), then) if replay else Observed(*told))
+            is_recovery = bool(ledger.writer)
+            fact = Replayed(*told, output_changed(event, seen), then, is_recovery) if replay else Observed(*told)
+            now = batch.apply(fact)
             outcomes.append(batch.rule_errors.pop() if batch.rule_errors else Outcome(job, now, batch.timeline[start:]))
     for provider in unmatched:
         ledger.signals.emit(task_topic(ADOPT, provider))

@@ -119,6 +119,7 @@ class Replayed(Observed, frozen=True):
 
     output_changed: bool = False  # The adapter of the time read the same end with another output.
     logged_output: JsonText | None = None  # The output that it read.
+    is_recovery: bool = False  # It only brings the ledger up to date, and judges no end.
 
 
 class Polled(_OfLease, frozen=True):

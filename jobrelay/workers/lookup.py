@@ -17,6 +17,7 @@ from jobrelay.ledger.database import Database
 from jobrelay.lifecycle.facts import Finding, LookedUp, Report
 from jobrelay.net.http import CallFailed
 from jobrelay.net.tokens import WebhookTokens
+from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, JobRecord, Lead, Operation
@@ -47,6 +48,11 @@ class Lookup:
         self._late_time = max(2 * self._call_time, timedelta(seconds=settings.timing.proof_grace_seconds))
         self._missing_grace = timedelta(seconds=settings.timing.missing_grace_seconds)
         self._searcher = Searcher(account, database)
+        self._is_in_outage = Batcher[None, bool](self._ask_once)
+
+    async def _ask_once(self, waiting: list[None]) -> list[bool]:
+        """A recovery starts a thousand lookups together, which would otherwise take every connection."""
+        return [await limits.is_in_outage(self._database, self._account.name)] * len(waiting)
 
     async def look_up(self, claim: Claim) -> Report:
         job_input = None
@@ -69,18 +75,12 @@ class Lookup:
             if finding.proofs or create.uncertain_since is None:
                 return finding
             # Asked before the search, so that a search which began during an outage is not taken for a clean one.
-            is_outage = where is not None and await limits.is_in_outage(self._database, self._account.name)
+            is_outage = where is not None and await self._is_in_outage.submit(None)
             finding = replace(finding, is_outage=is_outage, proofs=await self._repeat_if_safe(claim, create))
             if where is None or finding.proofs:
                 return finding
             search = await self._searcher.search(await self._plan(claim.job, create, job_input, where))
-            finding = await self._read_hits(claim.job, create, job_input, search, finding)
-            if finding.is_absent and create.attempt == claim.job.row.attempt and not claim.job.row.finished_at:
-                # The job is about to be sent again, so the list is read further, in case the create landed late.
-                later = search.before + self._late_time
-                rest = replace(search, after=search.before, before=later, needs_cover=False, hits=[])
-                return await self._read_hits(claim.job, create, job_input, await self._searcher.search(rest), finding)
-            return finding
+            return await self._read_hits(claim.job, create, job_input, search, finding)
         except (CallFailed, Refusal) as failure:
             return replace(finding, error=str(failure), is_outage=not isinstance(failure, Rejected | Refusal))
 
@@ -110,7 +110,9 @@ class Lookup:
             is_older = record.created_at is not None and record.created_at < after and not self._names(record, create)
             return not is_older and self._may_be_of(record, create, job_input)
 
-        return Search(where, after, before, may_be_it, needs_cover=is_provable)
+        # A proof of absence would send the job again, so the list is read further, in case the create landed late.
+        would_resend = is_provable and create.attempt == job.row.attempt and not job.row.finished_at
+        return Search(where, after, before, may_be_it, is_provable, self._late_time * would_resend)
 
     async def _read_hits(
         self, job: JobRecord, create: Operation, job_input: JsonText | None, search: Search, finding: Finding

@@ -2,10 +2,11 @@
 
 All times here are on the provider's own clock. An outage leaves many creates uncertain at once, so searches that wait
 together share their passes over the list. On a busy account a pass is many pages, so each covers only searches of about
-the same time, and a page that fails is asked for again rather than the whole pass.
+the same time, a long span is read in parts side by side, and a page that fails is asked for again.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -31,6 +32,9 @@ PAGE_TRIES = 15
 PAGE_RETRY_SECONDS = 1
 # Searches share a pass if their spans end within one period of this length.
 PASS_SECONDS = 60
+# A span with more pages than this is split. Its parts overlap, since a provider may round their ends.
+PAGES_UNSPLIT, PARTS, OVERLAP = 5, 16, timedelta(seconds=1)
+SEARCHES_PER_PASS = 10_000
 OFFSET_PAGES_MAX = 5
 OFFSET_SPAN = timedelta(days=1)
 # A list is asked for records up to this far ahead, which stands for "from then on".
@@ -43,9 +47,14 @@ class Search(Struct):
     before: datetime
     may_be_it: Callable[[Record], bool]
     needs_cover: bool
+    late: timedelta = timedelta()  # The list is read this far past `before` too, with no need to be complete there.
     hits: list[Record] = []
     # The list showed a job from after `before`, and only then was searched. So it cannot merely be lagging.
     is_covered: bool = False
+
+    @property
+    def until(self) -> datetime:
+        return self.before + self.late
 
 
 class Searcher:
@@ -59,7 +68,7 @@ class Searcher:
 
     async def search(self, search: Search) -> Search:
         period = search.where, search.before.timestamp() // PASS_SECONDS
-        return await self._passes.setdefault(period, Batcher(self._search_together)).submit(search)
+        return await self._passes.setdefault(period, Batcher(self._search_together, SEARCHES_PER_PASS)).submit(search)
 
     async def _clock_offsets(self, wheres: list[str]) -> list[timedelta | None]:
         """How far the provider's clock is ahead of the ledger's at most. None until a list shows a job of ours."""
@@ -87,15 +96,31 @@ class Searcher:
     async def _search_together(self, searches: list[Search]) -> list[Search]:
         where = searches[0].where
         await self._check_cover(where, [search for search in searches if search.needs_cover])
-        for after, before in _merged([(search.after, search.before) for search in searches]):
-            async for page in self.pages(where, after, before):
+        for after, before in _merged([(search.after, search.until) for search in searches]):
+            if await self._read_span(searches, after, before, is_part=False):
+                continue
+            step = (before - after) / PARTS
+            parts = ((after + step * it - OVERLAP, after + step * (it + 1) + OVERLAP) for it in range(PARTS))
+            reads = (self._read_span(searches, *part, is_part=True) for part in parts)
+            for outcome in await asyncio.gather(*reads, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+        return searches
+
+    async def _read_span(self, searches: list[Search], after: datetime, before: datetime, *, is_part: bool) -> bool:
+        """Add each search's hits in this span. Returns False as soon as it turns out to be worth splitting."""
+        pages_left = PAGES_UNSPLIT if self._account.adapter.traits.lists_by_time and not is_part else math.inf
+        async with aclosing(self.pages(searches[0].where, after, before, is_part=is_part)) as pages:
+            async for page in pages:
+                if (pages_left := pages_left - 1) < 0:
+                    return False
                 bound = await _insisting(partial(self._sent_times, page))
                 for record in (it for it in page if it.observation.provider_job_id not in bound):
                     for search in searches:
-                        is_later = record.created_at is not None and record.created_at > search.before
+                        is_later = record.created_at is not None and record.created_at > search.until
                         if not is_later and search.may_be_it(record):
                             search.hits.append(record)
-        return searches
+        return True
 
     async def _sent_times(self, records: list[Record]) -> dict[str, datetime | None]:
         """When we sent those that our creates made. An adopted job is not among them, since it may be a lost create."""
@@ -115,11 +140,13 @@ class Searcher:
                 if is_newest_first or all(search.is_covered for search in searches):
                     return
 
-    async def pages(self, where: str, after: datetime, before: datetime) -> AsyncGenerator[list[Record]]:
+    async def pages(
+        self, where: str, after: datetime, before: datetime, *, is_part: bool = False
+    ) -> AsyncGenerator[list[Record]]:
         cursor = None
         for _ in range(PAGES_MAX):
             read = partial(self._account.paced, partial(self._account.adapter.find, where, after, before, cursor))
-            listing = await (read() if cursor is None else _insisting(read))
+            listing = await (read() if cursor is None and not is_part else _insisting(read))
             yield listing.records
             if (cursor := listing.next_cursor) is None:
                 return

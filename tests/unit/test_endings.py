@@ -210,3 +210,10 @@ def test_a_report_of_an_operation_that_a_failover_forgot_moves_nothing(report):
     story = Story().accepted()
     before = story.job
     assert (story.apply(report).job.row.state, story.job.operations) == (before.row.state, before.operations)
+
+
+@pytest.mark.parametrize("is_recovery", [False, True])
+def test_a_result_that_came_after_the_end_is_offered_by_a_replay_and_not_by_a_recovery(is_recovery):
+    story = Story().accepted().apply(facts.CancelRequested(JOB)).claim("deadline")
+    story.apply(facts.Replayed(JOB, DONE, "webhook", 1, is_recovery=is_recovery))
+    assert [review.reason for review in story.job.reviews] == ([] if is_recovery else ["replay_differs"])

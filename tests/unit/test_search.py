@@ -4,7 +4,7 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
-from jobrelay.adapters.types import Listing, Record
+from jobrelay.adapters.types import Listing, Record, Traits
 from jobrelay.net.http import CallFailed
 from jobrelay.schemas.observation import Observation
 from jobrelay.workers.search import Search, Searcher
@@ -20,6 +20,7 @@ class BusyAccount:
     """Its list has a job for each second, ten to a page, newest first. `before_page` may fail or hold a call."""
 
     name = "busy"
+    traits = Traits(lists_by_time=True)
 
     def __init__(self, before_page):
         self.adapter, self.pages_read, self._before_page = self, [], before_page
@@ -71,3 +72,26 @@ async def test_a_search_does_not_wait_for_those_of_another_time():
     assert await asyncio.wait_for(find(searcher, 3000), 30) == ["3000"]
     released.set()
     assert await held == ["30"]
+
+
+async def test_a_thousand_searches_of_a_long_span_share_one_pass_whose_parts_are_read_side_by_side():
+    reading, most_at_once = 0, 0
+
+    async def count(_):
+        nonlocal reading, most_at_once
+        reading += 1
+        most_at_once = max(most_at_once, reading)
+        await asyncio.sleep(0.001)
+        reading -= 1
+
+    def search_for(second):
+        moment = at(second)
+        return Search("jobs", at(0), at(990), lambda it: it.created_at == moment, False, timedelta(seconds=10))
+
+    account = BusyAccount(count)
+    searcher = searcher_of(account)
+    searches = await asyncio.gather(*(searcher.search(search_for(second)) for second in range(1000)))
+    assert [{hit.observation.provider_job_id for hit in it.hits} for it in searches] == [
+        {str(it)} for it in range(1000)
+    ]
+    assert most_at_once == 16 and len(account.pages_read) < 130

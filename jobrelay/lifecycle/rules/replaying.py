@@ -21,6 +21,7 @@ def observe_again(job: Draft, fact: Replayed) -> None:
         return
     if (
         job.ended
+        and not fact.is_recovery
         and seen.provider_job_id == row.provider_job_id
         and (row.corrected_by or _review_misreading(job, fact))
     ):
