@@ -1,15 +1,16 @@
 """`jobrelay providers`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jobrelay.cli.options import Json
+from jobrelay.cli.options import Config, Json, Port
 
 if TYPE_CHECKING:
     from jobrelay.schemas.views import ProviderAccount
 
-app = typer.Typer(help="See, pause and resume provider accounts. For operators.", no_args_is_help=True)
+app = typer.Typer(help="See, pause, resume and try provider accounts. For operators.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="PROVIDER", help="The account's name in the settings.")]
 
@@ -33,6 +34,44 @@ def pause(name: Name, as_json: Json = False) -> None:
 def resume(name: Name, as_json: Json = False) -> None:
     """Send creates again. An account that its provider refused is probed at once."""
     _steer(name, "resume", as_json)
+
+
+@app.command("try")
+def try_provider(
+    name: Name,
+    model: Annotated[str, typer.Option(help="The model, as a job names it.")],
+    job_input: Annotated[str, typer.Option("--input", help='A JSON object. {"$file": "PATH"} in it is a file.')],
+    config: Config = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The recording. Default: PROVIDER-TIME.json.")
+    ] = None,
+    webhooks: Annotated[bool, typer.Option("--webhooks", help="Take webhooks too, through public_url.")] = False,
+    port: Port = None,
+    cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the job as soon as it is made.")] = False,
+    headers: Annotated[bool, typer.Option("--headers", help="Print headers too.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before paying.")] = False,
+) -> None:
+    """Pay for one real job, show how each reply is read, and record it. Needs no servers."""
+    from jobrelay.cli.trying import run_try
+
+    options = {"webhooks": webhooks, "cancel": cancel, "yes": yes, "headers": headers}
+    if not run_try(name, model, job_input, config=config, out=out, port=port, **options):
+        raise typer.Exit(1)
+
+
+@app.command()
+def replay(
+    recording: Annotated[Path, typer.Argument(help="A file that `providers try` wrote.")],
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the account from these settings, not from the recording.")
+    ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print each step, as it is read now.")] = False,
+) -> None:
+    """Read a recording again, with no network. Exits with 1 if a request or a reading has changed."""
+    from jobrelay.cli.trying import run_replay
+
+    if not run_replay(recording, config, verbose=verbose):
+        raise typer.Exit(1)
 
 
 def _steer(name: str, verb: str, as_json: bool) -> None:

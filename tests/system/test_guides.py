@@ -42,6 +42,8 @@ RUNBOOKS = [
     """.split()  # noqa: SIM905
 ]
 NOT_RUN = {
+    "trying-a-provider#trying-a-real-provider": "calls the real fal; test_try.py runs both commands",
+    "trying-a-provider#the-recording": "needs a recording; test_try.py runs it",
     "subscribing#check-a-callback": "is part of a web handler; test_billing_subscriber.py runs it",
     "subscribing#handle-each-event-once": "needs the subscriber's database; test_billing_subscriber.py runs it",
     "README#jobrelay": "runs these tests",
