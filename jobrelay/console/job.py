@@ -99,7 +99,7 @@ async def show(context: Context, job_id: str) -> Response:
         input_files=await _input_files(context, job_input or ""),
         successors=successors,
         actions=_actions(
-            record, can_retry=job_input is not None and "retry" not in successors, has_callback=has_callback
+            record, can_retry=job_input is not None and successors.keys() <= {"shadow"}, has_callback=has_callback
         ),
         previews_max=PREVIEWS_MAX,
     )

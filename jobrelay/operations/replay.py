@@ -98,12 +98,15 @@ class Replayer:
                 applied.discard(it.record)
             else:
                 applied.add(it.record)
-                self._note_correctable(outcome)
+                self._note_correctable(it, outcome)
         if mode == "apply":
             await dead_letters.remove(self.ledger.database, applied)
         return found
 
-    def _note_correctable(self, outcome: Outcome) -> None:
+    def _note_correctable(self, read: _Read, outcome: Outcome) -> None:
+        then, now = read.event.observation, read.seen
+        if then and (then.state, then.output) == (now.state, now.output):
+            return  # A result that came after a cancel or a deadline was not misread, so a person decides on it.
         if (job := outcome.after) is None or (review := open_misreading(job.reviews)) is None:
             return
         if result := result_to_correct_with(job, review, self.ledger.policy_of(job.row.provider)):

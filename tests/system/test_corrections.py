@@ -10,13 +10,15 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from jobrelay.adapters import replicate
-from jobrelay.client import ApiError, calls
+from jobrelay.client import ApiError, billing_calls, calls
 from tests.support.endpoint import Endpoint
 from tests.support.pages import blocks
 from tests.support.relay import MODEL, without
 from tests.support.waiting import eventually
 
-ROUTE = f"""
+SETTINGS = f"""
+providers.replicate.prices = {{ "{MODEL}" = {{ per_job = 0.01 }} }}
+
 [[routes.first.targets]]
 provider = "replicate"
 model = "{MODEL}"
@@ -66,21 +68,25 @@ async def test_the_guide_corrects_every_misread_job_from_our_own_files(idle_rela
 
     relay, sim = idle_relay, idle_relay.sim
     await relay.use_s3(s3_server)
-    relay.use_file(ROUTE)
+    relay.use_file(SETTINGS)
     relay.configure({"callbacks.private_hosts": "127.0.0.1"})
     await relay.start()
     async with Endpoint(accept) as application:
+        options = {"callback_url": application.url, "user": "ann", "group": "orders"}
         requests = [
-            calls.submit("replicate", MODEL, {"sim": script}, key=f"order-{number}", callback_url=application.url)
+            calls.submit("replicate", MODEL, {"sim": script}, key=f"order-{number}", **options)
             for number, script in enumerate(SCRIPTS)
         ]
-        requests.append(calls.submit_to_route("first", {"sim": {"files": 2}}, key="six", callback_url=application.url))
+        requests.append(calls.submit_to_route("first", {"sim": {"files": 2}}, key="six", **options))
         sound = [await relay.run(), await relay.run({"status": "failed"})]
         with monkeypatch.context() as broken:
             broken.setitem(replicate.STATES, "succeeded", "failed")
             wrong = await relay.all_ended([await relay.client.send(request) for request in requests])
         assert [job.state for job in wrong] == ["failed"] * 6
         await relay.completions(8)
+        # Neither a spent budget nor a closed group stops a correction.
+        await relay.client.send(billing_calls.set_budget("ann", 0))
+        await relay.client.send(billing_calls.close_group("orders"))
         for provider_job_id in sim.jobs:
             sim.expire(provider_job_id)
         asked = len(sim.calls), [job.downloads for job in sim.jobs.values()]
@@ -107,9 +113,8 @@ async def test_the_guide_corrects_every_misread_job_from_our_own_files(idle_rela
 
     for job, original in zip(corrected, wrong, strict=True):
         assert (await served(relay, job), job.files_lost) == (sim.jobs[job.provider_job_id].file_sha256s, ())
-        assert [it.name for it in job.output_assets if it.size < 500_000] == [
-            it.name for it in original.output_assets if it.size < 500_000
-        ]
+        assert [it.name for it in job.output_assets] == [it.name for it in original.output_assets]
+        assert job.cost.amount == "0"
     assert corrected[-1].output == {"image": corrected[-1].output_assets[0].url}
     assert (len(sim.calls), [job.downloads for job in sim.jobs.values()]) == asked and len(sim.bills) == 8
     await relay.assert_promises([*sound, *wrong, *corrected])
@@ -175,6 +180,7 @@ async def test_each_kind_of_misreading_gets_the_right_result(idle_relay, monkeyp
     assert [file.path for file in rest.files_lost] == ["$[0]"]
     assert (made[too_early.job_id].state, type(made[too_early.job_id].output)) == ("completed", str)
     assert await served(relay, made[damaged.job_id]) == files_of(damaged)
+    assert await relay.reviews() == []
 
     # A success that was none is no longer its source's result, and can be retried.
     assert made[no_success.job_id].state == "failed"
@@ -211,3 +217,14 @@ async def test_retention_waits_for_a_corrections_copy_and_recovery_restores_the_
     await relay.start()
     assert (await relay.client.get(wrong.job_id)).corrected_by == corrected.job_id
     assert await relay.reviews() == [] and await corrections(relay) == {}
+
+
+async def test_a_result_that_only_came_too_late_is_left_to_a_person(relay):
+    job = await relay.held()
+    await relay.sql("UPDATE jobs SET deadline_at = now()")
+    await relay.client.send(calls.steer(job.job_id, "poll"))
+    assert (await relay.ended(job)).error.code == "deadline_exceeded"
+    await relay.post_webhook({"id": job.provider_job_id, "status": "succeeded", "output": "late"})
+    assert await corrections(relay) == {}
+    resolution = (await relay.resolve(await relay.review("replay_differs"), "bind")).resolution
+    assert (await relay.client.wait(resolution.corrected_job_id, 60)).output == "late"

@@ -66,6 +66,7 @@ def corrected(job: Draft, fact: Corrected) -> None:
     if job.row.corrected_by is None:
         job.row.corrected_by = fact.correction_id
         job.note("review", f"corrected by {fact.correction_id}")
+        job.settle_reviews(("conflicting_ends",), "review", "the job was corrected")
 
 
 def _difference(job: Draft, fact: Replayed) -> str | None:
