@@ -2,7 +2,6 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from urllib.parse import quote
 
 import msgspec
@@ -61,7 +60,7 @@ class FalStorage:
         if reply.status >= 300:
             self._token = None  # fal may have revoked it.
             raise self._adapter.failure(reply)
-        return payloads.decoded(reply.body, partial(msgspec.json.decode, type=_Uploaded), "a file")[0].access_url
+        return payloads.decoded(reply.body, msgspec.json.Decoder(_Uploaded).decode, "a file")[0].access_url
 
     async def unlock(self, url: str) -> dict[str, str]:
         """Return the headers that open a private file, or none if the link is not fal's or the key gets no token."""
@@ -81,7 +80,7 @@ class FalStorage:
             if self._token is None or not expires_at or expires_at - RENEW_BEFORE < datetime.now(UTC):
                 reply = await self._adapter.call("POST", f"{self._token_url}?storage_type=fal-cdn-v3", b"{}")
                 try:
-                    self._token, _ = payloads.decoded(reply, partial(msgspec.json.decode, type=_Token), "a token")
+                    self._token, _ = payloads.decoded(reply, msgspec.json.Decoder(_Token).decode, "a token")
                 except Unreadable as error:
                     raise self._adapter.unreadable(error) from None
             return self._token

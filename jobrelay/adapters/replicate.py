@@ -122,7 +122,7 @@ class ReplicateAdapter(Adapter):
 
     async def upload(self, file: InputFile) -> str:
         reply = await self.call("POST", "/files", *multipart({"content": file}))
-        return payloads.decoded(reply, partial(msgspec.json.decode, type=_File), "a file")[0].urls.get
+        return payloads.decoded(reply, msgspec.json.Decoder(_File).decode, "a file")[0].urls.get
 
     async def create(self, order: Order) -> Record:
         path, body = _route(order.model)

@@ -16,6 +16,8 @@ from jobrelay.settings import Settings
 from jobrelay.telemetry.redaction import Redactor
 
 MASK = "***"
+# A run of base64 this long is a file and no secret. Searching it would take seconds.
+INLINE_FILE = re.compile(r"(?<![A-Za-z0-9+/])([A-Za-z0-9+/]{20000,}+)")
 
 _WORDS = (
     "token|secret|password|credentials?|assertion|authorization|signature|cookie|(?:api|access|secret|private)[_-]?key"
@@ -62,9 +64,14 @@ class Masker:
             return [self.masked(item) for item in value]
         if not isinstance(value, str):
             return value
+        parts = INLINE_FILE.split(value)
+        parts[::2] = map(self._masked_text, parts[::2])
+        return "".join(parts)
+
+    def _masked_text(self, text: str) -> str:
         for secret in sorted(self._found, key=len, reverse=True):
-            value = value.replace(secret, MASK)
-        return _PARAMETER.sub(rf"\1{MASK}", _FIELD.sub(rf"\1{MASK}", self._redact(value)))
+            text = text.replace(secret, MASK)
+        return _PARAMETER.sub(rf"\1{MASK}", _FIELD.sub(rf"\1{MASK}", self._redact(text)))
 
 
 def _headers_in(step: dict[str, Any]) -> Iterator[dict[str, str]]:

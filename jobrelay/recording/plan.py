@@ -95,7 +95,7 @@ def _with_files(job_input: JsonText) -> tuple[JsonText, dict[str, InputFile]]:
         raise JobrelayError(f"--input is not valid JSON: {error}.") from None
     if not isinstance(fields, dict) or FILE in fields:
         raise JobrelayError('--input is a JSON object, such as {"prompt": "a fox"}.')
-    files = {}
+    files: dict[str, InputFile] = {}
     for place, mark in list(values_in(fields)):
         if isinstance(mark, dict) and {"$asset", "$after"} & set(mark):
             raise JobrelayError('There is no store and no earlier job here. A file in --input is {"$file": "PATH"}.')

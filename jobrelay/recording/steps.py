@@ -16,6 +16,7 @@ from jobrelay.finalizer.file_copy import FileCopier, json_path
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.claims import Claim
 from jobrelay.net.http import CallFailed, NotSent
+from jobrelay.recording.masking import INLINE_FILE
 from jobrelay.recording.records import Recording, Step
 from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.records import JobRecord
@@ -179,7 +180,7 @@ class Steps:
             "error": seen.error,
             "usage": seen.metrics,
             "cost": seen.cost,
-            "output": seen.output,
+            "output": seen.output and INLINE_FILE.sub(lambda file: f"({len(file[0])} characters)", seen.output),
             "files": list(files),
             "links_left": [file.text for file in found if file.kind == "left"],
             **self._names(record),
