@@ -19,12 +19,8 @@ def observe_again(job: Draft, fact: Replayed) -> None:
     row, seen = job.row, fact.observation
     if row.erased_at or seen.state is None:
         return
-    if (
-        job.ended
-        and not fact.is_recovery
-        and seen.provider_job_id == row.provider_job_id
-        and (row.corrected_by or _review_misreading(job, fact))
-    ):
+    is_of_its_end = job.ended and seen.provider_job_id == row.provider_job_id
+    if is_of_its_end and (row.corrected_by or (not fact.is_recovery and _review_misreading(job, fact))):
         return
     # An old event was counted when it came, and says nothing of the provider's status now.
     duplicates, state, status = row.duplicates, row.state, row.provider_status
