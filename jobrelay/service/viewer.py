@@ -17,7 +17,7 @@ from jobrelay.service.access import TokenCaller, not_for_tokens, visible_tenant
 from jobrelay.service.assets import Assets
 
 # Any other filter would let a browser guess at what it is not shown.
-_TOKEN_FILTERS = {"tenant", "states", "user", "group", "action", "since", "until"}
+_TOKEN_FILTERS = {"tenant", "states", "group", "action", "since", "until"}
 _NO_FILTER = asdict(JobFilter())
 
 
@@ -37,7 +37,7 @@ class Viewer:
         if grant is None:
             return wanted
         used = {name for name, value in asdict(wanted).items() if value and value != _NO_FILTER[name]}
-        if refused := used - _TOKEN_FILTERS:
+        if refused := used - _TOKEN_FILTERS - ({"user"} if grant.user else set()):
             raise not_for_tokens(f"filter by `{min(refused)}`")
         if wanted.user not in (None, grant.user) or (grant.group and wanted.group not in (None, grant.group)):
             return None

@@ -153,6 +153,8 @@ async def test_large_files_that_cannot_run_are_left_to_a_store_that_browsers_can
     assert (await relay.http.post(f"{keyed}/link")).json()["url"].endswith(".webm?redirect=true")
     redirect = await anyone.get(marked)
     assert redirect.status_code == 307 and redirect.headers["location"].startswith(public_url)
+    # It is signed as of the full hour, so that it too stays the same and can be cached.
+    assert redirect.next_request.url.params["X-Amz-Date"].endswith("0000Z")
     part = await anyone.get(redirect.headers["location"], headers={"Range": "bytes=5-9"})
     assert (part.status_code, part.content) == (206, video[5:10])
     for name in ("content-type", "content-disposition", "cache-control"):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import AsyncExitStack
 
 import msgspec
 import orjson
@@ -55,7 +56,7 @@ async def test_every_route_is_closed_to_tokens_unless_it_is_named_here(idle_rela
     assert {(method.upper(), path) for path in documented for method in documented[path]} < routes
     assert {("POST", "/replicate/v1/predictions"), ("GET", "/console/jobs")} < routes
     names = dict.fromkeys(("job_id", "prediction_id"), job.job_id) | {"user": "ann", "group": "album"}
-    names = defaultdict(lambda: "x", names, asset_id=job.output_assets[0].asset_id, version=VERSION)
+    names = defaultdict(lambda: "1", names, asset_id=job.output_assets[0].asset_id, version=VERSION)
     create = {"provider": "replicate", "model": MODEL, "input": {}}
 
     for grant, may in [
@@ -111,6 +112,7 @@ async def test_a_token_reads_only_its_own_jobs(tenant):
     assert await listed(ann, user="bob") == await listed(album, group="other") == []
     for name, value in [("provider", "replicate"), ("model", MODEL), ("request_key", "key-0"), ("shadows", "true")]:
         assert refusal(await ann.get("/v1/jobs", params={name: value})) == (403, "token_not_allowed")
+    assert refusal(await album.get("/v1/jobs", params={"user": "bob"})) == (403, "token_not_allowed")
     assert (await ann.get("/v1/jobs", params={"tenant": foreign.tenant})).status_code == 403
     assert [(await album.get(f"/v1/groups/{name}")).status_code for name in ("album", "other")] == [200, 403]
     for maker in (tenant.http, tenant.http_with(await tenant.new_key(tenant.tenant, "operator"))):
@@ -187,6 +189,19 @@ async def test_a_token_ends_with_its_time_or_its_key_and_so_do_its_streams(tenan
     lasting, brief = await holder(tenant, group="album"), await holder(tenant, group="album", expires_in_seconds=1)
     assert await until_it_ends(brief, asyncio.sleep(0)) == {(401, "token_expired")}
     assert await until_it_ends(lasting, revoke(lasting)) == {(401, "key_invalid")}
+
+
+async def test_browsers_that_fill_their_share_can_read_the_refusal_and_leave_room_for_the_backend(idle_relay):
+    relay, origin = idle_relay, "https://app.example.com"
+    relay.configure({"limits.requests_max": 20, "server.cors_origins": origin})
+    await relay.start(["api"])
+    job = await relay.submit(user="ann")
+    browser, headers = await holder(relay, user="ann"), {"Accept": "text/event-stream", "Origin": origin}
+    async with AsyncExitStack() as held:
+        streams = [browser.stream("GET", f"/v1/jobs/{job.job_id}/events", headers=headers) for _ in range(20)]
+        *_, last = [await held.enter_async_context(stream) for stream in streams]
+        assert (last.status_code, last.headers["access-control-allow-origin"]) == (503, origin)
+        assert (await relay.http.get(f"/v1/jobs/{job.job_id}")).status_code == 200
 
 
 async def test_an_upload_token_stores_one_file_within_its_bounds(tenant):
