@@ -134,3 +134,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Dead letters: {{ $value }}. See `jobrelay dead-letters list`."
+
+      - alert: JobrelayForwardsWaiting
+        expr: max by (job) (jobrelay_forward_age_seconds) > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "A webhook has waited {{ $value | humanizeDuration }} for forward_url. It is given up after a day."

@@ -102,6 +102,11 @@ CASES = {
         {"severity": "warning"},
         "Dead letters: 2. See `jobrelay dead-letters list`.",
     ),
+    "ForwardsWaiting": (
+        {"forward_age_seconds{}": (400, 900)},
+        {"severity": "warning"},
+        "A webhook has waited 15m 0s for forward_url. It is given up after a day.",
+    ),
     "NotScraped": (
         {'server_up{server="kafka",}': (1, None)},
         {"severity": "critical", "job": ""},

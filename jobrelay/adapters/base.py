@@ -1,7 +1,7 @@
 """The base class of adapters. An adapter translates one provider's protocol, and keeps no state about jobs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from jobrelay.adapters.outputs import OutputFile, find_files
 from jobrelay.adapters.payloads import last_logs, parse_error, without_fields
+from jobrelay.adapters.standard_webhooks import signing_key
 from jobrelay.adapters.types import (
     InputFile,
     Listing,
@@ -184,6 +185,11 @@ class Adapter(ABC):
 
     async def prepare_to_verify(self) -> None:  # noqa: B027
         """Fetch what `verify` needs, ahead of the first webhook."""
+
+    async def signing_keys(self) -> Sequence[bytes]:
+        """The account's keys for Standard Webhooks, with which a forwarded webhook is signed again."""
+        secrets = (it.get_secret_value() for it in self.account.webhook_secret)
+        return [signing_key(secret) for secret in secrets if secret.startswith("whsec_")]
 
     # For subclasses
 

@@ -21,6 +21,12 @@ KINDS = {
 def open_adapters(settings: Settings) -> dict[str, Adapter]:
     """Does no I/O with providers. Raises `SettingsError` for an account or a route that cannot work."""
     adapters = {name: _adapter_of(name, account.kind)(name, settings) for name, account in settings.providers.items()}
+    for name, adapter in adapters.items():
+        try:
+            if model := adapter.account.default_model:
+                adapter.check_model(model)
+        except Refusal as refusal:
+            raise SettingsError(f"providers.{name}.adopt_model is neither a model nor a JSONPath. {refusal}") from None
     for name, route in settings.routes.items():
         for target in route.destinations:
             if target.provider not in adapters:

@@ -1,7 +1,7 @@
 """Replicate's predictions and trainings. It has no idempotency key, so every POST that arrives is a bill."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
@@ -107,6 +107,8 @@ class ReplicateAdapter(Adapter):
         has_live=True,
         forgets_jobs=False,
         list_is_complete=True,
+        models_of_lists=(UNKNOWN_MODEL, TRAININGS + UNKNOWN_MODEL),
+        shows_webhook_url=True,
         lists_by_time=True,
         upload_bytes_max=100 * 1024 * 1024,
         run_seconds=("predict_time", 1),
@@ -175,6 +177,9 @@ class ReplicateAdapter(Adapter):
 
     async def prepare_to_verify(self) -> None:
         await self._verifier.keys.refresh()
+
+    async def signing_keys(self) -> Sequence[bytes]:
+        return await self._verifier.keys.current()
 
     async def _fetch_secret(self) -> list[bytes]:
         secret = msgspec.json.decode(await self.call("GET", "/webhooks/default/secret"), type=_Secret)

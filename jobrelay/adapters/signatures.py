@@ -85,6 +85,11 @@ class Keys:
         if not is_signed(self._keys):
             raise Refusal(401, "signature_mismatch", f"The signature does not match {self._what}.")
 
+    async def current(self) -> Sequence[bytes]:
+        if not self._keys or time.monotonic() - self._fetched_at >= REFETCH_SECONDS:
+            await self.refresh()
+        return self._keys
+
     async def refresh(self) -> None:
         if self._fetch is None:
             return

@@ -113,6 +113,9 @@ class Traits(Struct, frozen=True, kw_only=True):
     limits_per_model: bool = False  # A 429 is about one model or endpoint.
     list_is_complete: bool = False  # Every job is listed, open ones too, with the time of its creation.
     lists_by_time: bool = False  # The provider applies both ends of a span, so its parts can be read side by side.
+    # One model for each of its lists, if they are fixed. Otherwise the lists of the models in use are searched.
+    models_of_lists: tuple[str, ...] = ()
+    shows_webhook_url: bool = False  # A status read echoes it.
     forgets_jobs: bool = True  # A status read of an old job answers 404.
     keeps_seconds: float | None = None  # The provider keeps a result at least this long after the job's end.
     # A pattern for the ids that an input can name. Those in another tenant's `Observation.resources` are refused.

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import AwareDatetime
 
-from jobrelay.api.http import Limit, Tenant, Text, answer, body_of, caller_of, choices
+from jobrelay.api.http import Limit, QueryLabel, Tenant, Text, answer, body_of, caller_of, choices, own_tenant
 from jobrelay.api.openapi import route_docs
 from jobrelay.ledger.callbacks import EndFilter
 from jobrelay.ledger.reads import ReviewFilter
@@ -20,6 +20,7 @@ from jobrelay.schemas.views import (
     Receipt,
     Review,
     ReviewPreview,
+    WebhookUrl,
 )
 from jobrelay.service import callbacks
 from jobrelay.service.access import require_writer, visible_tenant
@@ -98,6 +99,15 @@ async def pause_provider(request: Request, provider: str) -> Response:
 async def resume_provider(request: Request, provider: str) -> Response:
     services, caller = await caller_of(request)
     return answer(await services.providers.set_paused(caller, provider, paused=False))
+
+
+@router.get("/providers/{provider}/webhook-url", **route_docs(WebhookUrl))
+async def get_webhook_url(
+    request: Request, provider: str, tenant: Tenant = None, user: QueryLabel = None, model: QueryLabel = None
+) -> Response:
+    """A webhook URL for jobs that others create, which are then adopted for this tenant and user."""
+    services, caller = await caller_of(request)
+    return answer(services.providers.webhook_url(caller, provider, own_tenant(caller, tenant), user, model))
 
 
 @router.get("/comparisons", **route_docs(Page[Comparison]))

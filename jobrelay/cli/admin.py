@@ -82,3 +82,12 @@ def revoke_key(key_id: Annotated[str, typer.Argument(help="From `keys list`.")],
     if not with_database(config, lambda database: stored.revoke_key(database, key_id)):
         raise JobrelayError("No key has this id. `jobrelay keys list` shows the ids, which start with key_.")
     tell(f"Revoked {key_id}.")
+
+
+@keys.command("receiver")
+def receiver_key(config: Config = None) -> None:
+    """Print the receiver_key, which a process that only receives webhooks takes in place of secret_key."""
+    from jobrelay.cli.setup import settings_for_command
+    from jobrelay.net import tokens
+
+    print(tokens.receiver_key(settings_for_command(config)).hex())

@@ -7,6 +7,7 @@ import typer
 
 from jobrelay.cli import (
     admin,
+    adopt,
     audit,
     compare,
     conformance,
@@ -41,6 +42,8 @@ for command in (
     tail.tail,
     replay.replay,
     replay.recover,
+    adopt.webhook_url,
+    adopt.adopt,
     audit.audit,
     usage.usage,
     usage.export,

@@ -27,7 +27,7 @@ def serve(
     from jobrelay.server.supervisor import run_workers
 
     chosen = parse_roles(roles)
-    settings, listener = bind(settings_for_command(config), port)
+    settings, listener = bind(settings_for_command(config, only_receives=set(chosen) == {"receiver"}), port)
     ready = f"Listening on {settings.local_url} as {', '.join(chosen)}"
     if workers == 1:
         run_to_end(run_roles(settings, chosen, listener, lambda: tell(f"{ready}.")))

@@ -28,6 +28,7 @@ from jobrelay.schemas.views import (
     Timeline,
     Token,
     UnmatchedEvent,
+    WebhookUrl,
 )
 
 
@@ -158,6 +159,13 @@ def providers() -> Call[Page[ProviderAccount]]:
 def steer_provider(name: str, verb: str) -> Call[ProviderAccount]:
     """`verb` is pause or resume."""
     return Call("POST", f"/v1/providers/{segment(name)}/{verb}", ProviderAccount)
+
+
+def webhook_url(
+    provider: str, *, tenant: str | None = None, user: str | None = None, model: str | None = None
+) -> Call[WebhookUrl]:
+    query = {"tenant": tenant, "user": user, "model": model}
+    return Call("GET", f"/v1/providers/{segment(provider)}/webhook-url", WebhookUrl, query)
 
 
 def unmatched_events(**filters: Any) -> Call[Page[UnmatchedEvent]]:

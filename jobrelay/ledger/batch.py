@@ -6,7 +6,6 @@ open job with nothing due. Locks are taken in the order of job ids, so that two 
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
-from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
@@ -20,7 +19,7 @@ from jobrelay.net.sealing import seal
 from jobrelay.runtime.loops import IDLE_SECONDS
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import Outgoing, completion_event, transition_event
-from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.observation import Observation, ProviderEvent
 from jobrelay.schemas.records import JobRecord, JobRow, TimelineEntry
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
@@ -114,12 +113,13 @@ class JobBatch:
     def announce(self, events: Iterable[Outgoing]) -> None:
         self._events += events
 
-    def park(self, provider: str, seen: Observation, origin: Origin, received_at: datetime | None = None) -> None:
+    def park(self, provider: str, seen: Observation, origin: Origin, event: ProviderEvent | None = None) -> None:
         """Keep an event that belongs to no job, or to none yet."""
         row = {"provider": provider, "provider_job_id": seen.provider_job_id, "provider_status": seen.status}
-        received_at = received_at or self.transaction.now
         self._parked.append(
-            row | {"partial": seen.partial, "observation": seen, "origin": origin, "received_at": received_at}
+            row
+            | {"partial": seen.partial, "observation": seen, "origin": origin, "received_at": self.transaction.now}
+            | ({"received_at": event.received_at, "source": event.source, "adoption": event.adoption} if event else {})
         )
 
     def write(self) -> None:

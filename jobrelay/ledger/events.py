@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jobrelay.ledger.batch import Origin
 from jobrelay.ledger.creation import NewJob, create_jobs
@@ -16,7 +17,7 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
 from jobrelay.lifecycle.facts import Observed, Replayed
 from jobrelay.schemas.identity import adopted_row
-from jobrelay.schemas.observation import Observation, ProviderEvent
+from jobrelay.schemas.observation import Adoption, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRecord, TimelineEntry
 
 ADOPT = "adopt"
@@ -73,7 +74,7 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
             job = batch.jobs.get(job_id) if job_id else None
             if job is None or job.row.provider != event.provider:
                 origin: Origin = "orphan" if event.job_id else "foreign" if event.foreign else "unknown"
-                batch.park(event.provider, seen, origin, event.received_at)
+                batch.park(event.provider, seen, origin, event)
                 unmatched.add(event.provider)
                 outcomes.append(Outcome(None, None, []))
                 continue
@@ -106,6 +107,16 @@ async def park(ledger: Ledger, provider: str, seen: Observation, origin: Origin)
         batch.park(provider, seen, origin)
 
 
+class _Parked(Struct, frozen=True, array_like=True, gc=False):
+    job_id: str | None
+    seen: Observation
+    source: Literal["webhook", "poll"]
+    adoption: Adoption | None
+
+
+_decode_parked = msgspec.json.Decoder(_Parked).decode
+
+
 async def settle_parked(
     ledger: Ledger, provider: str, adopt_into: str | None, limit: int | None, named: list[str] | None = None
 ) -> int:
@@ -113,24 +124,43 @@ async def settle_parked(
 
     With `named`, it takes only the events of these provider jobs, which an operator has chosen.
     """
+    account = ledger.settings.providers.get(provider)
+    default_model = account.default_model if account else None
+    needs_model = bool(account and account.reads_under_model and not default_model)
     async with ledger.batch() as batch:
         rows = await batch.transaction.rows(
-            "take_parked_events", provider=provider, adopting=adopt_into is not None, limit=limit, named=named
+            "take_parked_events",
+            provider=provider,
+            adopting=adopt_into is not None,
+            needs_model=needs_model,
+            limit=limit,
+            named=named,
         )
-        parked = [(job_id, msgspec.json.decode(text, type=Observation)) for job_id, text in rows]
-        known = [(job_id, seen) for job_id, seen in parked if job_id]
+        parked = [_decode_parked(text) for (text,) in rows]
+        known = [(it.job_id, it) for it in parked if it.job_id]
         to_lock = frozenset(job_id for job_id, _ in known)
-        strangers = [seen for job_id, seen in parked if not job_id]
+        strangers = [it for it in parked if not it.job_id]
         if strangers and adopt_into:
-            now = batch.transaction.now
-            new = [NewJob(adopted_row(adopt_into, provider, seen, now), None, seen, "webhook") for seen in strangers]
+            # The first event to say whose a provider job is decides, since it can become only one job.
+            adoptions = {it.seen.provider_job_id: it.adoption for it in reversed(strangers) if it.adoption}
+            new = []
+            for it in strangers:
+                adoption = adoptions.get(it.seen.provider_job_id, Adoption())
+                adoption = replace(adoption, model=adoption.model or default_model)
+                row = adopted_row(adopt_into, provider, it.seen, adoption, batch.transaction.now)
+                new.append(NewJob(row, None, it.seen, it.source))
             created = await create_jobs(batch, new, also_lock=to_lock)
-            known += [(it.job.row.job_id, seen) for it, seen in zip(created, strangers, strict=True) if not it.is_new]
+            known += [(job.job.row.job_id, it) for job, it in zip(created, strangers, strict=True) if not job.is_new]
         else:
             await batch.lock(to_lock)
-        for job_id, seen in known:
-            batch.apply(Observed(job_id, seen, "webhook"))
+        for job_id, it in known:
+            batch.apply(Observed(job_id, it.seen, it.source))
     return len(rows)
+
+
+async def parked_adoption(database: Database, provider: str, provider_job_id: str) -> Adoption | None:
+    rows = await database.rows("parked_adoption", provider=provider, provider_job_id=provider_job_id)
+    return msgspec.json.decode(rows[0][0], type=Adoption) if rows else None
 
 
 async def list_unmatched(database: Database, before: int, limit: int) -> list[tuple[int, str, str, str, datetime]]:

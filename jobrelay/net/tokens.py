@@ -4,12 +4,14 @@ import hmac
 import re
 
 from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
+from jobrelay.settings import Settings
 
 # The receiver answers and drops a webhook whose token names this job. `jobrelay doctor` uses it as a probe.
 PROBE_JOB_ID = "job_" + "0" * 26
 
-_PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
-_TOKEN = re.compile(_PATTERN)
+TOKEN_PATTERN = rf"({JOB_ID_PATTERN})\.([1-9][0-9]{{0,5}})\.[0-9a-f]{{32}}"
+_WEBHOOKS = "webhook tokens"
+_TOKEN = re.compile(TOKEN_PATTERN)
 # The token of a webhook, a stream or a signed link.
 _SECRET = rf"(_{ULID_PATTERN}\.[0-9]{{1,12}}\.)[0-9a-f]{{32}}"
 _SECRET_IN_TEXT, _SECRET_IN_BYTES = re.compile(_SECRET), re.compile(_SECRET.encode())
@@ -21,9 +23,17 @@ def derived_key(secret_key: str, purpose: str) -> bytes:
     return hmac.digest(secret_key.encode(), purpose.encode(), "sha256")
 
 
+def receiver_key(settings: Settings) -> bytes:
+    """All that the receiver needs of `secret_key`. It cannot sign a link or a callback."""
+    if settings.receiver_key:
+        return bytes.fromhex(settings.receiver_key.get_secret_value())
+    return derived_key(settings.secret_key.get_secret_value(), _WEBHOOKS)
+
+
 class WebhookTokens:
-    def __init__(self, secret_key: str) -> None:
-        self._key = derived_key(secret_key, "webhook tokens")
+    def __init__(self, key: str | bytes) -> None:
+        """Takes the `secret_key`, or the bytes of the receiver's key."""
+        self._key = derived_key(key, _WEBHOOKS) if isinstance(key, str) else key
 
     def make(self, provider: str, job_id: str, attempt: int) -> str:
         signature = hmac.digest(self._key, f"{provider} {job_id} {attempt}".encode(), "sha256")

@@ -8,7 +8,8 @@ import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from datetime import datetime
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 
 import msgspec
@@ -28,7 +29,7 @@ from jobrelay.kafka.topics import (
     topic,
 )
 from jobrelay.kafka.transactions import TransactionalWriter, read_marker
-from jobrelay.ledger import fit, groups, outbox, recovery
+from jobrelay.ledger import fit, forwards, groups, outbox, recovery
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.operations.replay import Replayer, Selection, in_thread
 from jobrelay.schemas.events import Outgoing, Transition
@@ -36,6 +37,7 @@ from jobrelay.schemas.groups import GroupTransition
 from jobrelay.schemas.marker import Marker, is_ahead, lacks_batches, mismatch
 from jobrelay.schemas.states import RANK
 from jobrelay.storage.base import Store
+from jobrelay.streams.processor import NotAnEvent, decode_event
 from jobrelay.streams.revocations import restore_revocations
 
 log = logging.getLogger(__name__)
@@ -115,6 +117,7 @@ async def recover(
     replayer = Replayer(ledger, store, adapters, Selection())
     async for records in gap(EVENTS, "Replaying events"):
         await replayer.replay(records, "apply")
+        await _forward_again(ledger, records)
     await restore_revocations(database, kafka)
     # Running processors go on committing offsets of the log that is gone. A group with a new name has none of them.
     generation = secrets.token_hex(4) if lost or not goes_on else None
@@ -131,6 +134,17 @@ async def recover(
         creates_made_uncertain=doubted,
         events_replayed=replayer.counts["chosen"],
     )
+
+
+async def _forward_again(ledger: Ledger, records: list[bytes]) -> None:
+    """The ledger may have forgotten webhooks that still waited for `forward_url`."""
+    events = []
+    for record in records:
+        if b'"forward":' in record:
+            with suppress(NotAnEvent):
+                events.append(decode_event(record))
+    given_up_at = datetime.now(UTC) - forwards.GIVE_UP_AFTER
+    await forwards.add(ledger, (event for event in events if event.received_at > given_up_at))
 
 
 def _is_published(event: Outgoing, published_ranks: Mapping[str, int]) -> bool:

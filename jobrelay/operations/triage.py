@@ -13,7 +13,7 @@ from jobrelay.schemas.views import EventsOutcome, KeptEvent
 from jobrelay.streams.processor import NotAnEvent, decode_event
 
 _NO_JOB = "No job has its provider job. To make one, name a tenant to adopt it into."
-_MAY_BE_OURS = "It may belong to a create of ours that is not yet settled."
+_MAY_BE_OURS = "It may belong to a create of ours that is not yet settled, or it needs a model and has none."
 
 
 async def retry_letters(

@@ -13,7 +13,7 @@ import msgspec
 
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import new_id
-from jobrelay.schemas.observation import Observation
+from jobrelay.schemas.observation import Adoption, Observation
 from jobrelay.schemas.records import JobRow, KeyKind
 from jobrelay.schemas.requests import JobRequest
 from jobrelay.schemas.text import parse_exactly
@@ -61,16 +61,18 @@ def same_json(one: bytes | str, other: bytes | str) -> bool:
         return False
 
 
-def adopted_row(tenant: str, provider: str, seen: Observation, now: datetime) -> JobRow:
+def adopted_row(tenant: str, provider: str, seen: Observation, adoption: Adoption, now: datetime) -> JobRow:
     request = JobRequest(provider=provider, provider_job_id=seen.provider_job_id)
     key_kind, key = request_key(request, None)
     return JobRow(
         job_id=new_id("job"),
-        tenant=tenant,
+        tenant=adoption.tenant or tenant,
+        user=adoption.user,
+        metadata=adoption.metadata or "{}",
         key_kind=key_kind,
         request_key=key,
         request_hash=request_hash(request),
         provider=provider,
-        model=seen.model or UNKNOWN_MODEL,
+        model=seen.model or adoption.model or UNKNOWN_MODEL,
         created_at=now,
     )

@@ -53,3 +53,7 @@ def inbox_prefix(provider: str, subject: str) -> str:
     `subject` is the provider's id, or our job's id if the payload names none.
     """
     return f"inbox/{hashlib.sha256(f'{provider} {subject}'.encode()).hexdigest()}/"
+
+
+def forward_key(provider: str, subject: str, digest: str) -> str:
+    return f"{inbox_prefix(provider, subject)}forward-{digest}"

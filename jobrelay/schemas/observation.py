@@ -35,6 +35,23 @@ class Observation(Struct, frozen=True, omit_defaults=True, gc=False):
     resources: tuple[str, ...] = ()  # The ids of what the job made in the account, which a later input could name.
 
 
+class Adoption(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the webhook URL of a job that someone else created says about it."""
+
+    tenant: str | None = None
+    user: str | None = None
+    model: str | None = None  # Only where the provider's payload names none.
+    metadata: JsonText | None = None
+
+
+class Forward(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A whole webhook for `forward_url`. It is encrypted, because its query and body may hold secrets."""
+
+    subject: str  # The provider's job id, or the digest for a webhook that names none.
+    digest: str
+    sealed: str | None = None  # None if it is in the store.
+
+
 class ProviderEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A record of the `provider-events` topic. It has an observation, or the problem that prevented one."""
 
@@ -48,6 +65,8 @@ class ProviderEvent(Struct, kw_only=True, omit_defaults=True, gc=False):
     foreign: bool = False  # The body names a webhook URL that we did not make, or is about no job.
     observation: Observation | None = None
     problem: str | None = None
+    adoption: Adoption | None = None
+    forward: Forward | None = None
     # The raw payload, with our tokens scrubbed, is in exactly one of these.
     payload: Raw = field(default_factory=lambda: Raw(b"null"))
     payload_latin1: str | None = None  # Bytes that are not JSON, each as one character.

@@ -47,6 +47,7 @@ class Backlogs(Struct, frozen=True):
     unmatched_events: int
     halted: str | None  # This holds the reason for a halt, if there is one.
     lost_jobs: int  # Provider jobs that we paid for, and whose job a failover lost.
+    forward_age_seconds: float  # This is the age of the oldest webhook that `forward_url` has not taken.
     waiting: tuple[WaitingCompletions, ...] = ()
 
 

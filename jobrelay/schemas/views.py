@@ -210,6 +210,15 @@ class UnmatchedEvent(Struct):
     received_at: datetime
 
 
+class WebhookUrl(Struct):
+    """Its jobs are adopted for this tenant and user. Unless the account `adopts`, they wait as unmatched events."""
+
+    url: str
+    tenant: str
+    user: str | None
+    adopts: bool
+
+
 class ApiKey(Struct):
     key_id: str
     tenant: str

@@ -8,6 +8,7 @@ from jobrelay.finalizer.finalizer import Finalizer
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger import groups, parking, signals, usage
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.operations.reconcile import Reconciler, why_not_listed
 from jobrelay.runtime.loops import Loop
 from jobrelay.streams.adopter import adopt_parked
 from jobrelay.streams.intake import Intake
@@ -15,6 +16,7 @@ from jobrelay.workers.account import Account
 from jobrelay.workers.details import copy_with_details
 from jobrelay.workers.fallback import fall_back_while_held
 from jobrelay.workers.follower import Follower
+from jobrelay.workers.forwarder import Forwarder
 from jobrelay.workers.group_callbacks import GroupCallbacks
 from jobrelay.workers.identifier import identify_parked
 from jobrelay.workers.lease_loop import LeaseLoop
@@ -79,12 +81,17 @@ class AccountLoops:
                 loops["fallback"] = partial(fall_back_while_held, ledger, account.name)
         if intake and "poller" in roles:
             loops["poll"] = lease_loop("poll", Poller(account, intake.publish_poll).poll, rate=account.reads).run
+            takes_all = account.adapter.account.adopt_listed == "all"
+            if account.adapter.account.adopt_listed != "none" and not why_not_listed(account, takes_all=takes_all):
+                loops["reconcile"] = Reconciler(ledger, account, intake, takes_all=takes_all).run
         if "finalizer" in roles:
             finalizer = Finalizer(ledger, account.adapter, self._writer, account.read_current)
             loops["copy"] = lease_loop("copy", partial(copy_with_details, account, finalizer.finalize)).run
         if "notifier" in roles:
             loops["notify"] = lease_loop("notify", notifier.notify, lane_concurrency=CALLS_PER_HOST).run
             loops["progress"] = lease_loop("progress", notifier.tell_progress, lane_concurrency=CALLS_PER_HOST).run
+            if url := account.adapter.account.forward_url:
+                loops["forward"] = Forwarder(ledger, self._writer.store, account.adapter, url).run
         if "sweeper" in roles:
             loops["sweep"] = lease_loop("sweep", partial(sweep, self._writer.store), concurrency=32).run
         if "processor" in roles:

@@ -13,6 +13,7 @@ import orjson
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from jobrelay.adapters import addresses
 from jobrelay.api.app import create_app
 from jobrelay.api.assets import send_asset
 from jobrelay.api.cors import with_cors
@@ -24,7 +25,6 @@ from jobrelay.server.readiness import Readiness
 from jobrelay.service.services import Services
 from jobrelay.service.stats import Stats
 from jobrelay.settings import Settings
-from jobrelay.streams import receiver
 from jobrelay.telemetry import metrics
 from jobrelay.telemetry.gauges import Gauges
 
@@ -70,7 +70,7 @@ class Router:
             return await asgi.respond(send, 200 if is_ready else 503, orjson.dumps(verdicts))
         if path == "/metrics":
             return await self._metrics(scope, receive, send)
-        role, app = ("receiver", self._webhooks) if path.startswith(receiver.PATH) else ("api", self._api)
+        role, app = ("receiver", self._webhooks) if path.startswith(addresses.PATH) else ("api", self._api)
         if app is None:
             return await asgi.refuse(send, Refusal(404, "role_not_here", f"This process does not run the {role} role."))
         return await app(scope, receive, send)
@@ -188,7 +188,7 @@ def _counting(app: ASGIApp, count: Callable[[Scope, int], None]) -> ASGIApp:
 
 
 def _count_webhook(providers: Collection[str], scope: Scope, status: int) -> None:
-    name = scope["path"].removeprefix(receiver.PATH).partition("/")[0]
+    name = scope["path"].removeprefix(addresses.PATH).partition("/")[0]
     metrics.webhooks(name if name in providers else "(unknown)", status).inc()
 
 

@@ -119,7 +119,7 @@ class Process:
         loops: dict[str, Loop] = {"signals": self.ledger.signals.run} if self._needs_ledger else {}
         api = webhooks = intake = None
         if roles & {"receiver", "poller"}:
-            intake = Intake(settings.kafka, self.store, self._adapters)
+            intake = Intake(settings, self.store, self._adapters)
             self._cleanup.push_async_callback(intake.close)
         if intake and "receiver" in roles:
             webhooks = Receiver(settings, self._adapters, intake)

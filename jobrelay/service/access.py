@@ -164,6 +164,12 @@ def require_operator(caller: ApiKey, what: str) -> None:
         raise Refusal(403, "operator_required", f"Only an operator's key can {what}.")
 
 
+def require_adopter(caller: ApiKey, adopt_into: str | None) -> None:
+    """Tenants may share an account, so an id alone must not open another tenant's result."""
+    if not caller.operator and caller.tenant != adopt_into:
+        raise Refusal(403, "adoption_not_allowed", "Only an operator or the adopt_into tenant adopts by id.")
+
+
 def require_writer(caller: ApiKey) -> None:
     if caller.role == "subscriber":
         raise Refusal(403, "key_read_only", "A subscriber's key only reads jobs and files.")

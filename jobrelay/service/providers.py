@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
+from jobrelay.adapters.addresses import Addresses
 from jobrelay.adapters.types import NoSuchJob, ProviderJob, Record, Unreadable
 from jobrelay.ledger import limits
 from jobrelay.ledger.events import list_unmatched
@@ -11,8 +12,8 @@ from jobrelay.ledger.signals import task_topic
 from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobRecord
-from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent
-from jobrelay.service.access import require_operator
+from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent, WebhookUrl
+from jobrelay.service.access import require_adopter, require_operator, require_writer
 from jobrelay.workers.account import Account
 
 READ_SECONDS = 20
@@ -47,6 +48,21 @@ class Providers:
 
     async def read_for(self, job: JobRecord, provider_job_id: str) -> Record:
         return await self.read(job.row.provider, self.account(job.row.provider, None).about(job, provider_job_id))
+
+    def webhook_url(self, caller: ApiKey, name: str, tenant: str, user: str | None, model: str | None) -> WebhookUrl:
+        require_writer(caller)
+        adapter = self.account(name, tenant).adapter
+        account, traits = adapter.account, adapter.traits
+        if traits.webhooks is None or not traits.can_read:
+            raise Refusal(400, "invalid_request", f"No job of {adapter.title} can be adopted by a webhook.")
+        if traits.webhooks_are_hints:
+            require_adopter(caller, account.adopt_into)  # Its holder may be able to name any job of the account.
+        if model and not account.reads_under_model:
+            raise Refusal(400, "invalid_request", f"A webhook URL for {adapter.title} takes no `model`.")
+        if model:
+            adapter.check_model(model)
+        url = Addresses(self._ledger.settings, adapter).url(tenant, user, model)
+        return WebhookUrl(url, tenant, user, adopts=account.adopt_into is not None)
 
     async def list_accounts(self, caller: ApiKey) -> Page[ProviderAccount]:
         require_operator(caller, "list provider accounts")

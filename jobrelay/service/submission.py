@@ -8,24 +8,28 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from jobrelay.adapters.addresses import Addresses
+from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import ProviderJob
 from jobrelay.ledger import groups, reads, routes
 from jobrelay.ledger.creation import Created, NewJob
 from jobrelay.ledger.database import BadData, Database
-from jobrelay.ledger.events import jobs_by_provider_id
+from jobrelay.ledger.events import jobs_by_provider_id, parked_adoption
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.lifecycle.routing import choose_targets, shadow_for
 from jobrelay.lifecycle.rules.sending import result_to_refetch
 from jobrelay.schemas.errors import JobrelayError, Refusal
+from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.inputs import check_after_marks, referenced_assets
 from jobrelay.schemas.new_rows import check_same_request, erased, requested_row, successor_row
+from jobrelay.schemas.observation import Adoption, Observation
 from jobrelay.schemas.records import JobRecord, JobRow, KeyKind, Target, WebhookFilter
 from jobrelay.schemas.requests import JobRequest, KeyedJobRequest
 from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
-from jobrelay.service.access import may_see
+from jobrelay.service.access import may_see, require_adopter
 from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
@@ -139,19 +143,31 @@ class Submission:
         return job
 
     async def _adopt(self, caller: ApiKey, account: Account, row: JobRow, provider_job_id: str) -> Created:
-        # Tenants may share an account, so an id alone must not open another tenant's result.
-        if not caller.operator and caller.tenant != account.adapter.account.adopt_into:
-            raise Refusal(403, "adoption_not_allowed", "Only an operator or the adopt_into tenant adopts by id.")
+        require_adopter(caller, account.adapter.account.adopt_into)
         if owner := await self._owner(caller, row.provider, provider_job_id):
             return owner
-        seen = (await self._providers.read(row.provider, ProviderJob(provider_job_id, row.model))).observation
-        row.model = seen.model or row.model
+        seen = await self._read_to_adopt(caller, account.adapter, row, provider_job_id)
         try:
             return await self._record(NewJob(row, adopted=seen))
         except BadData:
             if owner := await self._owner(caller, row.provider, provider_job_id):
                 return owner
             raise
+
+    async def _read_to_adopt(self, caller: ApiKey, adapter: Adapter, row: JobRow, provider_job_id: str) -> Observation:
+        """Also fill in what the request leaves open and the job's webhook URL says."""
+        adoption = await parked_adoption(self._ledger.database, row.provider, provider_job_id) or Adoption()
+        if row.model == UNKNOWN_MODEL:
+            row.model = adoption.model or adapter.account.default_model or UNKNOWN_MODEL
+        record = await self._providers.read(row.provider, ProviderJob(provider_job_id, row.model))
+        adoption = Addresses(self._ledger.settings, adapter).adoption(record.webhook_url or "", record) or adoption
+        row.model = record.observation.model or row.model
+        if adoption.tenant in (None, row.tenant):
+            row.user = row.user or adoption.user
+            row.metadata = adoption.metadata if adoption.metadata and row.metadata == "{}" else row.metadata
+        elif not caller.operator:
+            raise Refusal(409, "provider_job_taken", "This provider job's webhook URL names another tenant.")
+        return record.observation
 
     async def _owner(self, caller: ApiKey, provider: str, provider_job_id: str) -> Created | None:
         database = self._ledger.database

@@ -39,6 +39,7 @@ class TimingSettings(Section):
     end_grace_seconds: Positive = 15
     missing_grace_seconds: Positive = 300
     download_retry_seconds: Positive = 3600
+    reconcile_seconds: Positive = 60
     copy_stalled_seconds: Positive = 600
     callback_retry_first_seconds: Positive = 5
 

@@ -7,6 +7,7 @@ as `my-account` or override one item of a list in the file.
 import difflib
 import os
 import re
+import secrets
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
@@ -28,8 +29,31 @@ CLIENT_VARIABLES = ("JOBRELAY_URL", "JOBRELAY_API_KEY", "JOBRELAY_CONFIG")
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
-    return check(Settings, read_tables(find_file(path, environ), environ))
+def load_settings(
+    path: Path | None = None, environ: Mapping[str, str] = os.environ, *, only_receives: bool = False
+) -> Settings:
+    tables = read_tables(find_file(path, environ), environ)
+    if only_receives:
+        _fill_in_unused_secrets(tables)
+    elif "receiver_key" in tables:
+        raise SettingsError("receiver_key is only for `jobrelay serve --roles receiver`. All else needs secret_key.")
+    return check(Settings, tables)
+
+
+def _fill_in_unused_secrets(tables: Table) -> None:
+    """A process that only receives webhooks opens no database, calls no provider, and signs no link or callback."""
+    if "receiver_key" in tables:
+        tables.setdefault("secret_key", secrets.token_hex())
+    if isinstance(database := tables.setdefault("database", {}), dict):
+        database.setdefault("url", "postgresql://")
+    accounts = tables.get("providers")
+    for name, account in accounts.items() if isinstance(accounts, dict) else ():
+        if isinstance(account, dict) and "api_key" not in account:
+            if account.get("kind") == "replicate" and not account.get("webhook_secret"):
+                raise SettingsError(
+                    f"providers.{name}.webhook_secret is missing. Without api_key, it cannot be fetched."
+                )
+            account["api_key"] = "none"
 
 
 def find_file(path: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:

@@ -1,10 +1,11 @@
 """Provider accounts."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
+from jobrelay.schemas.paths import checked_path, is_path
 from jobrelay.schemas.states import IfUncertain
 from jobrelay.settings.fields import Count, HostPattern, HttpUrl, Name, Positive, Section, Several, shaped
 from jobrelay.settings.prices import BudgetSettings, Price
@@ -14,6 +15,10 @@ def _fits_a_header(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
         raise ValueError("must be the key alone: not empty, with no spaces or special characters")
     return key
+
+
+def _model_or_path(text: str) -> str:
+    return checked_path(text) if is_path(text) else text
 
 
 Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
@@ -36,6 +41,9 @@ class ProviderSettings(Section):
     budget: BudgetSettings | None = None
     tenants: Several[Name] | None = None
     adopt_into: Name | None = None
+    adopt_metadata: Several[Annotated[str, Field(min_length=1)]] = ()
+    adopt_model: Annotated[str, AfterValidator(_model_or_path)] | None = None
+    adopt_listed: Literal["ours", "all", "none"] = "ours"
     forward_url: (
         Annotated[str, shaped(r"https?://[^\s/?#@]+(/[^\s?#]*)?", "an http or https URL with no user or query")] | None
     ) = None
@@ -44,7 +52,18 @@ class ProviderSettings(Section):
     def _adopter_may_use_the_account(self) -> Self:
         if self.adopt_into and not self.serves(self.adopt_into):
             raise ValueError("adopt_into must be one of tenants")
+        if self.adopt_listed == "all" and not self.adopt_into:
+            raise ValueError("adopt_listed needs adopt_into")
         return self
+
+    @property
+    def default_model(self) -> str | None:
+        return None if is_path(self.adopt_model) else self.adopt_model
+
+    @property
+    def reads_under_model(self) -> bool:
+        """Whether a job can be read only under its model, which the provider's webhooks do not name."""
+        return self.kind in ("fal", "runpod")
 
     def serves(self, tenant: str) -> bool:
         return self.tenants is None or tenant in self.tenants

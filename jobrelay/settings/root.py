@@ -1,5 +1,6 @@
 """Every setting, as one frozen object that is checked at start."""
 
+import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -53,6 +54,7 @@ Account = Annotated[ProviderSettings, BeforeValidator(lambda table: account_shap
 class Settings(Section):
     public_url: HttpUrl | None = None
     secret_key: Annotated[SecretStr, Field(min_length=16)]
+    receiver_key: SecretStr | None = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: str(it).lower())] = (
         "info"
     )
@@ -71,6 +73,13 @@ class Settings(Section):
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
     providers: dict[Name, Account] = Field(default_factory=dict)
     routes: dict[RouteName, RouteSettings] = Field(default_factory=dict)
+
+    @field_validator("receiver_key")
+    @classmethod
+    def _as_printed(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and not re.fullmatch("[0-9a-f]{64}", key.get_secret_value()):
+            raise ValueError("must be what `jobrelay keys receiver` prints")
+        return key
 
     @field_validator("public_url")
     @classmethod

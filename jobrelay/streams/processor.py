@@ -17,7 +17,7 @@ import msgspec
 
 from jobrelay.kafka.reader import committed_and_first, plan
 from jobrelay.kafka.topics import EVENTS, processor_group, topic
-from jobrelay.ledger import dead_letters, fit, live, recovery
+from jobrelay.ledger import dead_letters, fit, forwards, live, recovery
 from jobrelay.ledger.dead_letters import NewLetter
 from jobrelay.ledger.events import Seen, apply_events
 from jobrelay.ledger.ledger import Ledger
@@ -65,16 +65,20 @@ class Processor:
         await self._notice_jumps(records)
         readable: list[tuple[bytes, Seen]] = []
         letters: list[NewLetter] = []
+        to_forward: list[ProviderEvent] = []
         for _, _, record in records:
             try:
                 event = decode_event(record)
             except NotAnEvent as error:
                 letters.append(NewLetter(record, str(error), None))
                 continue
+            if event.forward:
+                to_forward.append(event)
             if event.observation:
                 readable.append((record, (event, event.observation)))
             elif not event.foreign:
                 letters.append(NewLetter(record, event.problem or "It has no observation.", event.job_id))
+        await forwards.add(self._ledger, to_forward)
         outcomes = await apply_events(self._ledger, [seen for _, seen in readable])
         for (record, (event, _)), outcome in zip(readable, outcomes, strict=True):
             if isinstance(outcome, Exception):

@@ -7,19 +7,19 @@ A webhook can arrive before the reply to the create that caused it. The token in
 so it can be matched without the provider's id.
 """
 
-import asyncio
 import logging
 from collections.abc import Mapping
 
 import orjson
 from starlette.types import Receive, Scope, Send
 
+from jobrelay.adapters.addresses import PATH, Addresses
 from jobrelay.adapters.base import Adapter
+from jobrelay.adapters.resigning import Resigner
 from jobrelay.adapters.types import NotJson, Record, Unreadable
 from jobrelay.net import asgi
-from jobrelay.net.hosts import HostRules
-from jobrelay.net.http import CallFailed
-from jobrelay.net.tokens import PROBE_JOB_ID, WebhookTokens, token_in
+from jobrelay.net.sealing import Webhook
+from jobrelay.net.tokens import PROBE_JOB_ID, WebhookTokens, receiver_key, token_in
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.observation import ProviderEvent
 from jobrelay.settings import Settings
@@ -27,8 +27,7 @@ from jobrelay.streams.intake import Intake, new_event
 
 log = logging.getLogger(__name__)
 
-PATH = "/webhooks/"
-FORWARD_SECONDS = 15
+KEY_SET = "jwks.json"
 
 # These headers describe one connection, so they are not forwarded.
 _OF_THIS_HOP = b"host content-length connection keep-alive transfer-encoding expect te upgrade".split()
@@ -41,10 +40,9 @@ class Receiver:
         self._adapters = adapters
         self._intake = intake
         self._limits = settings.limits
-        self._forwarders = {
-            name: _Forwarder(it, url) for name, it in adapters.items() if (url := it.account.forward_url)
-        }
-        self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
+        self._tokens = WebhookTokens(receiver_key(settings))
+        self._addresses = {name: Addresses(settings, it) for name, it in adapters.items()}
+        self._resigners = {name: Resigner(settings, it) for name, it in adapters.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -61,43 +59,47 @@ class Receiver:
         if adapter is None:
             raise Refusal(404, "provider_unknown", f"No provider is named {provider[:80]!r} in the settings.")
         if scope["method"] != "POST":
+            if (scope["method"], token) == ("GET", KEY_SET):
+                return 200, orjson.dumps(await self._resigners[provider].key_set())
             raise Refusal(405, "method_not_allowed", "A webhook is a POST.")
         event = new_event(provider, "webhook")
-        if token:
-            named = self._tokens.read(provider, token)
-            if named is None:
-                raise Refusal(401, "token_invalid", "The URL's token was not made with this secret_key.")
+        if named := token and self._tokens.read(provider, token):
             if named[0] == PROBE_JOB_ID:
                 return 200, b'{"status":"probe"}'
             event.job_id, event.attempt = named
+        elif token and not self._addresses[provider].owner(token):
+            detail = "The URL's token was not made with this secret_key, or its tenant may no longer use the account."
+            raise Refusal(401, "token_invalid", detail)
 
         body = await asgi.read_body(scope, receive, self._limits.body_bytes_max)
-        await adapter.verify(dict(scope["headers"]), body, has_token=bool(token))
-        if token or provider not in self._forwarders:
-            return await self._publish(adapter, event, body, token)
-        # Forward and publish concurrently, so that a failure of one does not stop the other.
-        forwarding = asyncio.create_task(self._forwarders[provider].forward(scope, body))
-        try:
-            answer = await self._publish(adapter, event, body, token)
-        finally:
-            failure = await forwarding
-        if failure:
-            raise Refusal(
-                502, "forward_failed", f"The webhook is recorded, but forward_url did not take it: {failure}."
-            )
-        return answer
-
-    async def _publish(self, adapter: Adapter, event: ProviderEvent, body: bytes, token: str) -> tuple[int, bytes]:
+        # A tenant's URL is not tied to one job, so it stands in for a signature only where the body is not believed.
+        has_token = bool(named or (token and adapter.traits.webhooks_are_hints))
+        await adapter.verify(dict(scope["headers"]), body, has_token=has_token)
+        forward = _as_received(scope, body) if adapter.account.forward_url and not named else None
         try:
             record = adapter.parse(body)
         except Unreadable as problem:
-            await self._intake.publish_unreadable(event, body, problem)
+            self._read_address(event, None, token, scope)
+            await self._intake.publish_unreadable(event, body, problem, forward)
             if isinstance(problem, NotJson):
                 raise Refusal(400, "body_malformed", f"The body is verified, but malformed. {problem}") from None
             return 202, orjson.dumps({"status": "kept", "detail": f"The body moves no job. {problem}"})
+        self._read_address(event, record, token, scope)
         self._compare_echo(event, record, token)
-        await self._intake.publish(event, record)
+        await self._intake.publish(event, record, forward)
         return 200, b""  # The answer is empty, because a body would cost a second packet.
+
+    def _read_address(self, event: ProviderEvent, record: Record | None, token: str, scope: Scope) -> None:
+        """Note whose job a webhook is about, unless its URL names one. An echoed URL counts, because it is signed."""
+        if event.job_id:
+            return
+        addresses = self._addresses[event.provider]
+        url = (record and record.webhook_url) or f"{scope['path']}?{_query(scope)}"
+        if token and addresses.token_in(url) != token:
+            raise _mismatch()
+        event.adoption = addresses.adoption(url, record)
+        # No create of ours names a tenant's URL. An account-wide URL gets the webhooks of our creates too.
+        event.foreign = bool(token) and self._adapters[event.provider].traits.webhooks == "per_job"
 
     def _compare_echo(self, event: ProviderEvent, record: Record, url_token: str) -> None:
         """Check the URL that the webhook came to against the URL that its body echoes.
@@ -113,35 +115,24 @@ class Receiver:
             return
         named = self._tokens.read(event.provider, token) if token else None
         if event.job_id and named != (event.job_id, event.attempt):
-            raise Refusal(401, "url_mismatch", "The signed body was meant for another webhook URL.")
+            raise _mismatch()
         if named:
             event.job_id, event.attempt = named
         event.echoed, event.foreign = named is not None, named is None
 
 
-class _Forwarder:
-    """Passes a provider's webhooks on to the handler that had them before jobrelay.
+def _mismatch() -> Refusal:
+    return Refusal(401, "url_mismatch", "The signed body was meant for another webhook URL.")
 
-    It sends the same body, headers and query, so that the old handler's signature check still passes. It never
-    retries: the receiver answers a failure with an error, and the provider then sends the webhook again.
-    """
 
-    def __init__(self, adapter: Adapter, url: str) -> None:
-        self._client = adapter.client(HostRules.only_host_of(url), FORWARD_SECONDS)
-        self._url = url
+def _query(scope: Scope) -> str:
+    return str(scope["query_string"], "utf-8", "replace")
 
-    async def forward(self, scope: Scope, body: bytes) -> str | None:
-        """Returns why it failed, if it did."""
-        query = scope["query_string"].decode("latin-1")
-        headers = {
-            name.decode(): value.decode()
-            for name, value in scope["headers"]
-            if name not in _OF_THIS_HOP and value.isascii()
-        }
-        try:
-            reply = await self._client.call(
-                "POST", self._url + (f"?{query}" if query else ""), headers, body, bytes_max=None
-            )
-        except CallFailed:
-            return "it cannot be reached"  # The host is left out, because the provider shows this answer.
-        return None if 200 <= reply.status < 300 else f"it answered {reply.status}"
+
+def _as_received(scope: Scope, body: bytes) -> Webhook:
+    headers = {
+        name.decode(): value.decode()
+        for name, value in scope["headers"]
+        if name not in _OF_THIS_HOP and value.isascii()
+    }
+    return Webhook(_query(scope), headers, body)

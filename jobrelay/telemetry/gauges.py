@@ -27,6 +27,7 @@ MEANINGS = {
     "dead_letters": "Provider events that could not be applied, up to 10,000.",
     "unmatched_events": "Verified provider events that belong to no job, up to 10,000.",
     "lost_jobs": "Provider jobs that we paid for, and whose job a failover lost, up to 10,000.",
+    "forward_age_seconds": "Age of the oldest webhook that forward_url has not taken.",
     "halted": "Whether creates, sending and publishing have stopped because the ledger is not known to fit Kafka.",
     "consumer_lag_records": "Provider events that the processor has not committed.",
     "consumer_lag_seconds": "Age of the oldest provider event that the processor has not committed.",
@@ -99,4 +100,5 @@ def _of_backlogs(backlogs: Backlogs) -> Iterator[Sample]:
     yield "dead_letters", {}, backlogs.dead_letters
     yield "unmatched_events", {}, backlogs.unmatched_events
     yield "lost_jobs", {}, backlogs.lost_jobs
+    yield "forward_age_seconds", {}, backlogs.forward_age_seconds
     yield "halted", {}, backlogs.halted is not None

@@ -11,6 +11,7 @@ from jobrelay.lifecycle.facts import Report, Swept
 from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat
 from jobrelay.schemas.names import inbox_prefix, job_prefix
 from jobrelay.storage.base import Store
+from jobrelay.workers.forwarder import give_up_on_old
 
 FOLDERS_AT_ONCE = 32
 
@@ -52,6 +53,7 @@ class Housekeeper:
         if retention.uploads_days:
             erased += await files.erase_uploads(database, erasure.JOBS_AT_ONCE, days=retention.uploads_days)
         await live.drop_ended(database)
+        erased += await give_up_on_old(self._ledger, self._store)
         folders = await files.claim_garbage(database, FOLDERS_AT_ONCE)
         for prefix, sweeps in folders:
             await clear_folder(self._store, prefix)

@@ -41,6 +41,11 @@ RUNBOOKS = [
         a-process-is-cut-off the-store-is-down the-store-is-down/2
     """.split()  # noqa: SIM905
 ]
+# `test_webhook_endpoint.py` follows that guide.
+ENDPOINT = [
+    f"webhook-endpoint#{it}"
+    for it in "try-it try-it/2 tenants-and-users lost-webhooks a-receiver-by-itself".split()  # noqa: SIM905
+]
 NOT_RUN = {
     "trying-a-provider#trying-a-real-provider": "calls the real fal; test_try.py runs both commands",
     "trying-a-provider#the-recording": "needs a recording; test_try.py runs it",
@@ -70,7 +75,7 @@ NO_VERDICT = ("routes#compare", "migrate-from-replicate#3-shadow")
 
 
 def test_every_block_is_run_or_has_a_reason_not_to_be():
-    assert sorted(BLOCKS) == sorted([*FIRST_STEPS, *THE_REST, *RUNBOOKS, *NOT_RUN])
+    assert sorted(BLOCKS) == sorted([*FIRST_STEPS, *THE_REST, *RUNBOOKS, *ENDPOINT, *NOT_RUN])
 
 
 @pytest.fixture

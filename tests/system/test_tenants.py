@@ -63,6 +63,7 @@ def api_tries(alice):
         "GET /v1/providers": 403,
         "POST /v1/providers/{provider}/pause": 403,
         "POST /v1/providers/{provider}/resume": 403,
+        "GET /v1/providers/{provider}/webhook-url": [(200, {}), (403, AS_ALICE)],
         "GET /v1/unmatched-events": 403,
         "POST /v1/unmatched-events/retry": [(403, {"json": {"ids": [1]}})],
         "POST /v1/unmatched-events/discard": [(403, {"json": {"ids": [1]}})],

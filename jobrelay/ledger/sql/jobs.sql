@@ -101,6 +101,8 @@ provider_jobs AS (
 ), parked AS (
     DELETE FROM unmatched_events u USING provider_jobs p
     WHERE u.provider = p.provider AND u.provider_job_id = p.resource_id
+), unforwarded AS (
+    DELETE FROM forwards f USING provider_jobs p WHERE f.provider = p.provider AND f.subject = p.resource_id
 ), letters AS (DELETE FROM dead_letters WHERE job_id = ANY(%(job_ids)b::text[])),
 unnamed_letters AS (
     DELETE FROM dead_letters d USING provider_jobs p

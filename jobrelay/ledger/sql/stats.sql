@@ -62,7 +62,8 @@ SELECT coalesce((SELECT extract(epoch FROM now() - created_at)::float8 FROM outb
        (SELECT coalesce(halted, CASE WHEN checked_on IS DISTINCT FROM {this_server}
                                 THEN 'no publisher has checked the ledger against Kafka on this server' END)
         FROM publisher),
-       (SELECT count(*) FROM ({orphans} LIMIT 10000) lost)
+       (SELECT count(*) FROM ({orphans} LIMIT 10000) lost),
+       coalesce((SELECT extract(epoch FROM now() - min(created_at))::float8 FROM forwards), 0)
 
 -- name: state_entries
 SELECT job_id, at, kind, state, source, '' FROM timeline

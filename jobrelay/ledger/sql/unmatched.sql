@@ -1,12 +1,14 @@
 -- name: park_events
-INSERT INTO unmatched_events (provider, provider_job_id, provider_status, partial, observation, origin, received_at)
-SELECT provider, provider_job_id, provider_status, partial, observation, origin, received_at
+INSERT INTO unmatched_events (
+    provider, provider_job_id, provider_status, partial, observation, origin, received_at, source, adoption)
+SELECT provider, provider_job_id, provider_status, partial, observation, origin, received_at, source, adoption
 FROM json_populate_recordset(NULL::unmatched_events, %(events)b::json)
 ON CONFLICT ON CONSTRAINT one_row_per_status DO NOTHING
 
 -- name: take_parked_events
 -- Takes events whose provider job has been bound since, and those that may be adopted. One that may
 -- belong to a create of ours stays until every create sent before it is resolved.
+-- One that calls for a status read stays too, while the model for that read is unknown.
 -- Without adoption only recent rows are looked at: polling covers a job that is bound later.
 WITH unresolved AS (
     SELECT min(sent_at) AS since FROM operations WHERE %(adopting)s AND (job_id, kind, attempt) IN (
@@ -22,14 +24,19 @@ WITH unresolved AS (
       AND coalesce(u.provider_job_id = ANY(%(named)b::text[]), true)
       AND u.parked_at > CASE WHEN %(adopting)s OR %(named)b::text[] IS NOT NULL THEN '-infinity'
                              ELSE now() - interval '2 minutes' END
-      AND (o.job_id IS NOT NULL OR %(adopting)s AND (
+      AND (o.job_id IS NOT NULL OR %(adopting)s AND NOT (%(needs_model)s AND u.partial AND u.adoption->>'model' IS NULL) AND (
           u.origin = 'foreign' OR u.origin = 'orphan' AND %(named)b::text[] IS NOT NULL
           OR u.origin = 'unknown' AND u.parked_at < coalesce((SELECT since FROM unresolved), 'infinity')))
     ORDER BY u.parked_at LIMIT %(limit)s FOR UPDATE OF u SKIP LOCKED
 ), taken AS (
-    DELETE FROM unmatched_events u USING ready WHERE u.id = ready.id RETURNING u.id, ready.job_id, u.observation
+    DELETE FROM unmatched_events u USING ready WHERE u.id = ready.id
+    RETURNING u.id, ready.job_id, u.observation, u.source, u.adoption
 )
-SELECT job_id, observation::text FROM taken ORDER BY id
+SELECT json_build_array(job_id, observation, coalesce(source, 'webhook'), adoption)::text FROM taken ORDER BY id
+
+-- name: parked_adoption
+SELECT adoption::text FROM unmatched_events
+WHERE provider = %(provider)s AND provider_job_id = %(provider_job_id)s AND adoption IS NOT NULL ORDER BY id LIMIT 1
 
 -- name: list_unmatched_events
 SELECT id, provider, provider_job_id, provider_status, received_at FROM unmatched_events u

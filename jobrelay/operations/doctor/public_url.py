@@ -1,11 +1,11 @@
 """Checks that `public_url` leads to a receiver, with a signed probe that the receiver answers and drops."""
 
+from jobrelay.adapters.addresses import PATH
 from jobrelay.net.hosts import HostRules
 from jobrelay.net.http import CallFailed, GuardedClient, Reply
 from jobrelay.net.tokens import PROBE_JOB_ID, WebhookTokens
 from jobrelay.operations.doctor.findings import Finding, Findings
 from jobrelay.settings import Settings
-from jobrelay.streams.receiver import PATH
 
 TIMEOUT_SECONDS = 10
 REPLY_BYTES_MAX = 1024 * 1024
