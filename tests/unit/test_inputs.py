@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.inputs import with_earlier_result
+from jobrelay.schemas.inputs import with_earlier_results
 from jobrelay.schemas.records import AssetRow
 from tests.unit.test_decide import JOB, new_job
 
@@ -13,5 +13,5 @@ def test_an_output_that_became_a_file_is_not_passed_on_as_null():
     )
     earlier = replace(new_job().job, assets=(stored,))
     with pytest.raises(Refusal, match="too big"):
-        with_earlier_result('{"text": {"$after": "$.output"}}', earlier)
-    assert with_earlier_result('{"id": {"$after": "$.job_id"}}', earlier) == f'{{"id":"{JOB}"}}'
+        with_earlier_results('{"text": {"$after": "$.output"}}', [earlier], as_list=False)
+    assert with_earlier_results('{"id": {"$after": "$.job_id"}}', [earlier], as_list=False) == f'{{"id":"{JOB}"}}'
