@@ -2,80 +2,130 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import replace
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, Unpack
 
 import httpx
 
-from jobrelay.client import calls
+from jobrelay.client import calls, verbs
 from jobrelay.client.lanes import LaneTransport
+from jobrelay.client.live import RECONNECT_SECONDS, LiveEvent, LiveStream
 from jobrelay.client.partial_file import PartialFile
-from jobrelay.client.protocol import Answer, Call, Retries, WaitTimer, connection_options, raise_for_problem
+from jobrelay.client.protocol import Answer, Call, Plan, Retries, connection_options, raise_for_problem
+from jobrelay.client.upload_source import Uploadable, UploadSource
 from jobrelay.schemas.views import Asset, Job, Page
+
+Arguments = ParamSpec("Arguments")
+
+
+def _method(
+    verb: Callable[Arguments, Plan[Answer]],
+) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Answer]]:
+    async def method(self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Answer:
+        plan, answer = verb(*args, **kwargs), None
+        while True:
+            try:
+                call = plan.send(answer)
+            except StopIteration as end:
+                result: Answer = end.value
+                return result
+            answer = await self.send(call)
+
+    return verbs.described_as(verb, method)
 
 
 class AsyncClient:
-    def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_seconds: float = 60) -> None:
-        self._http = httpx.AsyncClient(**connection_options(url, api_key), transport=LaneTransport())
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        retry_seconds: float = 60,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        self._http = httpx.AsyncClient(**connection_options(url, api_key), transport=transport or LaneTransport())
         self._retry_seconds = retry_seconds
 
-    async def submit(
-        self, provider: str, model: str, input: Mapping[str, Any], **options: Unpack[calls.JobOptions]
-    ) -> Job:
-        return await self.send(calls.submit(provider, model, input, **options))
+    submit = _method(verbs.submit)
+    submit_to_route = _method(verbs.submit_to_route)
+    submit_batch = _method(verbs.submit_batch)
+    run = _method(verbs.run)
+    run_on_route = _method(verbs.run_on_route)
+    get = _method(verbs.get)
+    wait = _method(verbs.wait)
+    cancel = _method(verbs.cancel)
+    retry = _method(verbs.retry)
+    link = _method(verbs.link)
+    revoke_links = _method(verbs.revoke_links)
+    erase_job = _method(verbs.erase_job)
+    erase_upload = _method(verbs.erase_upload)
+    erase_user = _method(verbs.erase_user)
+    erase_source = _method(verbs.erase_source)
+    get_group = _method(verbs.get_group)
+    close_group = _method(verbs.close_group)
+    cancel_group = _method(verbs.cancel_group)
+    wait_for_group = _method(verbs.wait_for_group)
+    get_budget = _method(verbs.get_budget)
+    set_budget = _method(verbs.set_budget)
+    delete_budget = _method(verbs.delete_budget)
+    usage = _method(verbs.usage)
+    create_token = _method(verbs.create_token)
+    callback_secret = _method(verbs.callback_secret)
 
-    async def submit_to_route(self, route: str, input: Mapping[str, Any], **options: Unpack[calls.JobOptions]) -> Job:
-        return await self.send(calls.submit_to_route(route, input, **options))
+    def jobs(self, **filters: Unpack[verbs.JobFilters]) -> AsyncIterator[Job]:
+        return self.each(calls.jobs(**filters))
 
-    async def get(self, job_id: str) -> Job:
-        return await self.send(calls.get(job_id))
-
-    async def wait(self, job_id: str, timeout: float | None = None) -> Job:
-        timer = WaitTimer(timeout)
-        while not timer.is_over(job := await self.send(calls.get(job_id, timer.step_seconds()))):
-            pass
-        return job
-
-    async def cancel(self, job_id: str) -> Job:
-        return await self.send(calls.steer(job_id, "cancel"))
+    async def live(self, job_id: str, *, links: bool = False) -> AsyncGenerator[LiveEvent]:
+        stream = LiveStream(job_id, links)
+        while True:
+            response = await self._with_retries(lambda: self._open(stream.request(self._http)))
+            async with aclosing(response):
+                with suppress(httpx.TransportError):
+                    async for sent in stream.connected(response).aiter_sse():
+                        if event := stream.read(sent):
+                            yield event
+            if stream.has_ended:
+                return
+            await asyncio.sleep(RECONNECT_SECONDS)
 
     async def download(self, asset: Asset, path: str | os.PathLike[str]) -> Path:
         async def fetch() -> httpx.Response:
-            async with self._http.stream("GET", file.url, headers=file.headers) as response:
-                if not response.is_success:
-                    await response.aread()
-                    return response
-                async for chunk in response.aiter_bytes():
-                    await asyncio.to_thread(file.write, chunk)
+            async with aclosing(await self._open(file.request(self._http))) as response:
+                if response.is_success:
+                    async for chunk in response.aiter_bytes():
+                        await asyncio.to_thread(file.write, chunk)
             return response
 
         with PartialFile(asset, path) as file:
             raise_for_problem(await self._with_retries(fetch))
         return file.path
 
-    async def upload(self, path: str | os.PathLike[str], key: str | None = None) -> Asset:
-        async def blocks() -> AsyncIterator[bytes]:
-            with open(path, "rb") as file:
-                while block := await asyncio.to_thread(file.read, 1024 * 1024):
-                    yield block
-
-        call = calls.upload(key, os.fsencode(os.path.basename(path)).decode(errors="replace"))
-        return call.read(await self._with_retries(lambda: self._http.send(call.request(self._http, blocks()))))
+    async def upload(
+        self, path: Uploadable, key: str | None = None, *, name: str | None = None, user: str | None = None
+    ) -> Asset:
+        with await asyncio.to_thread(UploadSource, path, key, name, user) as source:
+            return source.call.read(await self._with_retries(lambda: self._http.send(source.request(self._http))))
 
     async def send(self, call: Call[Answer]) -> Answer:
         request = call.request(self._http)
         return call.read(await self._with_retries(lambda: self._http.send(request)))
 
     async def each(self, call: Call[Page[Answer]]) -> AsyncIterator[Answer]:
-        while True:
-            page = await self.send(call)
+        next_call: Call[Page[Answer]] | None = call
+        while next_call:
+            page = await self.send(next_call)
             for item in page.items:
                 yield item
-            if page.next_cursor is None:
-                return
-            call = replace(call, query={**call.query, "cursor": page.next_cursor})
+            next_call = call.after(page)
+
+    async def _open(self, request: httpx.Request) -> httpx.Response:
+        response = await self._http.send(request, stream=True)
+        if not response.is_success:
+            async with aclosing(response):
+                await response.aread()
+        return response
 
     async def _with_retries(self, exchange: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
         retries = Retries(self._retry_seconds)

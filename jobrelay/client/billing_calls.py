@@ -5,6 +5,8 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
+from msgspec import Raw
+
 from jobrelay.client.calls import scoped, segment
 from jobrelay.client.protocol import Call
 from jobrelay.schemas.bills import Period
@@ -13,7 +15,7 @@ from jobrelay.schemas.usage import Budget, Dimension, Removal, Usage
 from jobrelay.schemas.views import Batch, Export
 
 
-def create_many(jobs: Sequence[Mapping[str, Any]]) -> Call[Batch]:
+def create_many(jobs: Sequence[Mapping[str, Any] | Raw]) -> Call[Batch]:
     """Each is the body of a create, with its `key` beside the other fields."""
     return Call("POST", "/v1/jobs/batch", Batch, body={"jobs": jobs})
 

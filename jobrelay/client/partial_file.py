@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Self
 
+import httpx
+
 from jobrelay.client.calls import segment
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.views import Asset
@@ -15,7 +17,7 @@ class PartialFile:
         self.path = Path(path)
         # The URL is built from the id and not taken from the event, so the API key goes only to the client's own
         # server.
-        self.url = f"/v1/assets/{segment(asset.asset_id)}"
+        self._url = f"/v1/assets/{segment(asset.asset_id)}"
         self._asset = asset
         self._draft = self.path.with_name(f".{self.path.name}.{os.urandom(4).hex()}.part")
         self._digest = hashlib.sha256()
@@ -24,10 +26,10 @@ class PartialFile:
         self._file = self._draft.open("wb")
         return self
 
-    @property
-    def headers(self) -> dict[str, str]:
+    def request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         """Ask for only the missing bytes, if an earlier try broke off."""
-        return {"Range": f"bytes={self._file.tell()}-"} if self._file.tell() else {}
+        headers = {"Range": f"bytes={self._file.tell()}-"} if self._file.tell() else {}
+        return http.build_request("GET", self._url, headers=headers)
 
     def write(self, chunk: bytes) -> None:
         self._digest.update(chunk)

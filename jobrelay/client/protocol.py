@@ -2,17 +2,18 @@
 
 import os
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self, TypeVar
 
 import httpx
 import msgspec
 
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.groups import Group
 from jobrelay.schemas.identity import check_caller_key
-from jobrelay.schemas.views import Job, Problem
+from jobrelay.schemas.views import Job, Page, Problem
 
 Answer = TypeVar("Answer")
 
@@ -24,12 +25,17 @@ _RETRIED_STATUSES = (429, 502, 503, 504)
 
 
 class ApiError(JobrelayError):
-    """jobrelay refused the request. `code` is stable."""
+    """jobrelay refused the request. `code` is stable, and `extra` holds the problem's further fields."""
 
-    def __init__(self, status: int, code: str, detail: str) -> None:
+    def __init__(self, status: int, code: str, detail: str, extra: Mapping[str, Any] | None = None) -> None:
         super().__init__(detail)
         self.status = status
         self.code = code
+        self.extra = extra or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Task queues and process pools pickle the errors of their workers."""
+        return type(self), (self.status, self.code, str(self), self.extra)
 
 
 class Unreachable(JobrelayError):
@@ -40,8 +46,23 @@ class WaitTimeout(JobrelayError, TimeoutError):
     """The job is still open, and goes on."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(f"{job.job_id} is still {job.state}.")
+        super().__init__(job)
         self.job = job
+
+    def __str__(self) -> str:
+        return f"{self.job.job_id} is still {self.job.state}."
+
+
+class GroupTimeout(JobrelayError, TimeoutError):
+    """The group has not ended, and its jobs go on."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.group = group
+
+    def __str__(self) -> str:
+        why = "has open jobs" if self.group.closed_at else "is not closed, so it cannot end"
+        return f"The group {self.group.group!r} {why}."
 
 
 @dataclass(frozen=True)
@@ -55,6 +76,15 @@ class Call(Generic[Answer]):
     body: Any = None
     key: str | None = None
     wait_seconds: int = 0
+
+    def __iter__(self) -> "Plan[Answer]":
+        """Let a plan write `answer = yield from call`."""
+        answer: Answer = yield self
+        return answer
+
+    def after(self, page: Page[Any]) -> Self | None:
+        """The call for the next page of a list, if there is one."""
+        return None if page.next_cursor is None else replace(self, query={**self.query, "cursor": page.next_cursor})
 
     def request(self, http: httpx.Client | httpx.AsyncClient, file: Any = None) -> httpx.Request:
         headers = {} if self.body is None else {"Content-Type": "application/json"}
@@ -79,6 +109,10 @@ class Call(Generic[Answer]):
             raise JobrelayError(f"The answer from {response.url.host} is not jobrelay's: {error}.") from None
 
 
+# A plan yields each request, is sent its answer, and returns a result. So the blocking and the async client share it.
+Plan = Generator[Call[Any], Any, Answer]
+
+
 def raise_for_problem(response: httpx.Response) -> None:
     if response.is_success:
         return
@@ -88,7 +122,8 @@ def raise_for_problem(response: httpx.Response) -> None:
         raise ApiError(
             response.status_code, "unknown", f"{response.url.host} answered {response.status_code}."
         ) from None
-    raise ApiError(response.status_code, problem.code, problem.detail)
+    extra = {name: value for name, value in response.json().items() if name not in Problem.__struct_fields__}
+    raise ApiError(response.status_code, problem.code, problem.detail, extra)
 
 
 def connection_options(url: str | None, api_key: str | None) -> dict[str, Any]:
@@ -132,7 +167,7 @@ class Retries:
 
 
 class WaitTimer:
-    """Splits a long wait for a job into short requests, and raises when the timeout has passed."""
+    """Splits a long wait into short requests."""
 
     def __init__(self, timeout: float | None) -> None:
         self._ends_at = float("inf") if timeout is None else time.monotonic() + timeout
@@ -140,7 +175,6 @@ class WaitTimer:
     def step_seconds(self) -> int:
         return round(min(WAIT_STEP_SECONDS, max(0, self._ends_at - time.monotonic()) + 0.49))
 
-    def is_over(self, job: Job) -> bool:
-        if job.finished_at is None and time.monotonic() >= self._ends_at:
-            raise WaitTimeout(job)
-        return job.finished_at is not None
+    @property
+    def has_run_out(self) -> bool:
+        return time.monotonic() >= self._ends_at
