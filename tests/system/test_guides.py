@@ -20,7 +20,8 @@ FIRST_STEPS = ["README#run-a-job", "README#run-a-job/2", "routes#routes-fallback
 THE_REST = """
     jobs#jobs jobs#many-jobs-from-a-file jobs#versions jobs#chained-jobs jobs#the-review-queue jobs#account-limits
     jobs#reviews-in-bulk
-    jobs#adoption api#create-a-job api#python-client api#python-client/2 files#serving files#signed-links
+    jobs#adoption api#create-a-job files#serving files#signed-links
+    python-client#run-a-job python-client#run-a-job/2 python-client#unit-tests
     browser#ready-links browser#tokens
     files#input-files files#input-files/2 subscribing#kafka subscribing#the-secret subscribing#server-sent-events
     subscribing#send-callbacks-again subscribing#send-callbacks-again/2
