@@ -54,7 +54,7 @@ def test_no_lock_file_names_a_registry():
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in CLIENT.glob("test/*.test.ts")))
 def test_in_node(name, tenant, shared_relay):
-    command = ["node", "--test-reporter=tap", f"build/{name}.js"]
+    command = ["node", "--test", "--test-timeout=300000", "--test-reporter=tap", f"build/{name}.js"]
     assert "\nok 1 " in typescript.run(*command, SIM_URL=shared_relay.sim.url, **access(tenant))
 
 

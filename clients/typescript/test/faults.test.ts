@@ -72,7 +72,7 @@ test("logs are not repeated after a break, and progress is a number", async () =
 
 test("a timeline and a download resume", async () => {
   const job = await relay.run(order({ file_bytes: 1000 }));
-  const { client, requests } = behind((it) => cutShort(it, (passed) => passed.toString().endsWith("\n\n")));
+  const { client, requests } = behind((it) => cutShort(it, (passed) => passed.toString().endsWith("}\n\n")));
   assert.deepEqual(await all(client.events(job.job_id)), await all(relay.events(job.job_id)));
   assert.ok(requests.length > 2);
 
