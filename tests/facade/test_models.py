@@ -42,7 +42,8 @@ async def test_a_trainer_needs_no_token_of_replicates(relay):
 
     def run_and_delete():
         assert client.run(f"{HERS}:{versions[0]}", {"prompt": "a cat"})
-        assert all(client.models.get(HERS).versions.delete(it) for it in versions)
+        for version in versions:
+            client.models.get(HERS).versions.delete(version)
         assert client.models.delete(HERS)
 
     await asyncio.to_thread(run_and_delete)

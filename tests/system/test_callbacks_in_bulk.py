@@ -35,7 +35,7 @@ async def delivered(relay, endpoint):
     """The path and the job of each callback since the last time, once nothing is left to do."""
 
     async def is_at_rest():
-        return not await relay.sql("SELECT FROM tasks")
+        return not await relay.sql("SELECT FROM tasks WHERE kind <> 'sweep'")
 
     await eventually(is_at_rest)
     requests, endpoint.requests = endpoint.requests, []
@@ -134,6 +134,6 @@ async def test_a_new_callback_does_not_wait_behind_those_that_are_sent_again(idl
 
 async def test_a_standing_endpoint_that_cannot_be_called_stops_the_start(idle_relay):
     idle_relay.configure({"tenants.alice.callback_url": "http://127.0.0.1:1/?token=hidden"})
-    with pytest.raises(SettingsError, match=r"tenants\.alice.*https://") as refusal:
+    with pytest.raises(SettingsError, match=r"tenants\.alice.*private_hosts") as refusal:
         await idle_relay.start()
     assert "hidden" not in str(refusal.value)
