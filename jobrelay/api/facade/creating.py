@@ -34,9 +34,10 @@ router = APIRouter(prefix=ROOT, include_in_schema=False)
 
 # One SDK gives up at 60 seconds and creates again. Another allows half a second beyond the wait that it asked for.
 WAIT_SECONDS_MAX = 59
-# Before this version, the Vercel AI SDK fails unless the create's answer holds the image. Node's `fetch` waits 300 s.
-AI_SDK_POLLS_SINCE = (3, 0, 45)
-WAIT_SECONDS_WITHOUT_POLLING = 290
+# Before 3.0.45, `@ai-sdk/replicate` fails unless the create's answer holds the image. Its requests name only the
+# version of `provider-utils` that it pins.
+AI_SDK_POLLS_SINCE = (5, 0, 44)
+WAIT_SECONDS_WITHOUT_POLLING = 290  # Node's `fetch` gives up at 300.
 ANSWER_SECONDS = 0.25
 READ_BACK_SECONDS = 0.5
 RETRY_COUNT = "x-stainless-retry-count"
@@ -45,7 +46,7 @@ DEFAULT_EVENTS: tuple[WebhookEvent, ...] = ("output", "completed")
 
 _DURATION = re.compile(r"(?:(\d{1,9})h)?(?:(\d{1,9})m)?(?:(\d{1,9})s?)?", re.ASCII)
 _COUNT = re.compile(r"[0-9]{1,6}")
-_AI_SDK = re.compile(r"ai-sdk/replicate/(\d{1,4})\.(\d{1,4})\.(\d{1,4})")
+_AI_SDK = re.compile(r"ai-sdk/provider-utils/(\d{1,4})\.(\d{1,4})\.(\d{1,4})")
 _keyless_creates = cache(KeylessCreates)  # One for each ledger.
 
 Result = TypeVar("Result")
