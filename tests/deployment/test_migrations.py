@@ -20,7 +20,7 @@ async def test_several_processes_migrate_at_once_and_each_thing_is_made_once(idl
         running = asyncio.gather(*(relay.command("migrate") for _ in range(3)))
         await eventually(all_are_waiting, 60)
     said = "".join(done.stderr for done in await running)
-    assert (said.count("Applied"), said.count("Created the topic")) == (len(MIGRATIONS), 5)
+    assert (said.count("Applied"), said.count("Created the topic")) == (len(MIGRATIONS), 7)
     await relay.store().check()
 
     await relay.sql("INSERT INTO migrations (number, name) VALUES (9999, 'from the future')")
