@@ -24,7 +24,7 @@ async def test_without_public_url_files_are_uploaded_or_inlined(idle_relay):
     relay, photo = idle_relay, image("PNG")
     sims = {"replicate": relay.sim, "fal": await relay.add_account("fal", FalSim())}
     runpod = await relay.add_account("runpod", RunpodSim())
-    relay.configure({"public_url": None})
+    relay.configure({"public_url": None, "timing.lease_seconds": 60})
     await relay.start()
 
     async def run(name, sim, job_input, key, **options):

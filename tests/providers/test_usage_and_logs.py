@@ -35,8 +35,10 @@ async def replicate_logs(relay, it):
     await relay.client.send(calls.erase_job(failed.job_id))
     assert await relay.sql("SELECT logs FROM jobs WHERE job_id = %s", failed.job_id) == [(None,)]
 
-    hung = await it.fails(await it.submit({"hold": True}, deadline_seconds=10), "deadline_exceeded")
-    assert hung.logs.startswith("Simulated step")
+    hung, provider_job_id = await it.held()
+    await it.sim.start(provider_job_id)
+    await relay.sql("UPDATE jobs SET deadline_at = now() WHERE job_id = %s", hung.job_id)
+    assert (await it.fails(hung, "deadline_exceeded", polling=True)).logs.startswith("Simulated step")
 
 
 async def cog_logs(relay, it):
@@ -74,7 +76,7 @@ async def metered_fal(relay, it):
 async def private_fal(relay, it):
     for it.faults.private_files in ("forbid", "hide"):
         await it.completes(await it.submit({"files": 3}))
-    assert [status for _, kind, status in it.sim.calls if kind == "download"].count(200) == 6
+    assert {status for _, kind, status in it.sim.calls if kind == "download"} == {200, 403, 404}
 
 
 async def openai_tokens(relay, it):
