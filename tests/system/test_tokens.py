@@ -57,6 +57,7 @@ async def test_every_route_is_closed_to_tokens_unless_it_is_named_here(idle_rela
     assert {("POST", "/replicate/v1/predictions"), ("GET", "/console/jobs")} < routes
     names = dict.fromkeys(("job_id", "prediction_id"), job.job_id) | {"user": "ann", "group": "album"}
     names = defaultdict(lambda: "1", names, asset_id=job.output_assets[0].asset_id, version=VERSION)
+    names |= dict.fromkeys(("since", "until"), job.created_at.isoformat())
     create = {"provider": "replicate", "model": MODEL, "input": {}}
 
     for grant, may in [
@@ -70,6 +71,10 @@ async def test_every_route_is_closed_to_tokens_unless_it_is_named_here(idle_rela
         browser.cookies["jobrelay_session"] = token
         for method, pattern in routes:
             options = {"json": create, "headers": {"Idempotency-Key": "new"}} if method == "POST" else {}
+            # Without its required parameters, a request would be refused before its token was looked at.
+            parameters = documented.get(pattern, {}).get(method.lower(), {}).get("parameters", ())
+            required = [it["name"] for it in parameters if it["in"] == "query" and it["required"]]
+            options["params"] = {name: names[name] for name in required}
             answer = await browser.request(method, pattern.format_map(names), **options)
             if pattern in KEYLESS or pattern.startswith("/console"):
                 without = await anyone.request(method, pattern.format_map(names), **options)
