@@ -34,6 +34,8 @@ export interface Call extends CallOptions {
   headers?: Record<string, string>;
 }
 
+type Encoded = Call & { body?: Blob | string };
+
 /** Sends requests, and turns each way in which one can fail into an error of this package. */
 export class Connection {
   readonly #url: string;
@@ -82,7 +84,7 @@ export class Connection {
   }
 
   /** Try a call once, and yield the body of its answer. The request is closed when the caller stops reading. */
-  async *once(call: Call & { body?: Blob }): AsyncGenerator<Uint8Array<ArrayBuffer>> {
+  async *once(call: Encoded): AsyncGenerator<Uint8Array<ArrayBuffer>> {
     call.signal?.throwIfAborted();
     const [url, headers] = [this.#url + call.path + queryOf(call.query), headersOf(call)];
     const closer = new AbortController();
@@ -151,9 +153,9 @@ export class Connection {
   }
 }
 
-function encoded(body: unknown): Blob | undefined {
+function encoded(body: unknown): Blob | string | undefined {
   if (body === undefined || body instanceof Blob) return body;
-  const text = JSON.stringify(body, function (name, value) {
+  return JSON.stringify(body, function (name, value) {
     const given = this[name];
     // JSON would hold `{}` or a list of numbers, and the job would be paid for without its file.
     if (given instanceof Blob || given instanceof ArrayBuffer || ArrayBuffer.isView(given)) {
@@ -161,20 +163,24 @@ function encoded(body: unknown): Blob | undefined {
     }
     return value;
   });
-  return new Blob([text], { type: "application/json" });
 }
 
 /** `fetch` shows no progress while it sends, so a body gets the time that a slow phone would need. */
-function answerSeconds(call: Call & { body?: Blob }): number {
-  const sendingSeconds = Math.min(Math.round((call.body?.size ?? 0) / 20_000), 86_400);
-  return SILENCE_SECONDS + (call.waitSeconds ?? 0) + sendingSeconds;
+function answerSeconds({ body = "", waitSeconds = 0 }: Encoded): number {
+  const size = typeof body === "string" ? body.length : body.size;
+  return SILENCE_SECONDS + waitSeconds + Math.min(Math.round(size / 20_000), 86_400);
 }
 
-function headersOf({ headers, key, waitSeconds }: Call): Record<string, string> {
+function headersOf({ body, headers, key, waitSeconds }: Encoded): Record<string, string> {
   if (key !== undefined && !(typeof key === "string" && KEY.test(key))) {
     throw new JobrelayError("A key is 1 to 255 printable ASCII characters, with no space at either end.");
   }
-  return { ...headers, ...(key && { "idempotency-key": key }), ...(waitSeconds && { prefer: `wait=${waitSeconds}` }) };
+  return {
+    ...headers,
+    ...(typeof body === "string" && { "content-type": "application/json" }),
+    ...(key && { "idempotency-key": key }),
+    ...(waitSeconds && { prefer: `wait=${waitSeconds}` }),
+  };
 }
 
 function queryOf(query: object = {}): string {

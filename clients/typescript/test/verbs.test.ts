@@ -25,7 +25,7 @@ test("a job runs once under its key, and its file is served", async () => {
     assert.deepEqual(Buffer.from(await (await fetch(url)).arrayBuffer()), bytes);
   }
   await relay.revokeLinks(asset.asset_id);
-  assert.equal((await fetch(asset.url)).ok, false);
+  assert.equal((await fetch(asset.url, { method: "HEAD" })).ok, false);
   await assert.rejects(relay.download({ ...asset, sha256: "0".repeat(64) }), /do not match/);
   assert.equal((await relay.send("get", "/v1/jobs/{job_id}/events", { path: job })).operations.length, 1);
 });
@@ -112,7 +112,7 @@ test("a token reads its jobs or makes its upload, and creates nothing", async ()
   const { job_id } = await relay.submit(order());
   const reader = new Client({ token: (await relay.createToken({ job_ids: [job_id] })).token });
   const [url] = (await reader.wait(job_id)).output as [string];
-  assert.equal((await fetch(url)).headers.get("content-type"), "image/png");
+  assert.equal((await (await fetch(url)).blob()).type, "image/png");
   await assert.rejects(reader.submit(order()), { status: 403 });
 
   const upload = { bytes_max: 10, content_types: ["text/plain"] };
