@@ -162,6 +162,7 @@ async def test_what_no_rule_reads_still_shows_on_the_job(tenant):
 async def test_a_result_and_its_file_come_from_further_calls(tenant):
     job = await tenant.ended(await submit(tenant, "twice"))
     assert job.output == {"files": ["f"], "price": 0.015, "download": job.output_assets[0].url}
+    assert (job.usage, job.cost.amount, job.cost.basis) == ({"seconds": 2.5}, "0.015", "provider")
 
 
 async def test_a_result_can_come_by_webhook_alone(tenant, provider):

@@ -67,6 +67,7 @@ async def test_calls_share_one_token_and_a_revoked_one_is_replaced(tmp_path):
         provider.valid = None
         with pytest.raises(NotNow, match=r"Bearer \*\*\* is not valid"):
             await adapter.read(JOB)
+        assert await adapter.check_key() and len(provider.forms) == 2
         assert (await adapter.read(JOB)).observation.state == "completed"
 
 
@@ -91,7 +92,7 @@ async def test_a_process_that_only_downloads_gets_a_token_too(tmp_path):
 @pytest.mark.parametrize(
     ("status", "body", "failure", "words"),
     [
-        (400, '{"error": "invalid_grant", "error_description": "It was revoked."}', NotNow, "It was revoked."),
+        (400, '{"error": "invalid_grant", "error_description": "s:/t is wrong."}', NotNow, r"\*\*\* is wrong"),
         (503, "<html>", NotSent, "503"),
         (200, "[]", NotNow, "200"),
         (200, '{"access_token": "a\\nb"}', NotNow, "200"),

@@ -76,7 +76,15 @@ CASES = [
     (rule('call = "cancel", http = 410, then = "canceled"'), "cancel", 410, "Gone", "canceled", ""),
     (rule('when = "$.progress >= 1", then = "completed"'), "read", 200, '{"progress": 1.0}', "completed", ""),
     (rule("""when = "$.price == '$5'", then = "failed" """), "read", 200, {"price": "$5"}, "failed", "$5"),
-    # With no rules, as before.
+    (
+        rule('http = 400, then = "failed"') + '\napi_key = "a-key-to-hide"',
+        "read",
+        400,
+        "a-key-to-hide",
+        "failed",
+        "***",
+    ),
+    # These have no rules.
     (PLAIN, "read", 503, {"id": "1", "status": "error", "error": "Broke."}, "failed", "Broke."),
     (PLAIN, "read", 503, {"status": "error"}, "CallFailed", "503"),
     (PLAIN, "read", 200, {"status": "pondering"}, None, ""),

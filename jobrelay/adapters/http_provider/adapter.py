@@ -42,6 +42,7 @@ from jobrelay.schemas.text import JsonText, parse_exactly
 from jobrelay.settings import Settings
 from jobrelay.settings.http_provider import Action, Call, ConfirmCall, CreateCall, FindCall, HttpProviderSettings
 from jobrelay.settings.rules import JobVerdict
+from jobrelay.telemetry.redaction import SECRET_CHARS_MIN
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,10 @@ class HttpProviderAdapter(Adapter):
     async def _renew_key(self) -> None:
         if self._tokens:
             self._use_key(await self._tokens.current())
+
+    async def check_key(self) -> bool | None:
+        await self._renew_key()
+        return True if self._description.oauth else None
 
     async def _unlock(self, url: str) -> Mapping[str, str]:
         """A download starts with whatever token this process has, which may be none."""
@@ -208,6 +213,9 @@ class HttpProviderAdapter(Adapter):
     ) -> tuple[Any, JobVerdict | None]:
         """Return a reply's body, and the state that a rule gives it. Raise if it says that the call failed."""
         is_success, problem = 200 <= reply.status < 300, None
+        if not is_success and len(self.api_key) >= SECRET_CHARS_MIN:
+            # A rule may make this error the job's own, and it may quote the key.
+            reply = reply._replace(body=reply.body.replace(self.api_key.encode(), b"***"))
         try:
             document = replies.unembedded(reader.action.reply.embedded_json, replies.document_of(reply.body))
         except Unreadable as error:

@@ -35,6 +35,7 @@ class Tokens:
         self._signer = signer
         self._oauth = oauth
         self._refresh_token = oauth.refresh_token.get_secret_value() if oauth and oauth.refresh_token else None
+        self._client_secret = oauth.client_secret.get_secret_value() if oauth and oauth.client_secret else None
         self._server = adapter.client(HostRules.only_host_of(oauth.token_url if oauth else adapter.base_url))
         self._token, self._renew_at = "", 0.0
         self._renewing = asyncio.Lock()
@@ -75,8 +76,10 @@ class Tokens:
         try:
             granted = parse_token_response(reply.body.decode())
             token, lifetime = granted["access_token"], float(granted.get("expires_in", UNSTATED_LIFETIME_SECONDS))
-        except OAuth2Error as error:
-            said = payloads.message(str(error)) if reply.status < 300 else payloads.parse_error(reply.body)[0]
+        except OAuth2Error:
+            said = payloads.parse_error(reply.body)[0]
+            for secret in filter(None, (self._refresh_token, self._client_secret)):
+                said = said.replace(secret, "***")
             reason += f": {said}"
         except (ValueError, TypeError, AttributeError):
             reason += " with no token that can be read"
@@ -93,10 +96,10 @@ class Tokens:
             grant, fields["assertion"] = JWT_GRANT, _signed(self._signer, {"aud": oauth.token_url})
         elif self._refresh_token:
             grant, fields["refresh_token"] = "refresh_token", self._refresh_token
-        if oauth.client_secret and oauth.client_auth == "body":
-            fields["client_secret"] = oauth.client_secret.get_secret_value()
-        elif oauth.client_secret:
-            pair = f"{quote_plus(fields.pop('client_id') or '')}:{quote_plus(oauth.client_secret.get_secret_value())}"
+        if oauth.client_auth == "body":
+            fields["client_secret"] = self._client_secret
+        elif self._client_secret:
+            pair = f"{quote_plus(fields.pop('client_id') or '')}:{quote_plus(self._client_secret)}"
             headers["Authorization"] = f"Basic {b64encode(pair.encode()).decode()}"
         return headers, prepare_token_request(grant, **fields).encode()
 
