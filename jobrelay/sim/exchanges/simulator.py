@@ -68,7 +68,7 @@ class ExchangeSim(Simulator[Task]):
     def routes(self) -> list[web.RouteDef]:
         book = self.book
         served: list[tuple[Exchange | None, Handler, CallKind]] = [
-            (book.download, self.download, "download"),
+            (book.download, self._keyed_download, "download"),
             (book.cancel, self._cancel, "cancel"),
             (book.read, self._read, "read"),
             (book.listing, self._list, "list"),
@@ -167,8 +167,13 @@ class ExchangeSim(Simulator[Task]):
         return json_response(body_of(self.book.listing.reply, {"jobs": jobs}))
 
     async def download(self, request: web.Request) -> web.StreamResponse:
-        if "key" not in request.match_info:
+        """A public link is on a file host, which does not word its errors as the API does."""
+        try:
             return await super().download(request)
+        except Refusal as refusal:
+            return web.Response(status=refusal.status, text=refusal.detail)
+
+    async def _keyed_download(self, request: web.Request) -> web.StreamResponse:
         task = self._task(request.match_info["key"])
         return await self.desk.download(request, task, int(request.match_info.get("index", 0)))
 
