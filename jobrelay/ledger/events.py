@@ -80,7 +80,7 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
                 continue
             told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
             start = len(batch.timeline)
-            then = event.observation and event.observation.output
+            then = event.observation.output if event.observation else None
             is_recovery = bool(ledger.writer)
             fact = Replayed(*told, output_changed(event, seen), then, is_recovery) if replay else Observed(*told)
             now = batch.apply(fact)

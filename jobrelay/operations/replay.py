@@ -57,6 +57,10 @@ class _Unread(NamedTuple):
     event: ProviderEvent | None
     problem: str
 
+    @property
+    def job_id(self) -> str | None:
+        return self.event.job_id if self.event else None
+
 
 async def in_thread(batches: Iterator[Batch]) -> AsyncIterator[Batch]:
     """Iterate over a blocking source in a thread, one batch ahead of the caller."""
@@ -89,7 +93,7 @@ class Replayer:
         self.counts["chosen"] += len(chosen)
         unsettled = [(it, job) for it, job in chosen if not _agrees((it.event, it.seen), job)]
         wanted, unread = await self._without_discarded(unsettled, unread)
-        found = [(it.record, Difference("unreadable", it.event and it.event.job_id, it.problem)) for it in unread]
+        found = [(it.record, Difference("unreadable", it.job_id, it.problem)) for it in unread]
         applied = {it.record for it, _ in chosen if it.event.observation is None}
         outcomes = await apply_events(self.ledger, [(it.event, it.seen) for it in wanted], mode)
         for it, outcome in zip(wanted, outcomes, strict=True):
@@ -168,13 +172,12 @@ class Replayer:
         self, read: list[_Read], unread: list[_Unread]
     ) -> tuple[list[tuple[_Read, Standing | None]], list[_Unread]]:
         job_ids = await job_ids_of(self.ledger.database, [(it.event, it.seen) for it in read])
-        unread_ids = [it.event.job_id if it.event else None for it in unread]
-        jobs = await standings(self.ledger.database, {it for it in (*job_ids, *unread_ids) if it})
+        jobs = await standings(self.ledger.database, {it for it in (*job_ids, *(it.job_id for it in unread)) if it})
         takes = self._selection.takes
         paired = zip(read, (jobs.get(job_id or "") for job_id in job_ids), strict=True)
         return (
             [(it, job) for it, job in paired if takes(job)],
-            [it for it, job_id in zip(unread, unread_ids, strict=True) if takes(jobs.get(job_id or ""))],
+            [it for it in unread if takes(jobs.get(it.job_id or ""))],
         )
 
     async def _without_discarded(
