@@ -27,6 +27,7 @@ class Observation(Struct, frozen=True, omit_defaults=True, gc=False):
     handle: str | None = None  # What the adapter needs, beside the id and the model, to reach the job again.
     metrics: JsonText | None = None  # What the job used, as an object with the provider's own names.
     cost: str | None = None  # A decimal amount in the installation's currency, if the provider itself states one.
+    is_empty_success: bool = False  # We read a success with no result as `failed`. It may still be billed.
     logs: str | None = None  # The end of a failed job's logs.
     lacks_details: bool = False  # This end is certain, and a status read would add its usage or logs.
     output_chars: int = 0  # How far a running job's output and logs have grown.

@@ -87,6 +87,7 @@ def test_each_target_is_quoted_for_the_input_that_it_is_sent():
             "0.0000003",
         ),
         ({"per_unit": {"$.input.n": 1}}, "completed", {}, None),
+        ({"per_job": 1}, "failed", {"is_empty_success": True}, None),
         ({"reserve": 1}, "completed", {}, None),
         ({"per_job": 1}, "completed", {"cost": "0.70"}, "0.7"),
     ],

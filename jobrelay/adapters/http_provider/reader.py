@@ -105,13 +105,13 @@ class Reader:
             if asked.call in ("create", "cancel") and (lacks_files or output is None or self.action.result):
                 return replace(seen, state="running", partial=True)  # Only a status read can tell what it made.
             if lacks_files:
-                seen = replace(seen, state="failed")
+                seen = replace(seen, state="failed", is_empty_success=True)
                 lack = (
                     f"The provider reports {seen.status}, but reply.files ({', '.join(self.file_paths)}) finds no file"
                 )
                 error = f"{lack}: {error or self.quoted(holder)}"
             elif output is None and error:
-                seen = replace(seen, state="failed")
+                seen = replace(seen, state="failed", is_empty_success=True)
         elif paths.output == "$" and not has_files:
             output = None  # The whole reply is the output only where there is a result.
         if seen.state == "failed" and not error:

@@ -32,7 +32,7 @@ def observe(job: Draft, attempt: int, seen: Observation, *, is_read: bool = Fals
         bill = replace(bill, is_read=is_read or bill.is_read)
         if (stated := pricing.as_amount(seen.cost)) is not None:
             bill = replace(bill, amount=stated, basis="provider")
-        elif quote and seen.status != FORGOTTEN:
+        elif quote and seen.status != FORGOTTEN and not seen.is_empty_success:
             amount = pricing.amount_for(quote, seen.state, seen.metrics)
             has_files = quote.per_file and seen.state in quote.fixed_ends
             bill = replace(bill, before_files=amount) if has_files else replace(bill, amount=amount)
