@@ -590,6 +590,26 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/providers/{provider}/webhook-url": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Webhook Url
+         * @description A webhook URL for jobs that others create, which are then adopted for this tenant and user.
+         */
+        get: operations["get_webhook_url"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/comparisons": {
         parameters: {
             query?: never;
@@ -1597,6 +1617,16 @@ export interface components {
             on: "cancel" | "create_reply" | "earlier_job" | "files" | "lookup" | "provider" | "provider_account" | "review" | "submit";
             next_try_at: string | null;
             last_error: string | null;
+        };
+        /**
+         * WebhookUrl
+         * @description Its jobs are adopted for this tenant and user. Unless the account `adopts`, they wait as unmatched events.
+         */
+        WebhookUrl: {
+            url: string;
+            tenant: string;
+            user: string | null;
+            adopts: boolean;
         };
     };
     responses: never;
@@ -2935,6 +2965,42 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["ProviderAccount"];
+                };
+            };
+            /** @description An RFC 9457 problem */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["Problem"];
+                };
+            };
+        };
+    };
+    get_webhook_url: {
+        parameters: {
+            query?: {
+                /** @description For operators. */
+                tenant?: string | null;
+                user?: string | null;
+                model?: string | null;
+            };
+            header?: never;
+            path: {
+                provider: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["WebhookUrl"];
                 };
             };
             /** @description An RFC 9457 problem */
