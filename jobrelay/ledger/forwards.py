@@ -46,7 +46,9 @@ async def add(ledger: Ledger, events: Iterable[ProviderEvent]) -> None:
 
 
 async def claim(database: Database, provider: str, limit: int, lease_seconds: float) -> list[ForwardRow]:
-    rows = await database.rows("claim_forwards", provider=provider, limit=limit, lease_seconds=lease_seconds)
+    # A transaction rules scans out. The table is usually empty, so its statistics know nothing of a backlog.
+    async with database.transaction() as transaction:
+        rows = await transaction.rows("claim_forwards", provider=provider, limit=limit, lease_seconds=lease_seconds)
     return [ForwardRow(*row) for row in rows]
 
 

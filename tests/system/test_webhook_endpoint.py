@@ -157,14 +157,20 @@ async def test_each_job_of_the_application_is_announced_once_to_its_owner(idle_r
     assert b"4711" in kept and SECRET.encode() not in kept and adas.rpartition(".")[2].encode() not in kept
 
 
-async def test_the_list_gives_up_no_job_that_may_be_our_own(idle_relay):
+async def test_the_list_is_read_from_its_position_and_gives_up_no_job_that_may_be_our_own(idle_relay):
     relay, sim = idle_relay, idle_relay.sim
     relay.configure({"providers.replicate.adopt_into": "legacy", "providers.replicate.adopt_listed": "all"})
     relay.configure({"timing.reconcile_seconds": 0.2})
-    sim.faults.update({"echo_webhook": False, "missing_webhook": 1, "lost_create_reply": 1})
+    sim.faults.clock_offset_seconds = -7200
+    await relay.foreign_prediction({"shape": "text"})
+    sim.faults.clock_offset_seconds = -1800
+    during_outage = await relay.foreign_prediction({"shape": "text"})
+    await relay.sql("INSERT INTO list_positions VALUES ('replicate', now() - interval '1 hour', now())")
+    sim.faults.update({"clock_offset_seconds": 0, "echo_webhook": False, "missing_webhook": 1, "lost_create_reply": 1})
     await relay.start()
+    await relay.completions()
     job = await relay.submit()
-    review, (ours,) = await relay.review("no_proof"), sim.predictions
+    review, (*_, ours) = await relay.review("no_proof"), sim.predictions
     sim.faults.lost_create_reply = 0
     theirs = await relay.foreign_prediction()
 
@@ -176,8 +182,8 @@ async def test_the_list_gives_up_no_job_that_may_be_our_own(idle_relay):
 
     await eventually(both_have_waited)
     await relay.resolve(review, "bind", ours)
-    announced = {it["data"]["provider_job_id"]: it["data"]["tenant"] for it in await relay.completions(2)}
-    assert announced == {ours: job.tenant, theirs: "legacy"}
+    announced = {it["data"]["provider_job_id"]: it["data"]["tenant"] for it in await relay.completions(3)}
+    assert announced == {during_outage: "legacy", ours: job.tenant, theirs: "legacy"}
 
 
 async def test_fal_and_runpod_get_their_models_and_a_url_opens_no_other_job(idle_relay):
