@@ -10,8 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psycopg
 
-from jobrelay.client import Completion, Subscriber
-from jobrelay.client.callbacks import InvalidCallback, verify_callback
+from jobrelay.client import Completion, InvalidCallback, Subscriber, verify_callback
 from jobrelay.client.inbox import CREATE_TABLE, Inbox
 
 BODY_BYTES_MAX = 1024 * 1024
