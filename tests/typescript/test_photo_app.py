@@ -131,7 +131,6 @@ async def test_it_charges_once_through_a_reload_and_a_killed_backend(built, idle
             await expect(page.locator("main").get_by_role("alert")).to_have_text("Your budget is used up.")
             await expect(page.locator("progress[value='1']")).to_have_count(1)
             await shows(page, 4, "7 credits charged, 1 refunded")
-            await page.screenshot(path=tmp_path / "page.png")
             assert len(relay.sim.bills) == 6
 
             await page.get_by_role("button", name="Delete my account").click()
