@@ -29,6 +29,11 @@ GOOD_BODIES = {
     "rotate_callback_secret": {"from_generation": 1},
     "erase": {"tenant": "default"},
     "create_link": {},
+    "create_jobs": {"jobs": [{"provider": "replicate", "model": MODEL, "input": {}, "key": "one"}, {}]},
+    "create_token": {"user": "ann"},
+    "set_budget": {"amount": "5"},
+    "close_group": {},
+    "cancel_group": {},
     **{
         f"{verb}_{what}": {"ids": [99]}
         for verb in ("retry", "discard")
@@ -36,12 +41,13 @@ GOOD_BODIES = {
     },
     "upload_file": b"bytes",
 }
+GOOD_QUERIES = {"resend_callbacks": {"since": "2020-01-01T00:00:00Z"}}
 
 
 async def things_that_exist(relay):
     """Values for each path parameter. From here on only the API runs, so no generated URL is ever called."""
     await relay.start()
-    completed = await relay.run(source={"id": "doc", "version": 1})
+    completed = await relay.run(source={"id": "doc", "version": 1}, user="ann", group="album")
     failed = await relay.run({"status": "failed"})
     await relay.post_webhook({"id": "unmatched", "status": "processing"})
     await relay.post_webhook({"no": "prediction"})
@@ -55,6 +61,7 @@ async def things_that_exist(relay):
         await relay.submit(key="taken")
     output = completed.output_assets[0].asset_id
     upload = (await relay.http.post("/v1/files", content=b"bytes")).json()["asset_id"]
+    await relay.client.set_budget("ann", "5")
     return {
         "job_id": [job.job_id for job in (canceled, completed, failed, still_open)],
         "asset_id": [output, upload],
@@ -63,6 +70,8 @@ async def things_that_exist(relay):
         "name": ["file.png"],
         "letter_id": [letter_id],
         "source_id": ["doc"],
+        "user": ["ann"],
+        "group": ["album"],
         "provider": ["replicate"],
     }
 
@@ -92,9 +101,9 @@ def exercise(relay, real, examples):
     for operation in operations:
         names = [parameter.name for parameter in operation.path_parameters]
         name = operation.definition.raw["operationId"]
-        body = {"body": GOOD_BODIES[name]} if name in GOOD_BODIES else {}
+        good = {part: its[name] for part, its in (("body", GOOD_BODIES), ("query", GOOD_QUERIES)) if name in its}
         for turn in range(4):
-            send(operation.Case(path_parameters={it: real[it][turn % len(real[it])] for it in names}, **body))
+            send(operation.Case(path_parameters={it: real[it][turn % len(real[it])] for it in names}, **good))
 
         @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
         @given(
