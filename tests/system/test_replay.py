@@ -8,6 +8,7 @@ from confluent_kafka.admin import AdminClient
 
 from jobrelay.adapters import payloads, replicate
 from jobrelay.client import calls
+from jobrelay.workers import account
 from tests.support.relay import without
 from tests.support.waiting import eventually
 
@@ -40,8 +41,9 @@ async def unpolled(idle_relay):
     return idle_relay
 
 
-async def test_replaying_everything_twice_beside_live_traffic_adds_nothing(idle_relay):
+async def test_replaying_everything_twice_beside_live_traffic_adds_nothing(idle_relay, monkeypatch):
     relay = idle_relay
+    monkeypatch.setattr(account, "FAILURES_TO_OPEN", 1000)  # Lost replies would hold the traffic back for a minute.
     relay.configure({"timing.poll_first_with_webhooks_seconds": 0.3, "timing.proof_grace_seconds": 30})
     faults = ("duplicate_webhook", "missing_webhook", "reordered_webhook", "lost_create_reply")
     relay.sim.faults.update(dict.fromkeys(faults, 0.25))
