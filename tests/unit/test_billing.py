@@ -113,6 +113,15 @@ def test_a_correction_is_free_and_says_what_it_corrects():
     assert (view.cost.amount, view.usage, view.corrects) == ("0", None, "job_old")
 
 
+def test_a_success_that_was_read_as_a_failure_is_billed_once_it_is_corrected():
+    story = priced_story({"per_job": 2}).accepted(Observation("p1", "succeeded", "failed"))
+    story.apply(facts.Replayed(JOB, Observation("p1", "succeeded", "completed"), "submit", 1))
+    assert cost_of(story.job) == "0"
+    for _ in range(2):
+        story.apply(facts.Corrected(JOB, "job_new"))
+        assert (cost_of(story.job), story.job.row.billing.announced) == ("2", 0)
+
+
 NEWS = [
     facts.Observed(JOB, Observation(name, state, state), source, attempt)
     for name, attempt in (("resent", 2), ("duplicate", 2), ("first", 1))

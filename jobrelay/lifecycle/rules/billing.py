@@ -40,6 +40,22 @@ def observe(job: Draft, attempt: int, seen: Observation, *, is_read: bool = Fals
         job.row.billing = replace(billing, bills=tuple((bills | {bill.provider_job_id: bill}).values()))
 
 
+def read_again(job: Draft, result: Observation | None) -> None:
+    """The job's end was misread, and so was its bill. With no `result` from the log, a status read settles it."""
+    row, billing = job.row, job.row.billing
+    if billing is None or row.latch is None:
+        return
+    bills = (
+        Bill(it.provider_job_id, it.attempt) if it.provider_job_id == row.provider_job_id else it
+        for it in billing.bills
+    )
+    row.billing = replace(billing, bills=tuple(bills))
+    if result:
+        observe(job, row.attempt, result)
+    if files := sum(asset.position is not None for asset in job.assets):
+        count_files(job, files + len(row.files_lost or ()))
+
+
 def count_files(job: Draft, count: int) -> None:
     """The output of the job's own provider job has this many files."""
     row, billing = job.row, job.row.billing

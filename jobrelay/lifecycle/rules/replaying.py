@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft, Policy
 from jobrelay.lifecycle.facts import Corrected, Displaced, Recovered, Replayed
-from jobrelay.lifecycle.rules import binding, canceling, sending
+from jobrelay.lifecycle.rules import billing, binding, canceling, sending
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobRecord, Operation, PublishedJob, ReviewRow
 from jobrelay.schemas.states import BLOCKING, RANK, OperationState, is_end
@@ -62,6 +62,7 @@ def corrected(job: Draft, fact: Corrected) -> None:
     if job.row.corrected_by is None:
         job.row.corrected_by = fact.correction_id
         job.note("review", f"corrected by {fact.correction_id}")
+        billing.read_again(job, next((it.result for it in job.reviews if it.result), None))
         job.settle_reviews(("conflicting_ends",), "review", "the job was corrected")
 
 
