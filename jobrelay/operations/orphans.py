@@ -3,9 +3,12 @@
 They are kept as unmatched events, like those that a webhook tells of. `jobrelay audit` reports both.
 """
 
+import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
 from jobrelay.adapters.types import NoSuchJob, ProviderJob, Record, Rejected
 from jobrelay.ledger import events, recovery
@@ -17,7 +20,7 @@ from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.names import read_reference
 from jobrelay.workers.account import Account
 from jobrelay.workers.lookup import CLOCK_SKEW
-from jobrelay.workers.search import Searcher, unclaimed
+from jobrelay.workers.search import Searcher, insisting, unclaimed
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +48,22 @@ async def _search(ledger: Ledger, account: Account, since: datetime) -> None:
             if where is None:
                 continue
             async for page in searcher.pages(where, since - CLOCK_SKEW, datetime.now(UTC) + CLOCK_SKEW):
-                for listed in await unclaimed(database, account.name, page):
-                    try:
-                        record = await account.read(ProviderJob(listed.observation.provider_job_id, model))
-                    except NoSuchJob:
-                        record = listed  # One job that cannot be read must not end the search.
-                    await _report(ledger, account, record)
+                unbound = await insisting(partial(unclaimed, database, account.name, page))
+                for record in await asyncio.gather(*(_in_full(account, model, it) for it in unbound)):
+                    await insisting(partial(_report, ledger, account, record))
     except Rejected as error:
         log.warning("The list of %s cannot be searched for lost jobs: %s", account.name, error)
+
+
+async def _in_full(account: Account, model: str, listed: Record) -> Record:
+    """One job that cannot be read just now, or at all, must not make the whole search begin again."""
+
+    async def read() -> Record:
+        with suppress(NoSuchJob):
+            return await account.read(ProviderJob(listed.observation.provider_job_id, model))
+        return listed
+
+    return await insisting(read)
 
 
 async def _report(ledger: Ledger, account: Account, record: Record) -> None:

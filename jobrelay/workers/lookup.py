@@ -112,7 +112,7 @@ class Lookup:
 
         # A proof of absence would send the job again, so the list is read further, in case the create landed late.
         would_resend = is_provable and create.attempt == job.row.attempt and not job.row.finished_at
-        return Search(where, after, before, may_be_it, is_provable, self._late_time * would_resend)
+        return Search(where, after, before, may_be_it, is_provable, self._late_time * would_resend, job_input)
 
     async def _read_hits(
         self, job: JobRecord, create: Operation, job_input: JsonText | None, search: Search, finding: Finding

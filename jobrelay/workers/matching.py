@@ -1,7 +1,9 @@
 """Whether a provider's record is of one of our creates: by the name that it carries, or else by its input. Pure."""
 
 import re
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -17,6 +19,9 @@ from jobrelay.schemas.text import JsonText
 _REPLACEABLE = re.compile(r"data:.*|https?://.*|[!-~]{16,}", re.DOTALL)
 _REDACTED = re.compile(r"[*•]{3}|redacted|truncated", re.IGNORECASE)
 _CUT_CHARS_MIN = 100
+_INDEXED_CHARS = 90
+
+Item = TypeVar("Item")
 
 
 def names(record: Record, create: Operation, tokens: WebhookTokens) -> bool | None:
@@ -65,6 +70,44 @@ def has_other_input(record: Record, job_input: JsonText | None) -> bool:
         return False
 
 
+class InputIndex(Generic[Item]):
+    """Narrows many creates to those that a record may be of, by one text in each input, so that none is missed."""
+
+    def __init__(self, items: Iterable[tuple[Item, JsonText | None]]) -> None:
+        self._all: list[Item] = []
+        self._without_text: list[Item] = []
+        self._by_text: dict[str, dict[str, list[Item]]] = {}  # By a field's name, and then by how its text starts.
+        for item, job_input in items:
+            self._all.append(item)
+            texts = {name: it for name, it in _texts(job_input).items() if not _REPLACEABLE.fullmatch(it)}
+            if not texts:
+                self._without_text.append(item)
+                continue
+            name = max(texts, key=lambda it: len(texts[it]))
+            self._by_text.setdefault(name, {}).setdefault(_plain(texts[name])[:_INDEXED_CHARS], []).append(item)
+
+    def narrowed(self, record: Record) -> Iterator[Item]:
+        if record.reference is not None or record.webhook_url or record.input is None:
+            yield from self._all  # A name decides whatever the input is.
+            return
+        yield from self._without_text
+        echoed = _texts(without_links(bytes(record.input)))
+        for name, by_start in self._by_text.items():
+            text = _plain(echoed.get(name, ""))
+            if _REDACTED.search(text) or (_is_cut(text) and len(text.rstrip(".…")) < _INDEXED_CHARS):
+                yield from chain.from_iterable(by_start.values())
+            else:
+                yield from by_start.get(text[:_INDEXED_CHARS], ())
+
+
+def _texts(job_input: bytes | str | None) -> dict[str, str]:
+    try:
+        fields = msgspec.json.decode(job_input or "{}", type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+    return {name: value for name, value in fields.items() if isinstance(value, str)}
+
+
 def _differs(echoed: Any, sent: Any) -> bool:
     if isinstance(echoed, dict) and isinstance(sent, dict):
         return any(_differs(echoed[name], sent[name]) for name in echoed.keys() & sent.keys())
@@ -78,6 +121,13 @@ def _differs(echoed: Any, sent: Any) -> bool:
 
 def _is_same_text(echoed: str, sent: str) -> bool:
     """A long text may be echoed in part, and any text with other spacing."""
-    echoed, sent = " ".join(echoed.split()), " ".join(sent.split())
-    is_cut = len(echoed) >= _CUT_CHARS_MIN or echoed.endswith(("...", "…")) or not echoed
-    return sent.startswith(echoed.rstrip(".…")) if is_cut else echoed == sent
+    echoed, sent = _plain(echoed), _plain(sent)
+    return sent.startswith(echoed.rstrip(".…")) if _is_cut(echoed) else echoed == sent
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _is_cut(echoed: str) -> bool:
+    return len(echoed) >= _CUT_CHARS_MIN or echoed.endswith(("...", "…")) or not echoed

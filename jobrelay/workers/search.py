@@ -23,7 +23,9 @@ from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.net.http import CallFailed
 from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.text import JsonText
 from jobrelay.workers.account import Account
+from jobrelay.workers.matching import InputIndex
 
 Result = TypeVar("Result")
 
@@ -48,6 +50,7 @@ class Search(Struct):
     may_be_it: Callable[[Record], bool]
     needs_cover: bool
     late: timedelta = timedelta()  # The list is read this far past `before` too, with no need to be complete there.
+    input: JsonText | None = None
     hits: list[Record] = []
     # The list showed a job from after `before`, and only then was searched. So it cannot merely be lagging.
     is_covered: bool = False
@@ -96,27 +99,36 @@ class Searcher:
     async def _search_together(self, searches: list[Search]) -> list[Search]:
         where = searches[0].where
         await self._check_cover(where, [search for search in searches if search.needs_cover])
+        index = InputIndex((search, search.input) for search in searches)
         for after, before in _merged([(search.after, search.until) for search in searches]):
-            if await self._read_span(searches, after, before, is_part=False):
+            if await self._read_span(where, index, after, before, is_part=False):
                 continue
+            # A long pass is worth making only once it can prove an absence. Its span is read again after that check.
+            if early := [it for it in searches if it.needs_cover and not it.is_covered and after <= it.after <= before]:
+                coverable_at = max(it.before for it in early) - (self._offset or timedelta()) + OVERLAP
+                await asyncio.sleep((coverable_at - datetime.now(UTC)).total_seconds())
+                await insisting(partial(self._check_cover, where, early))
             step = (before - after) / PARTS
             parts = ((after + step * it - OVERLAP, after + step * (it + 1) + OVERLAP) for it in range(PARTS))
-            reads = (self._read_span(searches, *part, is_part=True) for part in parts)
+            reads = (self._read_span(where, index, *part, is_part=True) for part in parts)
             for outcome in await asyncio.gather(*reads, return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
         return searches
 
-    async def _read_span(self, searches: list[Search], after: datetime, before: datetime, *, is_part: bool) -> bool:
+    async def _read_span(
+        self, where: str, index: InputIndex[Search], after: datetime, before: datetime, *, is_part: bool
+    ) -> bool:
         """Add each search's hits in this span. Returns False as soon as it turns out to be worth splitting."""
         pages_left = PAGES_UNSPLIT if self._account.adapter.traits.lists_by_time and not is_part else math.inf
-        async with aclosing(self.pages(searches[0].where, after, before, is_part=is_part)) as pages:
+        async with aclosing(self.pages(where, after, before, is_part=is_part)) as pages:
             async for page in pages:
                 if (pages_left := pages_left - 1) < 0:
                     return False
-                bound = await _insisting(partial(self._sent_times, page))
+                bound = await insisting(partial(self._sent_times, page))
                 for record in (it for it in page if it.observation.provider_job_id not in bound):
-                    for search in searches:
+                    await asyncio.sleep(0)  # Like inputs take long to compare, and leases must be renewed meanwhile.
+                    for search in index.narrowed(record):
                         is_later = record.created_at is not None and record.created_at > search.until
                         if not is_later and search.may_be_it(record):
                             search.hits.append(record)
@@ -146,14 +158,14 @@ class Searcher:
         cursor = None
         for _ in range(PAGES_MAX):
             read = partial(self._account.paced, partial(self._account.adapter.find, where, after, before, cursor))
-            listing = await (read() if cursor is None and not is_part else _insisting(read))
+            listing = await (read() if cursor is None and not is_part else insisting(read))
             yield listing.records
             if (cursor := listing.next_cursor) is None:
                 return
         raise CallFailed(f"The provider's list for that time has over {PAGES_MAX} pages.")
 
 
-async def _insisting(read: Callable[[], Awaitable[Result]]) -> Result:
+async def insisting(read: Callable[[], Awaitable[Result]]) -> Result:
     """Outlast a short outage of the provider or the ledger, so that the pages before this one were not read in vain."""
     for _ in range(PAGE_TRIES - 1):
         with suppress(CallFailed, Unavailable):

@@ -4,9 +4,14 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import Raw, json
+
 from jobrelay.adapters.types import Listing, Record, Traits
 from jobrelay.net.http import CallFailed
 from jobrelay.schemas.observation import Observation
+from jobrelay.workers.matching import InputIndex, has_other_input
 from jobrelay.workers.search import Search, Searcher
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -95,3 +100,25 @@ async def test_a_thousand_searches_of_a_long_span_share_one_pass_whose_parts_are
         {str(it)} for it in range(1000)
     ]
     assert most_at_once == 16 and len(account.pages_read) < 130
+
+
+TEXTS = st.builds(
+    lambda start, word, end: start + word + end,
+    st.sampled_from(["", "a fox ", "a  fox ", "long " * 17, "long " * 30, "https://"]),
+    st.sampled_from(["", "one", "two", "***"]),
+    st.sampled_from(["", "...", "." * 40]),
+)
+INPUTS = st.dictionaries(st.sampled_from(["prompt", "style"]), TEXTS | st.integers(1, 2)).map(json.encode)
+
+
+@settings(max_examples=400)
+@given(st.lists(INPUTS, max_size=8), INPUTS)
+def test_the_index_leaves_out_only_creates_whose_input_plainly_differs(sent, echoed):
+    record = Record(Observation("1", "starting"), b"", input=Raw(echoed))
+    narrowed = set(InputIndex((it, it.decode()) for it in sent).narrowed(record))
+    assert narrowed >= {it for it in sent if not has_other_input(record, it.decode())}
+
+
+def test_the_index_finds_one_create_among_many():
+    index = InputIndex((it, f'{{"prompt": "job {it}", "style": "x"}}') for it in range(1000))
+    assert list(index.narrowed(Record(Observation("1", "starting"), b"", input=Raw(b'{"prompt": "job  12"}')))) == [12]
