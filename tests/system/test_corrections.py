@@ -108,7 +108,8 @@ async def test_the_guide_corrects_every_misread_job_from_our_own_files(idle_rela
         assert {it["corrects"]: it["job_id"] for it in called if it["corrects"]} == told
     corrected = [await relay.client.send(request) for request in requests]
     assert {job.corrects: job.job_id for job in corrected} == told
-    assert await relay.all_ended(wrong) == [replace(job, corrected_by=told[job.job_id]) for job in wrong]
+    billed = replace(wrong[0].cost, amount="0.01")  # The provider had succeeded, so each original is billed after all.
+    assert await relay.all_ended(wrong) == [replace(job, corrected_by=told[job.job_id], cost=billed) for job in wrong]
     assert await relay.client.send(calls.steer(wrong[0].job_id, "retry")) == corrected[0]
 
     for job, original in zip(corrected, wrong, strict=True):
