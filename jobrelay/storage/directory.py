@@ -6,6 +6,7 @@ delete removes empty folders, and can remove one that a put has just made. The p
 Paths are plain strings, because `pathlib` would cost more than a small put's writes.
 """
 
+import asyncio
 import hashlib
 import itertools
 import os
@@ -18,7 +19,7 @@ from pathlib import Path
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.settings import MIB
 from jobrelay.storage.base import ObjectMissing
-from jobrelay.storage.threaded import ThreadedStore
+from jobrelay.storage.threaded import ThreadedStore, checked_folder
 
 UNFINISHED = ".unfinished"
 PLACING_TRIES_MAX = 100
@@ -34,6 +35,9 @@ class DirectoryStore(ThreadedStore):
         self._unfinished = f"{self._root}/{UNFINISHED}"
         # A random start keeps the drafts of different processes apart.
         self._draft_numbers = itertools.count(secrets.randbits(96))
+
+    async def discard_unfinished(self, prefix: str) -> None:
+        await asyncio.wrap_future(self._submit(self._discard_unfinished, checked_folder(prefix).removesuffix("/")))
 
     async def presign(self, key: str, valid_from: int, expires_at: int, headers: Mapping[str, str]) -> None:
         return None

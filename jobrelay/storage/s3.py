@@ -22,14 +22,17 @@ from minio.error import MinioException, S3Error
 from minio.helpers import check_bucket_name
 from urllib3.exceptions import HTTPError, MaxRetryError, NewConnectionError
 
+from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import SettingsError, Unavailable
 from jobrelay.settings import MIB, StorageSettings
 from jobrelay.storage.base import ObjectMissing
 from jobrelay.storage.s3_client import AWS_ENDPOINT, connection_pool, make_client
 from jobrelay.storage.s3_removal import Removal
-from jobrelay.storage.threaded import ThreadedStore
+from jobrelay.storage.threaded import ThreadedStore, checked_folder
 
 READ_BYTES = MIB
+
+Unfinished = tuple[str, str]  # This is an object's name and its upload's id.
 
 
 class S3Store(ThreadedStore):
@@ -50,6 +53,7 @@ class S3Store(ThreadedStore):
         # A signature covers the host, so the address that browsers use needs a client of its own. It only signs.
         self._signer = make_client(settings, self._connections, settings.public_url) if settings.public_url else None
         self._removal = Removal(self._client, self._bucket, self._name, self._client._delete_objects)
+        self._listings = Batcher(self._list_unfinished)  # Sweeps that run together share one listing.
 
     async def presign(self, key: str, valid_from: int, expires_at: int, headers: Mapping[str, str]) -> str | None:
         if self._signer is None:
@@ -63,6 +67,12 @@ class S3Store(ThreadedStore):
             datetime.fromtimestamp(valid_from, UTC),
         )
         return await asyncio.wrap_future(self._submit(sign))  # It may have to fetch a role's credentials.
+
+    async def discard_unfinished(self, prefix: str) -> None:
+        folder = self._prefix + checked_folder(prefix)
+        for name, upload_id in await self._listings.submit(None):
+            if name.startswith(folder):
+                await asyncio.wrap_future(self._submit(_abort, self._client, self._bucket, name, upload_id))
 
     async def close(self) -> None:
         await super().close()
@@ -117,16 +127,17 @@ class S3Store(ThreadedStore):
     def _clear(self, prefix: str, keep: Collection[str]) -> None:
         self._removal.remove(self._prefix + prefix, lambda name: name.removeprefix(self._prefix) not in keep)
 
-    def _discard_unfinished(self, folder: str) -> None:
-        # List the whole bucket's uploads, which are few. MinIO accepts a prefix only if it is an object's full name.
+    async def _list_unfinished(self, callers: list[None]) -> list[list[Unfinished]]:
+        return [await asyncio.wrap_future(self._submit(list, self._unfinished()))] * len(callers)
+
+    def _unfinished(self) -> Generator[Unfinished]:
+        """List all the bucket's uploads, which are few. MinIO accepts a prefix only if it is an object's full name."""
         key_marker = upload_marker = None
         while True:
             page = self._client._list_multipart_uploads(
                 self._bucket, key_marker=key_marker, upload_id_marker=upload_marker
             )
-            for upload in page.uploads:
-                if upload.object_name.startswith(f"{self._prefix}{folder}/") and upload.upload_id:
-                    _abort(self._client, self._bucket, upload.object_name, upload.upload_id)
+            yield from ((upload.object_name, upload.upload_id) for upload in page.uploads if upload.upload_id)
             if not page.is_truncated:
                 return
             key_marker, upload_marker = page.next_key_marker, page.next_upload_id_marker

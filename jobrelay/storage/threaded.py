@@ -91,7 +91,7 @@ class ThreadedStore(ABC):
 
     async def keys(self, prefix: str) -> AsyncGenerator[str]:
         def batches() -> Generator[list[str]]:
-            keys = self._keys(_checked(prefix.removesuffix("/")) + "/")
+            keys = self._keys(checked_folder(prefix))
             while batch := list(islice(keys, KEYS_PER_STEP)):
                 yield batch
 
@@ -105,10 +105,7 @@ class ThreadedStore(ABC):
             await asyncio.wrap_future(self._submit(self._delete, [_checked(key) for key in keys]))
 
     async def clear(self, prefix: str, keep: Collection[str] = ()) -> None:
-        await asyncio.wrap_future(self._submit(self._clear, _checked(prefix.removesuffix("/")) + "/", keep))
-
-    async def discard_unfinished(self, prefix: str) -> None:
-        await asyncio.wrap_future(self._submit(self._discard_unfinished, _checked(prefix.removesuffix("/"))))
+        await asyncio.wrap_future(self._submit(self._clear, checked_folder(prefix), keep))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._pool.shutdown)
@@ -178,9 +175,6 @@ class ThreadedStore(ABC):
     def _clear(self, prefix: str, keep: Collection[str]) -> None: ...
 
     @abstractmethod
-    def _discard_unfinished(self, folder: str) -> None: ...
-
-    @abstractmethod
     def _unavailable(self, error: Exception) -> Unavailable:
         """Translate one of `failures` into an error whose message holds no secret."""
 
@@ -189,6 +183,10 @@ def _write(write: Callable[[bytes], None], pieces: list[bytes | memoryview]) -> 
     block = b"".join(pieces)
     pieces.clear()
     write(block)
+
+
+def checked_folder(prefix: str) -> str:
+    return _checked(prefix.removesuffix("/")) + "/"
 
 
 def _checked(key: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -67,15 +68,19 @@ async def _read_only(relay, dice):
 
 async def _partition(relay, proxies, dice):
     """Its packets are held, with no reset, while every other process goes on."""
-    node = dice.choice(relay.nodes)
-
-    known = {}
+    node, known, new_ports, looked_at = dice.choice(relay.nodes), {}, set(), 0
 
     def is_cut_off(port):
+        """Listing a process's ports is slow, so a new connection waits for the next list."""
+        nonlocal looked_at
         if port not in known:
-            with suppress(psutil.Error):
-                known.update({it.laddr.port: True for it in node.usage.net_connections("tcp4")})
-        return known.setdefault(port, False)
+            new_ports.add(port)
+            if time.monotonic() > looked_at + 0.3:
+                known.update(dict.fromkeys(new_ports - known.keys(), False))
+                with suppress(psutil.Error):
+                    known.update({it.laddr.port: True for it in node.usage.net_connections("tcp4")})
+                looked_at = time.monotonic()
+        return known.get(port, True)
 
     with ExitStack() as stack:
         for proxy in proxies:

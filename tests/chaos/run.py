@@ -103,6 +103,7 @@ class Run:
                     await eventually(self._none_can_move, 86_400)
                 watching.cancel()
             seconds = time.monotonic() - started_at
+            await eventually(self._sweeps_keep_up, STALL_SECONDS + seconds / 2)
 
             self._say("Checking")
             relay.variables = direct
@@ -197,6 +198,12 @@ class Run:
             timedelta(seconds=REVIEW_SECONDS_MAX),
         )
         return self._open_jobs == 0
+
+    async def _sweeps_keep_up(self):
+        """They fall behind while the load fills the machine, and the promises hold at rest."""
+        return not await self._relay.sql(
+            "SELECT FROM tasks WHERE kind = 'sweep' AND due_at < now() - '5 s'::interval LIMIT 1"
+        )
 
     async def _check(self, jobs, application):
         relay = self._relay
