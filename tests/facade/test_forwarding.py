@@ -60,8 +60,9 @@ async def test_the_old_handler_gets_its_webhooks_unchanged_and_in_order(idle_rel
         await relay.start()
         await until_waiting(relay, [])
         await send("picky", "processing", "failed")
-        await eventually(lambda: len(taken) == 4, 60)
-        assert [it[:2] for it in taken] == [
+        await eventually(lambda: len(set(taken)) == 4, 60)
+        # Forwarding is at least once. A restart that comes before the offsets' commit reads the last events again.
+        assert [it[:2] for it in dict.fromkeys(taken)] == [
             *(("order", status) for status in ("starting", "processing", "failed")),
             ("picky", "failed"),
         ]
