@@ -40,24 +40,3 @@ SELECT clock_timestamp(), current_setting('server_version_num')::int / 10000,
              WHERE m.oid = to_regclass('migrations') AND t.relkind = 'r'
                AND NOT (SELECT bool_and(has_table_privilege(t.oid, it))
                         FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) it) ORDER BY 1)
-
--- name: lock_migrations
-SELECT pg_advisory_xact_lock(hashtextextended('jobrelay migrations', 0));
-CREATE TABLE IF NOT EXISTS migrations (
-    number integer PRIMARY KEY, name text NOT NULL, applied_at timestamptz NOT NULL DEFAULT now());
-CREATE TABLE IF NOT EXISTS additions (LIKE migrations INCLUDING ALL)
-
--- name: has_migrations
-SELECT to_regclass('migrations') IS NOT NULL, to_regclass('additions') IS NOT NULL
-
--- name: applied_migrations
-SELECT number FROM migrations
-
--- name: applied_additions
-SELECT number FROM additions
-
--- name: record_migration
-INSERT INTO migrations (number, name) VALUES (%(number)s, %(name)s)
-
--- name: record_addition
-INSERT INTO additions (number, name) VALUES (%(number)s, %(name)s)
