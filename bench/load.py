@@ -26,6 +26,8 @@ class Target:
     receivers: list[str]
     submit_path: str = ""
     api_key: str = ""
+    fields: str = f'"provider":"replicate","model":"{MODEL}"'
+    is_facade: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,20 @@ from pathlib import Path
 
 from jobrelay.server.roles import ROLES
 
-ROWS = ("jobs", "latency", "webhooks", "replay", "live", "s3", "large-file", "takeover", "calls", "usage", "big-ledger")
+ROWS = (
+    "jobs",
+    "latency",
+    "webhooks",
+    "replay",
+    "live",
+    "s3",
+    "large-file",
+    "takeover",
+    "features",
+    "calls",
+    "usage",
+    "big-ledger",
+)
 SYSTEMS = ("jobrelay", "restate", "dbos", "fastapi", "faust", "quix", "curl")
 LAYOUTS = {
     1: "all",

@@ -19,6 +19,7 @@ from bench.tables import Runs
 
 WARM_UP_SECONDS = 6
 RUN_SECONDS = 10
+FACADE_KEY = "keyless_"  # jobrelay makes up such a key for a create that has none.
 
 OpenStore = Callable[[Rig], AbstractContextManager[Store]]
 
@@ -47,10 +48,13 @@ class Trial:
         self.warm_up()
         with profiled(options.profile, label, self.pids):
             for _ in range(options.repeats):
-                meter = CpuMeter(self.pids)
-                outcome = self.setting.driver.jobs(options.seconds(RUN_SECONDS), in_flight=self.in_flight)
-                runs.add(outcome.count / outcome.seconds, meter.spent(per=outcome.count / 1000))
+                self.run_into(runs)
         return runs
+
+    def run_into(self, runs: Runs) -> None:
+        meter = CpuMeter(self.pids)
+        outcome = self.setting.driver.jobs(self.setting.rig.options.seconds(RUN_SECONDS), in_flight=self.in_flight)
+        runs.add(outcome.count / outcome.seconds, meter.spent(per=outcome.count / 1000))
 
 
 @contextmanager
@@ -103,7 +107,8 @@ def check(name: str, setting: Setting, other_jobs: int = 0, left_open: int = 0) 
     keys = set()
     for job in jobs:
         bill = bills[job["provider_job_id"]]
-        found = (job["request_key"].partition(":")[0], job["state"], [it["sha256"] for it in job["output_assets"]])
+        key = bill.key if job["request_key"].startswith(FACADE_KEY) else job["request_key"].partition(":")[0]
+        found = (key, job["state"], [it["sha256"] for it in job["output_assets"]])
         expect(f"{name}'s completion of {bill.id}", found, (bill.key, "completed", [bill.sha256]))
         keys.add(job["output_assets"][0]["key"])
     expect(f"{name}'s objects that are missing or unannounced", sorted(keys ^ setting.store.keys())[:5], [])

@@ -21,6 +21,8 @@ type target struct {
 	Receivers  []string `json:"receivers"`
 	SubmitPath string   `json:"submit_path"` // The job's key replaces {key}, or else goes in a header.
 	APIKey     string   `json:"api_key"`
+	Fields     string   `json:"fields"`    // The members of a submit's body, beside its input.
+	IsFacade   bool     `json:"is_facade"` // A submit then has no key, and its answer is the result.
 }
 
 var (
@@ -67,9 +69,13 @@ func runJobs(p plan) (outcome, error) {
 
 func oneJob(in input) (time.Duration, error) {
 	key, completed := in.Prompt, make(chan int64, 1)
-	waiting.Store(key, completed)
 	rawInput, _ := json.Marshal(in)
-	body := fmt.Appendf(nil, `{"provider":"replicate","model":"%s","input":%s}`, model, rawInput)
+	if aimedAt.IsFacade {
+		headers := "Prefer: wait=60\r\nAuthorization: Bearer " + aimedAt.APIKey + "\r\n"
+		return 0, apis.post(aimedAt.SubmitPath, headers, fmt.Appendf(nil, `{"input":%s}`, rawInput))
+	}
+	waiting.Store(key, completed)
+	body := fmt.Appendf(nil, `{%s,"input":%s}`, aimedAt.Fields, rawInput)
 	path, headers := strings.Replace(aimedAt.SubmitPath, "{key}", key, 1), ""
 	if path == aimedAt.SubmitPath {
 		headers = "Idempotency-Key: " + key + "\r\nAuthorization: Bearer " + aimedAt.APIKey + "\r\n"
