@@ -1,7 +1,7 @@
 """A multipart body that streams its files, with a known length.
 
-httpx reads files with blocking calls, and aiohttp gives a streamed part no length. So urllib3 encodes the form with
-a placeholder for each file's content, and the content is streamed in its place.
+aiohttp gives a streamed part no length. So urllib3 encodes the form with a placeholder for each file's content, and
+the content is streamed in its place.
 """
 
 import secrets

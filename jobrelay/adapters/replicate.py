@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode
 
-import httpx
 import msgspec
 import orjson
-from httpx_sse import EventSource
 from msgspec import Raw, Struct
 
 from jobrelay.adapters import payloads, standard_webhooks
@@ -28,7 +27,6 @@ from jobrelay.adapters.types import (
     Unreadable,
 )
 from jobrelay.net.hosts import HostRules, host_of
-from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.observation import Observation
@@ -152,15 +150,12 @@ class ReplicateAdapter(Adapter):
             raise self.unreadable(error) from None
 
     async def tokens(self, stream_url: str) -> AsyncIterator[str]:
-        async with self._streams.download(stream_url, {"Accept": "text/event-stream"}) as response:
-            try:
-                async for event in EventSource(response).aiter_sse():
-                    if event.event == "done":
-                        return
-                    if event.event == "output":
-                        yield event.data
-            except httpx.TransportError as error:
-                raise CallFailed(f"The token stream broke off: {error}") from None
+        async with aclosing(self._streams.events(stream_url)) as events:
+            async for event in events:
+                if event.name == "done":
+                    return
+                if event.name == "output":
+                    yield event.data
 
     async def check_key(self) -> bool:
         await self.call("GET", "/webhooks/default/secret")

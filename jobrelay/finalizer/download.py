@@ -5,12 +5,12 @@ import time
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
-import httpx
 from aiohttp.multipart import content_disposition_filename, parse_content_disposition
 
 from jobrelay.finalizer.media import label
 from jobrelay.finalizer.problems import FileRefused, FileTooLarge, LinkDead
 from jobrelay.net.http import CallFailed, GuardedClient
+from jobrelay.net.transport import Response
 
 RESUMES_MAX = 20
 # A host must send this much within each `timing.call_timeout_seconds`.
@@ -80,8 +80,8 @@ class Download:
             yield chunk
             asked_at = time.monotonic()
 
-    def _accept(self, response: httpx.Response, start: int) -> None:
-        status, headers, host = response.status_code, dict(response.headers.items()), self.target.host
+    def _accept(self, response: Response, start: int) -> None:
+        status, headers, host = response.status, response.headers, self.target.host
         if status in (400, 401, 403, 404, 410):
             raise LinkDead(f"{host} answered {status}")
         if start:

@@ -4,13 +4,13 @@ import ipaddress
 from collections.abc import Iterable
 from typing import Self
 
-import httpx
+from jobrelay.net.urls import host_in, parse_url
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 def host_of(url: str) -> str:
-    return httpx.URL(url).raw_host.decode()
+    return host_in(parse_url(url))
 
 
 class HostRules:

@@ -8,18 +8,28 @@ paid create is safe to send again. Any other `CallFailed` leaves the outcome unk
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
 from time import time
 from typing import NamedTuple
+from urllib.parse import urljoin
 
-import httpx
+from yarl import URL
 
 from jobrelay.net.hosts import HostRules
-from jobrelay.net.transport import PooledTransport, PrivateAddress
+from jobrelay.net.sse import ServerEvent, server_events
+from jobrelay.net.transport import (
+    NotConnected,
+    PooledTransport,
+    PrivateAddress,
+    Request,
+    Response,
+    Transport,
+    TransportError,
+)
+from jobrelay.net.urls import host_in, parse_url
 from jobrelay.schemas.errors import JobrelayError
 
 REDIRECTS_MAX = 5
@@ -29,7 +39,7 @@ _ALWAYS = {"user-agent": "jobrelay", "accept-encoding": "identity"}
 _MAY_BE_PRIVATE = (401, 403, 404)
 
 # Makes each client's transport, at its first call. `jobrelay providers try` sets this to record or replay every call.
-open_transport = ContextVar[Callable[..., httpx.AsyncBaseTransport]]("open_transport", default=PooledTransport)
+open_transport = ContextVar[Callable[..., Transport]]("open_transport", default=PooledTransport)
 
 
 class CallFailed(JobrelayError):
@@ -47,11 +57,11 @@ class HostRefused(NotSent):
 
 class Reply(NamedTuple):
     status: int
-    headers: httpx.Headers
+    headers: Mapping[str, str]
     body: bytes
 
 
-class Upload(httpx.AsyncByteStream):
+class Upload:
     """A request body that is read as it is sent."""
 
     def __init__(self, chunks: AsyncIterator[bytes], size: int) -> None:
@@ -64,13 +74,13 @@ class Upload(httpx.AsyncByteStream):
 
 def same_origin(url: str, other: str) -> bool:
     try:
-        one, two = _parse(url)[0], _parse(other)[0]
-    except HostRefused:
+        one, two = parse_url(url), parse_url(other)
+    except ValueError:
         return False
-    return (one.scheme, one.netloc) == (two.scheme, two.netloc)
+    return (one.scheme, one.raw_host, one.port) == (two.scheme, two.raw_host, two.port)
 
 
-def retry_after_seconds(headers: httpx.Headers) -> float | None:
+def retry_after_seconds(headers: Mapping[str, str]) -> float | None:
     """`Retry-After` is a number of seconds or a date."""
     value = headers.get("retry-after", "").strip()
     try:
@@ -79,30 +89,20 @@ def retry_after_seconds(headers: httpx.Headers) -> float | None:
         return None
 
 
-@lru_cache(maxsize=1024)
-def _parse(url: str) -> tuple[httpx.URL, str]:
-    """Parse a URL. The result is cached, because parsing costs a fifth of a call and most URLs are used again."""
-    try:
-        parsed = httpx.URL(url)
-        if parsed.port is not None and not 0 < parsed.port < 65_536:
-            raise httpx.InvalidURL("port")
-        host = parsed.raw_host.decode()
-        host.encode("idna")  # The resolver raises for a label that is empty or too long.
-    except (httpx.InvalidURL, ValueError):
-        raise HostRefused("?", "is in a URL that is not valid") from None
-    return parsed, host
-
-
 class GuardedClient:
     def __init__(self, hosts: HostRules, timeout_seconds: float) -> None:
         self._hosts = hosts
         self.timeout_seconds = timeout_seconds
-        self._transports: dict[bool, httpx.AsyncBaseTransport] = {}
+        self._transports: dict[bool, Transport] = {}
         # If a download is refused, this may give the headers with which to ask for its URL again.
         self.unlock: Callable[[str], Awaitable[Mapping[str, str]]] | None = None
 
-    def check(self, url: str) -> httpx.URL:
-        parsed, host = _parse(url)
+    def check(self, url: str) -> URL:
+        try:
+            parsed = parse_url(url)
+        except ValueError:
+            raise HostRefused("?", "is in a URL that is not valid") from None
+        host = host_in(parsed)
         if parsed.scheme in ("http", "https") and self._hosts.allows(host):
             return parsed
         if not self._hosts.any_https:
@@ -131,12 +131,12 @@ class GuardedClient:
                 try:
                     body = b"" if bytes_max is None else await self._read(response, bytes_max)
                 finally:
-                    await response.aclose()
+                    response.close()
         except TimeoutError:
             raise CallFailed(f"{target.host}: no whole reply in {seconds:g} seconds") from None
-        return Reply(response.status_code, response.headers, body)
+        return Reply(response.status, response.headers, body)
 
-    async def _read(self, response: httpx.Response, bytes_max: int) -> bytes:
+    async def _read(self, response: Response, bytes_max: int) -> bytes:
         body = bytearray()
         async for chunk in self.chunks(response):
             body += chunk
@@ -147,29 +147,39 @@ class GuardedClient:
     @asynccontextmanager
     async def download(
         self, url: str, headers: Mapping[str, str], key_headers: Mapping[str, str] | None = None
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[Response]:
         """Make a GET that follows redirects. `key_headers` are sent only to the first URL's origin."""
         target = self.check(url)
         for _ in range(REDIRECTS_MAX + 1):
             keys = key_headers if key_headers and same_origin(str(target), url) else {}
             response = await self._get(target, {**headers, **keys})
-            if self.unlock and response.status_code in _MAY_BE_PRIVATE:
-                await response.aclose()
+            if self.unlock and response.status in _MAY_BE_PRIVATE:
+                response.close()
                 if token := await self.unlock(str(target)):
                     response = await self._get(target, {**headers, **token})
             try:
-                if response.status_code not in _REDIRECTS or "location" not in response.headers:
+                if response.status not in _REDIRECTS or "location" not in response.headers:
                     yield response
                     return
             finally:
-                await response.aclose()
+                response.close()
             try:
-                target = self.check(str(target.join(response.headers["location"])))
-            except (httpx.InvalidURL, ValueError):
+                target = self.check(urljoin(str(target), response.headers["location"]))
+            except ValueError:
                 raise CallFailed(f"{target.host}: it redirects to a URL that is not valid") from None
         raise CallFailed(f"{target.host}: more than {REDIRECTS_MAX} redirects")
 
-    async def _get(self, target: httpx.URL, headers: Mapping[str, str]) -> httpx.Response:
+    async def events(
+        self, url: str, headers: Mapping[str, str] | None = None, key_headers: Mapping[str, str] | None = None
+    ) -> AsyncGenerator[ServerEvent]:
+        """Follow a stream of server-sent events."""
+        async with self.download(url, {"accept": "text/event-stream", **(headers or {})}, key_headers) as response:
+            if "text/event-stream" not in response.headers.get("content-type", ""):
+                raise CallFailed(f"{self.check(url).host} answered {response.status}, and not with a stream of events")
+            async for event in server_events(self.chunks(response)):
+                yield event
+
+    async def _get(self, target: URL, headers: Mapping[str, str]) -> Response:
         try:
             async with asyncio.timeout(self.timeout_seconds):
                 return await self._send("GET", target, headers, None)
@@ -177,35 +187,33 @@ class GuardedClient:
             raise CallFailed(f"{target.host}: no reply in {self.timeout_seconds:g} seconds") from None
 
     @staticmethod
-    async def chunks(response: httpx.Response) -> AsyncIterator[bytes]:
+    async def chunks(response: Response) -> AsyncIterator[bytes]:
         """Stream the body as it was sent, without decompressing it."""
         try:
-            async for chunk in response.stream:  # type: ignore[union-attr]
+            while chunk := await response.read():
                 yield chunk
-        except httpx.TransportError as error:
+        except TransportError as error:
             raise CallFailed(f"while reading the reply, {error}") from None
 
     async def _send(
-        self, method: str, url: httpx.URL, headers: Mapping[str, str], content: bytes | Upload | None
-    ) -> httpx.Response:
-        host = url.raw_host.decode()
+        self, method: str, url: URL, headers: Mapping[str, str], content: bytes | Upload | None
+    ) -> Response:
+        host = host_in(url)
         public_only = not self._hosts.may_be_private(host)
         transport = self._transports.get(public_only)
         if transport is None:
             transport = open_transport.get()(public_only=public_only, silence_seconds=self.timeout_seconds)
             self._transports[public_only] = transport
-        # Given a stream, httpx skips computing the body's headers, which the transport computes anyway.
-        stream = content if isinstance(content, Upload) else httpx.ByteStream(content or b"")
-        request = httpx.Request(method, url, headers={**_ALWAYS, **headers}, stream=stream)
+        sent = _ALWAYS | {name.lower(): value for name, value in headers.items()}
         try:
-            return await transport.handle_async_request(request)
+            return await transport.send(Request(method, url, sent, content))
         except PrivateAddress:
             raise HostRefused(host, "has a private address, and is not named in full among the allowed hosts") from None
-        except httpx.ConnectError as error:
+        except NotConnected as error:
             raise NotSent(f"{host}: {error}") from None
-        except httpx.TransportError as error:
+        except TransportError as error:
             raise CallFailed(f"{host}: {error}") from None
 
     async def close(self) -> None:
         for transport in self._transports.values():
-            await transport.aclose()
+            await transport.close()

@@ -1,14 +1,14 @@
-"""An httpx transport on aiohttp's connection pool.
+"""Sends one request on aiohttp's connection pool. A recording can stand in for it.
 
-httpx's own pool slows down as calls in flight grow, and cannot check an address as it connects.
-`httpx.ConnectError` is raised only where no connection opened, so it proves that nothing was sent.
+`NotConnected` is raised only where no connection opened, so it proves that nothing was sent.
 """
 
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, Mapping
+from typing import NamedTuple, Protocol
 
 import aiohttp
-import httpx
+from multidict import CIMultiDict
 from yarl import URL
 
 from jobrelay.net.hosts import is_public
@@ -19,8 +19,39 @@ CONNECT_SECONDS = 10
 KEEP_ALIVE_SECONDS = 4
 
 
-class PrivateAddress(httpx.ConnectError):
+class TransportError(Exception):
+    """The exchange broke off. The message never quotes the URL, whose query may be a credential."""
+
+
+class NotConnected(TransportError):
     pass
+
+
+class PrivateAddress(NotConnected):
+    pass
+
+
+class Request(NamedTuple):
+    method: str
+    url: URL
+    headers: Mapping[str, str]
+    body: bytes | AsyncIterable[bytes] | None
+
+
+class Response(Protocol):
+    status: int
+    headers: Mapping[str, str]  # Any case finds a name. The values of a repeated one are joined with commas.
+
+    async def read(self) -> bytes:
+        """The next piece of the body as it was sent, which is empty at the end."""
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    async def send(self, request: Request) -> Response: ...
+
+    async def close(self) -> None: ...
 
 
 class _Refused(OSError):
@@ -35,19 +66,18 @@ def _public_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return socket.socket(family, kind, protocol)
 
 
-def _translate(error: Exception) -> httpx.TransportError:
-    # aiohttp's messages can quote the URL, whose query may be a credential.
+def _translate(error: Exception) -> TransportError:
     if isinstance(error, aiohttp.ClientConnectorError):
         if isinstance(error.os_error, _Refused):
             return PrivateAddress("it has a private address")
-        return httpx.ConnectError(f"cannot connect ({error.os_error.strerror or error.os_error})")
+        return NotConnected(f"cannot connect ({error.os_error.strerror or error.os_error})")
     if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return httpx.ConnectError("cannot connect (timed out)")
+        return NotConnected("cannot connect (timed out)")
     if isinstance(error, aiohttp.InvalidURL):
-        return httpx.ConnectError("the URL is not valid")
+        return NotConnected("the URL is not valid")
     if isinstance(error, TimeoutError):
-        return httpx.ReadTimeout("it stopped answering")
-    return httpx.ReadError(f"the connection broke ({type(error).__name__})")
+        return TransportError("it stopped answering")
+    return TransportError(f"the connection broke ({type(error).__name__})")
 
 
 async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
@@ -60,22 +90,35 @@ async def _send_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandler
         raise _translate(error) from None
 
 
-class _Body(httpx.AsyncByteStream):
+def _text(value: bytes) -> str:
+    """aiohttp's own decoding leaves surrogates for bytes that are not UTF-8, and those cannot be stored."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
+
+
+class _PooledResponse:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
+        headers: CIMultiDict[str] = CIMultiDict()
+        for raw_name, raw_value in response.raw_headers:
+            name, value = _text(raw_name).lower(), _text(raw_value)
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        self.status = response.status
+        self.headers: Mapping[str, str] = headers
         self._response = response
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+    async def read(self) -> bytes:
         try:
-            while chunk := await self._response.content.readany():
-                yield chunk
+            return await self._response.content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise _translate(error) from None
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._response.release()
 
 
-class PooledTransport(httpx.AsyncBaseTransport):
+class PooledTransport:
     """Sends no cookies, follows no redirect, decodes nothing and never repeats a write."""
 
     def __init__(self, *, public_only: bool, silence_seconds: float) -> None:
@@ -92,22 +135,19 @@ class PooledTransport(httpx.AsyncBaseTransport):
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence_seconds),
         )
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        url, stream = request.url, request.stream
-        # The URL is built from the parts that httpx parsed, so the host that was checked is the host that is called.
-        target = URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True)
+    async def send(self, request: Request) -> Response:
         try:
             response = await self._session.request(
                 request.method,
-                target,
-                headers=request.headers.multi_items(),
-                data=(b"".join(stream) or None) if isinstance(stream, httpx.SyncByteStream) else stream,
+                request.url,
+                headers=request.headers,
+                data=request.body or None,
                 middlewares=(_send_once,) if request.method in ("PUT", "DELETE") else None,
                 allow_redirects=False,
             )
         except (aiohttp.ClientError, OSError) as error:
             raise _translate(error) from None
-        return httpx.Response(response.status, headers=list(response.raw_headers), stream=_Body(response))
+        return _PooledResponse(response)
 
-    async def aclose(self) -> None:
+    async def close(self) -> None:
         await self._session.close()

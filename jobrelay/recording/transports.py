@@ -1,15 +1,15 @@
 """The transports that record and replay. They lie under every client of an adapter, whatever its kind."""
 
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
-import httpx
 import msgspec
+from multidict import CIMultiDict
 
 from jobrelay.net.http import open_transport
-from jobrelay.net.transport import PooledTransport
+from jobrelay.net.transport import NotConnected, PooledTransport, Request, Response, Transport, TransportError
 from jobrelay.recording.masking import MASK, Masker
 from jobrelay.recording.records import Exchange, Message, Step
 
@@ -18,7 +18,7 @@ FILE_START_BYTES = 4096
 
 
 @contextmanager
-def transports_from(factory: Callable[..., httpx.AsyncBaseTransport]) -> Iterator[None]:
+def transports_from(factory: Callable[..., Transport]) -> Iterator[None]:
     before = open_transport.set(factory)
     try:
         yield
@@ -26,8 +26,8 @@ def transports_from(factory: Callable[..., httpx.AsyncBaseTransport]) -> Iterato
         open_transport.reset(before)
 
 
-def _exchange_for(request: httpx.Request) -> Exchange:
-    content = b"".join(request.stream) if isinstance(request.stream, httpx.SyncByteStream) else b""
+def _exchange_for(request: Request) -> Exchange:
+    content = request.body if isinstance(request.body, bytes) else b""
     size = int(request.headers.get("content-length", len(content)))
     return Exchange(request.method, str(request.url), Message(dict(request.headers), size=size).keep(content))
 
@@ -38,62 +38,60 @@ class Recorder:
     def __init__(self) -> None:
         self.step = Step("create")
 
-    def transport(self, *, public_only: bool, silence_seconds: float) -> httpx.AsyncBaseTransport:
+    def transport(self, *, public_only: bool, silence_seconds: float) -> Transport:
         return _Recording(self, PooledTransport(public_only=public_only, silence_seconds=silence_seconds))
 
 
-class _Recording(httpx.AsyncBaseTransport):
-    def __init__(self, recorder: Recorder, inner: httpx.AsyncBaseTransport) -> None:
+class _Recording:
+    def __init__(self, recorder: Recorder, inner: Transport) -> None:
         self._recorder = recorder
         self._inner = inner
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: Request) -> Response:
         step, exchange = self._recorder.step, _exchange_for(request)
         step.exchanges.append(exchange)
         with _noting_failure(exchange):
-            response = await self._inner.handle_async_request(request)
-        exchange.status, exchange.reply = response.status_code, Message(dict(response.headers))
+            response = await self._inner.send(request)
+        exchange.status, exchange.reply = response.status, Message(dict(response.headers))
         bytes_max = FILE_START_BYTES if (step.kind, request.method) == ("file", "GET") else None
-        body = _RecordedBody(response, exchange, exchange.reply, bytes_max)
-        return httpx.Response(response.status_code, headers=response.headers, stream=body)
+        return _RecordedResponse(response, exchange, exchange.reply, bytes_max)
 
-    async def aclose(self) -> None:
-        await self._inner.aclose()
+    async def close(self) -> None:
+        await self._inner.close()
 
 
 @contextmanager
 def _noting_failure(exchange: Exchange) -> Iterator[None]:
     try:
         yield
-    except GeneratorExit:
-        raise  # The reader has seen enough.
     except BaseException as error:  # A timeout arrives as a cancellation.
         exchange.failure = str(error) or "the wait for it ended"
-        exchange.was_sent = not isinstance(error, httpx.ConnectError)
+        exchange.was_sent = not isinstance(error, NotConnected)
         raise
 
 
-class _RecordedBody(httpx.AsyncByteStream):
-    def __init__(self, response: httpx.Response, exchange: Exchange, reply: Message, bytes_max: int | None) -> None:
+class _RecordedResponse:
+    def __init__(self, response: Response, exchange: Exchange, reply: Message, bytes_max: int | None) -> None:
+        self.status, self.headers = response.status, response.headers
         self._response = response
         self._exchange = exchange
         self._reply = reply
         self._bytes_max = bytes_max
         self._kept = bytearray()
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+    async def read(self) -> bytes:
         with _noting_failure(self._exchange):
-            async for chunk in self._response.aiter_raw():
-                self._reply.size += len(chunk)
-                self._kept += chunk if self._bytes_max is None else chunk[: self._bytes_max - len(self._kept)]
-                yield chunk
+            chunk = await self._response.read()
+        self._reply.size += len(chunk)
+        self._kept += chunk if self._bytes_max is None else chunk[: self._bytes_max - len(self._kept)]
+        return chunk
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._reply.keep(bytes(self._kept))
-        await self._response.aclose()
+        self._response.close()
 
 
-class Player(httpx.AsyncBaseTransport):
+class Player:
     """Answers from a recording, and opens no connection. `problems` says where the requests differ from it."""
 
     def __init__(self, steps: list[Step], masker: Masker) -> None:
@@ -111,19 +109,22 @@ class Player(httpx.AsyncBaseTransport):
     def end(self) -> list[str]:
         return [*self.problems, *(f"no longer sends {it.method} {it.url}" for it in self._unused)]
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: Request) -> Response:
         sent = self._masker.step(Step("read", exchanges=[_exchange_for(request)])).exchanges[0]
         address = (sent.method, unquote(sent.url))
         recorded = next((it for it in (*self._unused, *self._logins) if (it.method, unquote(it.url)) == address), None)
         if recorded is None:
             self.problems.append(f"sends {sent.method} {sent.url}, which was not recorded")
-            raise httpx.ConnectError("the recording has no such request")
+            raise NotConnected("the recording has no such request")
         if recorded in self._unused:
             self._unused.remove(recorded)
             self._compare(sent, recorded.request)
         if recorded.failure or recorded.reply is None or recorded.status is None:
-            raise (httpx.ReadError if recorded.was_sent else httpx.ConnectError)(recorded.failure or "no reply")
-        return _response(recorded.status, recorded.reply)
+            raise (TransportError if recorded.was_sent else NotConnected)(recorded.failure or "no reply")
+        return _PlayedResponse(recorded.status, recorded.reply)
+
+    async def close(self) -> None:
+        pass
 
     def _compare(self, sent: Exchange, recorded: Message) -> None:
         """Only the names of headers are compared, because their values may hold a time or a random boundary."""
@@ -133,15 +134,25 @@ class Player(httpx.AsyncBaseTransport):
             self.problems.append(f"{sent.method} {sent.url} has another body: {sent.request.body[:1000]}")
 
 
-def _response(status: int, reply: Message) -> httpx.Response:
+class _PlayedResponse:
     """Masking and cutting change a body's length, and the start of a compressed file is no whole stream."""
-    headers, content = {name: it for name, it in reply.headers.items() if name != "content-length"}, reply.content
-    if "content-encoding" in headers:
-        with suppress(zlib.error):
-            content = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(content, FILE_START_BYTES)
-            del headers["content-encoding"]
-    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-    return httpx.Response(status, headers=encoded, stream=httpx.ByteStream(content))
+
+    def __init__(self, status: int, reply: Message) -> None:
+        headers, self._content = CIMultiDict(reply.headers), reply.content
+        headers.pop("content-length", None)
+        if "content-encoding" in headers:
+            with suppress(zlib.error):
+                self._content = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(self._content, FILE_START_BYTES)
+                del headers["content-encoding"]
+        self.status = status
+        self.headers: Mapping[str, str] = headers
+
+    async def read(self) -> bytes:
+        content, self._content = self._content, b""
+        return content
+
+    def close(self) -> None:
+        pass
 
 
 def _value_of(body: str) -> object:

@@ -13,7 +13,6 @@ from typing import Protocol
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
-import httpx
 import msgspec
 
 from jobrelay.adapters.standard_webhooks import sign
@@ -23,7 +22,7 @@ from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
 from jobrelay.lifecycle.draft import callback_url_of
 from jobrelay.lifecycle.facts import CallbackAnswered, ProgressSent, Report
-from jobrelay.net.hosts import HostRules, is_public
+from jobrelay.net.hosts import HostRules, host_of, is_public
 from jobrelay.net.http import CallFailed, GuardedClient, HostRefused, Reply, retry_after_seconds
 from jobrelay.net.tokens import derived_key
 from jobrelay.runtime.batching import Batcher
@@ -60,8 +59,8 @@ def _has_valid_host(url: str) -> bool:
             ipaddress.IPv6Address(parts["ipv6"])
         elif len(parts["host"]) > HOST_NAME_CHARS_MAX or not _HOST_NAME.fullmatch(parts["host"]):
             ipaddress.IPv4Address(urlsplit(url).hostname)
-        return bool(httpx.URL(url).host)  # It raises for a name that is not valid IDNA.
-    except (ValueError, httpx.InvalidURL):
+        return bool(host_of(url))  # It raises for a name that is not valid IDNA.
+    except ValueError:
         return False
 
 
@@ -74,14 +73,14 @@ def check_callback_url(url: str, callbacks: CallbackSettings) -> None:
     except HostRefused:
         raise Refusal(400, "callback_url_refused", "`callback_url` is not a valid URL.") from None
     problem = None
-    if target.raw_host.decode() not in callbacks.private_hosts:
+    if host_of(url) not in callbacks.private_hosts:
         problem = None if target.scheme == "https" else "must start with https://"
         with suppress(ValueError):
-            problem = problem if is_public(str(ipaddress.ip_address(target.host))) else "is a private address"
+            problem = problem if is_public(str(ipaddress.ip_address(host_of(url)))) else "is a private address"
     if problem:
         detail = f"`callback_url` {problem}, unless its host is in callbacks.private_hosts."
         raise Refusal(400, "callback_url_refused", detail)
-    if target.userinfo:
+    if urlsplit(url).netloc.rpartition("@")[0]:
         raise Refusal(
             400, "callback_url_refused", "`callback_url` must hold no user or password. Callbacks are signed."
         )

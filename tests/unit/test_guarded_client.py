@@ -4,11 +4,16 @@ import asyncio
 import socket
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jobrelay.net.hosts import HostRules
-from jobrelay.net.http import REDIRECTS_MAX, CallFailed, GuardedClient, HostRefused, NotSent
+from jobrelay.net.http import REDIRECTS_MAX, CallFailed, GuardedClient, HostRefused, NotSent, same_origin
+from jobrelay.net.sse import server_events
+from jobrelay.net.urls import parse_url
 from tests.support.endpoint import Endpoint
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -143,3 +148,84 @@ async def test_a_redirect_is_checked_like_the_first_url(hosts, target, cause):
         with pytest.raises(HostRefused, match=cause):
             await create(client, target)
     assert (len(first.requests), second.requests) == (1, [])
+
+
+@given(st.lists(st.sampled_from([*"/?#&=+;:@ a~é|[]{}<\\%", "%2F", "%2f", "%7E", "%zz", "/../x", "/./x"])).map("".join))
+def test_a_link_is_sent_as_another_client_would_send_it_so_that_its_signature_holds(rest):
+    url = f"https://Files.test:443/a/b/c{rest}"
+    assert parse_url(url).raw_path_qs == httpx.URL(url).raw_path.decode().removesuffix("?" * is_query_empty(url))
+
+
+def is_query_empty(url):
+    return not url.partition("#")[0].partition("?")[2]
+
+
+@pytest.mark.parametrize(
+    ("url", "host"),
+    [
+        ("https://A.test/x", "a.test"),
+        ("https://a.test@b.test/", "b.test"),
+        ("https://a.test:1@x@b.test:8443/", "b.test"),
+        ("https://a.test?@b.test/", "a.test"),
+        ("https://a.test#@b.test/", "a.test"),
+        ("https://bücher.test/", "xn--bcher-kva.test"),
+        ("https://[2001:DB8::1]:8443/", "2001:db8::1"),
+        ("https://a.test//b.test/", "a.test"),
+    ],
+)
+def test_the_host_that_is_checked_is_the_host_that_is_called(url, host):
+    target = GuardedClient(HostRules([host]), 1).check(url)
+    assert (target.raw_host, target.user, target.password) == (host, None, None)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "",
+        "a.test/x",
+        "//a.test/",
+        "https:///a.test",
+        "https:a.test",
+        "https://:1/",
+        "https://a.test:x/",
+        "https://[a]/",
+        "https://a.test/\r\nx: y",
+        "https://a\t.test/",
+        "https://a.test/\ud800",
+        "https://xn--0.test/",
+    ],
+    ids=ascii,
+)
+def test_a_url_without_a_valid_host_and_path_is_refused(url):
+    with pytest.raises(HostRefused):
+        GuardedClient(HostRules(any_https=True), 1).check(url)
+
+
+def test_an_origin_is_its_scheme_host_and_port():
+    others = ["https://A.test:443/y", "http://a.test/", "https://a.test:444/", "https://a.test@b.test/", "https://["]
+    assert [it for it in others if same_origin("https://a.test/x", it)] == others[:1]
+
+
+async def test_headers_are_found_in_any_case_and_can_be_stored():
+    reply = OK.replace(b"\r\n\r\n", b"\r\nX-Name: caf\xe9\r\nx-name: caf\xc3\xa9\r\n\r\n")
+    async with raw_server(reply) as (url, _), guarded() as client:
+        assert (await create(client, url)).headers["X-NAME"] == "café, café"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=ascii)
+@pytest.mark.parametrize("size", [1, 2, 1000])
+async def test_server_sent_events_are_read_however_they_are_cut(line_end, size):
+    text = ": hi\n\nevent: output\nid: 1\ndata:  é\ndata\ndata:a:b\n\ndata: x\n\nevent: done\n\ndata: cut\n"
+    stream = text.replace("\n", line_end).encode()
+
+    async def chunks():
+        for start in range(0, len(stream), size):
+            yield stream[start : start + size]
+
+    assert [it async for it in server_events(chunks())] == [("output", " é\n\na:b"), ("message", "x"), ("done", "")]
+
+
+async def test_a_reply_that_is_no_stream_of_events_fails_the_call():
+    async with Endpoint(redirect) as host, guarded() as client:
+        with pytest.raises(CallFailed, match="answered 200, and not with a stream"):
+            await anext(client.events(f"{host.url}/file"))

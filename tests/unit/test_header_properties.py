@@ -84,15 +84,15 @@ def test_a_timestamp_passes_exactly_within_the_age_limit(age):
 
 @given(pieced("1", "0", ".", "e", "-", "nan", "inf", "²", "Wed, ", "21 Oct ", "2095 ", "07:28:00 ", "GMT", "+9999"))
 def test_any_retry_after_is_a_wait_or_nothing(value):
-    wait = retry_after_seconds(httpx.Headers([(b"retry-after", value.encode("latin-1"))]))
+    wait = retry_after_seconds({"retry-after": value})
     assert wait is None or wait >= 0
 
 
 @given(st.integers(0, 10**6))
 def test_retry_after_reads_the_same_as_seconds_and_as_a_date(seconds):
-    assert retry_after_seconds(httpx.Headers({"retry-after": f" {seconds} "})) == seconds
+    assert retry_after_seconds({"retry-after": f" {seconds} "}) == seconds
     date = formatdate(time.time() + seconds, usegmt=True)
-    assert retry_after_seconds(httpx.Headers({"retry-after": date})) == pytest.approx(seconds, abs=30)
+    assert retry_after_seconds({"retry-after": date}) == pytest.approx(seconds, abs=30)
 
 
 @given(pieced("1", "9" * 400, "9" * 5000, "٣", "²", "-", "."))

@@ -33,7 +33,7 @@ from jobrelay.adapters.types import (
     Unreadable,
 )
 from jobrelay.adapters.verdicts import STANDARD_RULES, is_state, verdict_of
-from jobrelay.net.hosts import HostRules
+from jobrelay.net.hosts import HostRules, host_of
 from jobrelay.net.http import CallFailed, NotSent, Reply, Upload, same_origin
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.observation import Observation
@@ -183,7 +183,7 @@ class HttpProviderAdapter(Adapter):
         with suppress(NotSent):
             target = self.api.check(url)
             is_safe = target.scheme in ("https", urlsplit(self.base_url).scheme)
-            return url if is_safe and HostRules(self.api_hosts).allows(target.raw_host.decode()) else None
+            return url if is_safe and HostRules(self.api_hosts).allows(host_of(url)) else None
         return None
 
     # Following
