@@ -52,7 +52,8 @@ class Signals:
         self._counts_seen: dict[str, int] = {}
 
     def subscribe(self, topic: str, alarm: Alarm) -> None:
-        self._alarms[topic].add(alarm)
+        # Each reload of the settings replaces loops.
+        self._alarms[topic] = {alarm, *(it for it in self._alarms[topic] if not it.is_abandoned)}
 
     def unsubscribe(self, topic: str, alarm: Alarm) -> None:
         self._alarms[topic].discard(alarm)

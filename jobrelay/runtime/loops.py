@@ -44,6 +44,7 @@ class Alarm:
         self._due_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._rung = asyncio.Event()
+        self.is_abandoned = False  # Its loop has stopped.
 
     def ring(self, after_seconds: float = 0) -> None:
         if after_seconds <= 0:
@@ -94,7 +95,7 @@ async def repeat(
     """
     stopping = asyncio.create_task(stop.wait())
     stopping.add_done_callback(lambda _: alarm.ring())
-    failures = 0
+    failures, alarm.is_abandoned = 0, False
     try:
         while not stop.is_set():
             try:
@@ -108,6 +109,7 @@ async def repeat(
                 failures = 0
                 await alarm.wait(min(seconds, IDLE_SECONDS))
     finally:
+        alarm.is_abandoned = True
         stopping.cancel()
 
 

@@ -102,7 +102,9 @@ class LeaseLoop:
             if self._active:
                 await asyncio.wait(self._active)
         finally:
-            self._ledger.local_loops.pop((self._kind, self._provider), None)
+            # After a reload, the place is its successor's.
+            if self._ledger.local_loops.get((self._kind, self._provider)) is self:
+                del self._ledger.local_loops[self._kind, self._provider]
             unfinished = [renewing, *self._active]
             for task in unfinished:
                 task.cancel()
