@@ -58,7 +58,7 @@ async def revoke_links(request: Request, asset_id: str) -> Response:
     """Revoke every link to this file made so far, those that providers hold included."""
     services, caller = await caller_of(request)
     asset = await services.assets.get(caller, asset_id)
-    await services.assets.revoke_links(asset)
+    await services.assets.revoke_links(asset, caller)
     return answer(render_asset(asset, services.settings.api_url))
 
 
@@ -118,7 +118,7 @@ async def upload_file(request: Request, name: Text = None, user: QueryLabel = No
 async def erase_upload(request: Request, asset_id: str) -> Response:
     """Erase an uploaded file."""
     services, caller = await caller_of(request)
-    return answer(await services.erasure.erase_upload(await services.assets.get(caller, asset_id)))
+    return answer(await services.erasure.erase_upload(caller, await services.assets.get(caller, asset_id)))
 
 
 async def body_chunks(request: Request) -> AsyncIterator[bytes]:

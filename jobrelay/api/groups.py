@@ -39,7 +39,7 @@ async def close_group(request: Request, group: PathLabel, tenant: Tenant = None)
     """Let no new job join it. It ends, with one event, once its last job has ended."""
     services, caller = await caller_of(request)
     tenant = own_tenant(caller, tenant)
-    await services.groups.close(tenant, group, (await body_of(request, CloseRequest)).callback_url)
+    await services.groups.close(tenant, group, (await body_of(request, CloseRequest)).callback_url, caller)
     return answer(await _group(services, request, tenant, group))
 
 
@@ -48,5 +48,5 @@ async def cancel_group(request: Request, group: PathLabel, tenant: Tenant = None
     """Close it, and ask for a cancel of each of its open jobs."""
     services, caller = await caller_of(request)
     tenant = own_tenant(caller, tenant)
-    await services.groups.cancel(tenant, group, (await body_of(request, CloseRequest)).callback_url)
+    await services.groups.cancel(tenant, group, (await body_of(request, CloseRequest)).callback_url, caller)
     return answer(await _group(services, request, tenant, group))

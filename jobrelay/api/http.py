@@ -24,6 +24,7 @@ WAIT_SECONDS_DEFAULT = 60
 WAIT_SECONDS_MAX = 300
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
+RowCursor = Annotated[int | None, Query(ge=1, lt=2**63)]
 Text = Annotated[str | None, Query(max_length=1024, pattern=r"^[^\x00]*$")]
 # An empty one is refused, since it would otherwise read as "no filter".
 _LABEL: dict[str, Any] = {"min_length": 1, "max_length": 255, "pattern": r"^[^\x00-\x1f\x7f]*$"}

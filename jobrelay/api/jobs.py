@@ -166,28 +166,32 @@ async def erase_job(request: Request, job_id: str) -> Response:
 async def resend_callback(request: Request, job_id: str) -> Response:
     """Deliver an ended job's callback again, with the same event id."""
     services, caller = await caller_of(request)
-    return await _job(services, request, await services.jobs.resend_callback(await services.jobs.get(caller, job_id)))
+    job = await services.jobs.get(caller, job_id)
+    return await _job(services, request, await services.jobs.resend_callback(job, caller))
 
 
 @router.post("/jobs/{job_id}/cancel", **route_docs(Job, headers=(PREFER,)))
 async def cancel_job(request: Request, job_id: str) -> Response:
     """Ask for a cancel. If the provider finished first, the job completes."""
     services, caller = await caller_of(request)
-    return await _job(services, request, await services.jobs.cancel(await services.jobs.get(caller, job_id)))
+    job = await services.jobs.get(caller, job_id)
+    return await _job(services, request, await services.jobs.cancel(job, caller))
 
 
 @router.post("/jobs/{job_id}/poll", **route_docs(Job, headers=(PREFER,)))
 async def poll_job(request: Request, job_id: str) -> Response:
     """Make the next status read due now."""
     services, caller = await caller_of(request)
-    return await _job(services, request, await services.jobs.poll(await services.jobs.get(caller, job_id)))
+    job = await services.jobs.get(caller, job_id)
+    return await _job(services, request, await services.jobs.poll(job, caller))
 
 
 @router.post("/jobs/{job_id}/retry", **route_docs(Job, statuses=(201, 200), headers=(PREFER,)))
 async def retry_job(request: Request, job_id: str) -> Response:
     """Run a failed or canceled job again, as a new, linked job. Asking twice returns the same one."""
     services, caller = await caller_of(request)
-    return await _created(services, request, await services.submission.retry(await services.jobs.get(caller, job_id)))
+    job = await services.jobs.get(caller, job_id)
+    return await _created(services, request, await services.submission.retry(job, caller))
 
 
 @router.get("/sources/{source_id:path}/current", **route_docs(Job))

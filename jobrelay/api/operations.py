@@ -1,14 +1,26 @@
-"""Routes for reviews, provider accounts, comparisons, erasure and callbacks."""
+"""Routes for reviews, provider accounts, comparisons, erasure, callbacks and the action log."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import AwareDatetime
 
-from jobrelay.api.http import Limit, QueryLabel, Tenant, Text, answer, body_of, caller_of, choices, own_tenant
+from jobrelay.api.http import (
+    Limit,
+    QueryLabel,
+    RowCursor,
+    Tenant,
+    Text,
+    answer,
+    body_of,
+    caller_of,
+    choices,
+    own_tenant,
+)
 from jobrelay.api.openapi import route_docs
 from jobrelay.ledger.callbacks import EndFilter
 from jobrelay.ledger.reads import ReviewFilter
+from jobrelay.schemas.actions import ActionFilter, ActionName, LoggedAction
 from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.requests import BULK_REVIEWS_MAX, BulkDecision, ErasureRequest, ReviewDecision, RotationRequest
 from jobrelay.schemas.states import EndState, ReviewReason
@@ -23,7 +35,7 @@ from jobrelay.schemas.views import (
     WebhookUrl,
 )
 from jobrelay.service import callbacks
-from jobrelay.service.access import require_writer, visible_tenant
+from jobrelay.service.access import require_writer
 
 router = APIRouter(prefix="/v1", tags=["operations"])
 
@@ -148,12 +160,31 @@ async def get_callback_secret(request: Request, tenant: Tenant = None) -> Respon
     """The secret that signs this tenant's callbacks."""
     services, caller = await caller_of(request)
     require_writer(caller)
-    return answer(await services.callback_secrets.current(visible_tenant(caller, tenant) or caller.tenant))
+    return answer(await services.callback_secrets.current(own_tenant(caller, tenant)))
 
 
 @router.post("/callback-secret/rotate", **route_docs(CallbackSecret, body=RotationRequest))
 async def rotate_callback_secret(request: Request, tenant: Tenant = None) -> Response:
     """Make a new secret. For a day, callbacks carry a signature by the previous one too."""
     services, caller = await caller_of(request)
-    generation = (await body_of(request, RotationRequest)).from_generation
-    return answer(await services.callback_secrets.rotate(visible_tenant(caller, tenant) or caller.tenant, generation))
+    tenant, generation = own_tenant(caller, tenant), (await body_of(request, RotationRequest)).from_generation
+    await callbacks.rotate_secret(services.ledger, caller, tenant, generation)
+    return answer(await services.callback_secrets.current(tenant))
+
+
+@router.get("/actions", **route_docs(Page[LoggedAction]))
+async def list_actions(
+    request: Request,
+    action: ActionName | None = None,
+    subject: QueryLabel = None,
+    key_id: QueryLabel = None,
+    tenant: Tenant = None,
+    since: AwareDatetime | None = None,
+    until: AwareDatetime | None = None,
+    cursor: RowCursor = None,
+    limit: Limit = 50,
+) -> Response:
+    """Who did what, newest first. `subject` takes an id, or the name of an account, user, group or source."""
+    services, caller = await caller_of(request)
+    wanted = ActionFilter(action=action, subject=subject, key_id=key_id, tenant=tenant, since=since, until=until)
+    return answer(await services.actions.list_actions(caller, wanted, cursor, limit))

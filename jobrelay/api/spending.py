@@ -39,13 +39,13 @@ async def set_budget(request: Request, user: PathLabel, tenant: Tenant = None) -
     """What the user's jobs have already cost in the period counts against it."""
     services, caller = await caller_of(request)
     tenant = own_tenant(caller, tenant)
-    return answer(await services.spending.set_budget(tenant, user, await body_of(request, BudgetRequest)))
+    return answer(await services.spending.set_budget(tenant, user, await body_of(request, BudgetRequest), caller))
 
 
 @router.delete("/users/{user:path}/budget", **route_docs(Removal))
 async def remove_budget(request: Request, user: PathLabel, tenant: Tenant = None) -> Response:
     services, caller = await caller_of(request)
-    return answer(await services.spending.remove_budget(own_tenant(caller, tenant), user))
+    return answer(await services.spending.remove_budget(own_tenant(caller, tenant), user, caller))
 
 
 @router.get("/usage", **_USAGE)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 from jobrelay.cli.options import Config, Json, Provider, parse_time
+from jobrelay.schemas.actions import by_command
 from jobrelay.schemas.errors import JobrelayError
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ async def _search(
 
     from jobrelay.adapters.registry import open_adapters
     from jobrelay.cli.output import progress_bar, tell
+    from jobrelay.ledger import actions
     from jobrelay.ledger.ledger import Ledger
     from jobrelay.ledger.migrate import check_migrated
     from jobrelay.operations.reconcile import OVERLAP, Reconciler, Verdict, why_not_listed
@@ -98,6 +100,9 @@ async def _search(
             if why or not await reconciler.lists():
                 tell(f"{name} is left out. {why or 'It has no list, or needs adopt_model to name one.'}")
                 continue
+            if not dry_run:
+                action = by_command("provider.adopt", settings.providers[name].adopt_into, name, since=since)
+                await actions.record_start(ledger.database, action)
             with progress_bar() as progress:
                 advance = partial(progress.advance, progress.add_task(f"Listing {name}", total=None))
                 counts = await reconciler.search(since, datetime.now(UTC) + OVERLAP, advance)

@@ -6,6 +6,7 @@ import typer
 
 from jobrelay.cli.options import Config, Json, Limit
 from jobrelay.cli.triage import ROW_ID_MAX, All, Ids, report, require_choice
+from jobrelay.schemas.actions import by_command
 
 if TYPE_CHECKING:
     from jobrelay.ledger.database import Database
@@ -70,7 +71,8 @@ def retry(letter_ids: Ids = None, config: Config = None, as_json: Json = False) 
         async with open_replayer(settings_for_command(config), Selection()) as (ledger, replayer):
             chosen = letter_ids or await dead_letters.ids(ledger.database)
             with progress_bar() as progress:
-                return await retry_letters(replayer, chosen, add_stage(progress, "Dead letters", len(chosen)))
+                advance = add_stage(progress, "Dead letters", len(chosen))
+                return await retry_letters(replayer, chosen, by_command("dead_letter.retry"), advance)
 
     outcome = asyncio.run(run())
     report(outcome, "dead letter", f"{len(outcome.cleared)} applied, {len(outcome.kept)} still dead.", as_json)
@@ -84,7 +86,8 @@ def discard(letter_ids: Ids = None, everything: All = False, config: Config = No
     from jobrelay.operations.triage import discard_letters
 
     async def run(database: "Database") -> "EventsOutcome":
-        return await discard_letters(database, letter_ids or await dead_letters.ids(database))
+        chosen = letter_ids or await dead_letters.ids(database)
+        return await discard_letters(database, chosen, by_command("dead_letter.discard"))
 
     require_choice(letter_ids, everything)
     outcome = with_database(config, run)

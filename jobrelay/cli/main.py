@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from jobrelay.cli import (
+    actions,
     admin,
     adopt,
     audit,
@@ -45,6 +46,7 @@ for command in (
     adopt.webhook_url,
     adopt.adopt,
     audit.audit,
+    actions.actions,
     usage.usage,
     usage.export,
     compare.compare,

@@ -24,16 +24,23 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 @overload
-def parse_time(option: str, text: str) -> datetime: ...
+def parse_time(option: str, text: str, *, ahead: bool = False) -> datetime: ...
 @overload
-def parse_time(option: str, text: None) -> None: ...
-def parse_time(option: str, text: str | None) -> datetime | None:
-    """Parse a time, or an age such as 12h. A time without a zone is local."""
+def parse_time(option: str, text: None, *, ahead: bool = False) -> None: ...
+def parse_time(option: str, text: str | None, *, ahead: bool = False) -> datetime | None:
+    """Parse a time, or a span such as 12h, which counts back from now unless `ahead`. Without a zone, it is local."""
     if text is None:
         return None
-    if age := re.fullmatch(r"(\d{1,5})([smhd])", text):
-        return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: int(age[1])})
+    if span := re.fullmatch(r"(\d{1,5})([smhd])", text):
+        return datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])}) * (1 if ahead else -1)
     try:
         return datetime.fromisoformat(text).astimezone(UTC)
-    except ValueError:
-        raise JobrelayError(f"{option} takes a time such as 2030-01-31T12:00Z, or an age such as 12h.") from None
+    except (ValueError, OverflowError):
+        other = "a lifetime such as 90d" if ahead else "an age such as 12h"
+        raise JobrelayError(f"{option} takes a time such as 2030-01-31T12:00Z, or {other}.") from None
+
+
+def time_span(since: str | None, until: str | None) -> dict[str, str]:
+    """`--since` and `--until` as the API takes them."""
+    moments = {"since": parse_time("--since", since), "until": parse_time("--until", until)}
+    return {name: moment.isoformat() for name, moment in moments.items() if moment}

@@ -17,7 +17,7 @@ from jobrelay.cli.output import plain, print_above, print_fields, print_json, pr
 from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_in_stage
 from jobrelay.kafka.topics import COMPLETIONS, EVENTS, completion_topic, completion_topics, require_topics, topic
-from jobrelay.ledger import waiting
+from jobrelay.ledger import actions, waiting
 from jobrelay.ledger.events import Replay
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
@@ -27,6 +27,7 @@ from jobrelay.operations.corrections import correct_all
 from jobrelay.operations.recover import recover
 from jobrelay.operations.replay import Difference, Replayer, Selection, in_thread
 from jobrelay.runtime.loops import supervise
+from jobrelay.schemas.actions import ActionName, by_command
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import ProviderEvent
@@ -62,6 +63,12 @@ async def open_replayer(settings: Settings, selection: Selection) -> AsyncIterat
 
 def add_stage(progress: Progress, name: str, total: int | None) -> Callable[[int], None]:
     return partial(progress.advance, progress.add_task(name, total=total))
+
+
+async def _log_start(ledger: Ledger, name: ActionName, selection: Selection, bounds: Bounds, **more: object) -> None:
+    narrowed = msgspec.structs.asdict(bounds) | {"from_offset": bounds.from_offset or None}
+    action = by_command(name, selection.tenant, selection.job_id, provider=selection.provider, **narrowed, **more)
+    await actions.record_start(ledger.database, action)
 
 
 def _say_reach(settings: Settings, stream: str) -> None:
@@ -114,6 +121,9 @@ async def replay(
     settings: Settings, source: Bounds | Path, selection: Selection, mode: Replay, correct: bool, as_json: bool
 ) -> None:
     async with open_replayer(settings, selection) as (ledger, replayer):
+        if mode == "apply":
+            bounds, origin = (source, None) if isinstance(source, Bounds) else (Bounds(), "a file")
+            await _log_start(ledger, "replay.apply", selection, bounds, imports=origin)
         with progress_bar() as progress:
             report, correctable = _Report(progress, as_json), replayer.correctable
             batches = (
@@ -148,7 +158,8 @@ async def export(settings: Settings, bounds: Bounds, selection: Selection, path:
         file.write(msgspec.json.format(msgspec.json.encode(event), indent=-1) + b"\n")
 
     draft = path.with_name(f"{path.name}.part")
-    async with open_replayer(settings, selection) as (_, replayer):
+    async with open_replayer(settings, selection) as (ledger, replayer):
+        await _log_start(ledger, "replay.export", selection, bounds)
         try:
             draft.touch(mode=0o600)
             with draft.open("wb") as file, progress_bar() as progress:
@@ -164,6 +175,7 @@ async def export(settings: Settings, bounds: Bounds, selection: Selection, path:
 async def send_to_topic(settings: Settings, bounds: Bounds, selection: Selection, target: str) -> None:
     async with open_replayer(settings, selection) as (ledger, _):
         backfill = Backfill(settings, ledger.database, target, bounds, selection)
+        await _log_start(ledger, "replay.to_topic", selection, bounds, topic=target)
         with progress_bar() as progress:
             sent = await backfill.run(partial(add_stage, progress))
     _say_reach(settings, COMPLETIONS)
@@ -172,6 +184,7 @@ async def send_to_topic(settings: Settings, bounds: Bounds, selection: Selection
 
 async def republish(settings: Settings, since: datetime, until: datetime | None, selection: Selection) -> None:
     async with open_replayer(settings, selection) as (ledger, _):
+        await _log_start(ledger, "replay.republish", selection, Bounds(since=since, until=until))
         chosen = {"tenant": selection.tenant, "provider": selection.provider, "job_id": selection.job_id}
         count = await waiting.republish(ledger.database, partial(completion_topic, settings), since, until, **chosen)
     tell(f"{count} completions are queued. The publisher sends those that Kafka lacks, with their first ids.")
@@ -184,6 +197,7 @@ async def run_recovery(settings: Settings, force: bool, as_json: bool) -> None:
         if (await check_ledger(ledger.database, settings, topics)).verdict == "fits" and not force:
             tell("The ledger fits the topics, so nothing was done. If it was restored all the same, add --force.")
             return
+        await actions.record_start(ledger.database, by_command("ledger.recover", forced="yes" if force else None))
         with progress_bar() as progress:
             stage = partial(add_stage, progress)
             outcome = await recover(ledger, replayer.store, replayer.adapters, new_id("command"), stage, force=force)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jobrelay.cli.options import Json, Limit, Provider, Tenant
+from jobrelay.cli.options import Json, Limit, Provider, Tenant, time_span
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.states import ReviewAction, ReviewReason
 
@@ -17,7 +17,7 @@ app = typer.Typer(help="See and resolve what jobrelay will not guess at.", no_ar
 
 ReviewId = Annotated[str, typer.Argument(metavar="REVIEW", help="From `review list`.")]
 Action = Annotated[ReviewAction, typer.Option(help="`resend` may pay again; the others never do.")]
-Why = Annotated[str, typer.Option(help="Recorded with your key's id.")]
+Why = Annotated[str, typer.Option(help="Recorded with your key's name and id.")]
 Reason = Annotated[ReviewReason | None, typer.Option(metavar="REASON", help="Only this reason's, such as no_proof.")]
 Since = Annotated[str | None, typer.Option(metavar="TIME", help="Only those opened since a time, or an age: 12h.")]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Only those opened before a time, or an age.")]
@@ -25,13 +25,6 @@ Until = Annotated[str | None, typer.Option(metavar="TIME", help="Only those open
 # So many are answered well within the client's timeout. Each bind waits for a read at the provider.
 REVIEWS_A_CALL = 1000
 BINDS_A_CALL = 20
-
-
-def _span(since: str | None, until: str | None) -> dict[str, str]:
-    from jobrelay.cli.options import parse_time
-
-    moments = {"since": parse_time("--since", since), "until": parse_time("--until", until)}
-    return {name: moment.isoformat() for name, moment in moments.items() if moment}
 
 
 @app.command("list")
@@ -50,12 +43,19 @@ def list_reviews(
     from jobrelay.cli.remote import listed
     from jobrelay.client import calls
 
-    call = calls.reviews(resolved=resolved, reason=reason, provider=provider, tenant=tenant, **_span(since, until))
-    reviews = listed(call, limit)
+    call = calls.reviews(resolved=resolved, reason=reason, provider=provider, tenant=tenant, **time_span(since, until))
+    # One may be resolved while its page is being read.
+    reviews = (it for it in listed(call, limit) if (it.resolution is not None) == resolved)
     if as_json:
         return print_json(reviews)
-    rows = ((it.review_id, it.tenant, it.reason, it.opened_at, it.recommended) for it in reviews)
-    return print_table(("review", "tenant", "reason", "opened", "recommended"), rows, empty="No reviews.")
+    rows = ((it.review_id, it.tenant, it.reason, it.opened_at, *_verdict(it)) for it in reviews)
+    verdict = ("decision", "resolved", "by", "why") if resolved else ("recommended",)
+    return print_table(("review", "tenant", "reason", "opened", *verdict), rows, empty="No reviews.")
+
+
+def _verdict(review: "Review") -> tuple[object, ...]:
+    end = review.resolution
+    return (end.action or "closed", end.at, end.by, end.reason) if end else (review.recommended,)
 
 
 @app.command()
@@ -99,7 +99,7 @@ def preview(
     from jobrelay.cli.remote import connect
     from jobrelay.client import calls
 
-    client, filters = connect(), {"reason": reason, "provider": provider, "tenant": tenant, **_span(since, until)}
+    client, filters = connect(), {"reason": reason, "provider": provider, "tenant": tenant, **time_span(since, until)}
     whole = client.send(calls.preview_reviews(**filters))
     while whole.next_cursor:
         _extend(whole, client.send(calls.preview_reviews(cursor=whole.next_cursor, **filters)))
@@ -188,6 +188,7 @@ def _print(review: "Review", as_json: bool) -> None:
             "actions": ", ".join(review.actions) or None,
             "recommended": None if resolution else review.recommended,
             "resolved": resolution and f"{resolution.action or 'closed'} by {resolution.by}: {resolution.reason}",
+            "resolved at": resolution and resolution.at,
             "corrected job": resolution and resolution.corrected_job_id,
         }
     )

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from msgspec import UNSET, UnsetType
 
 from jobrelay.client.protocol import Call
+from jobrelay.schemas.actions import LoggedAction
 from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.states import EndState, IfUncertain
@@ -194,6 +195,10 @@ def retry_dead_letters(ids: Sequence[int]) -> Call[EventsOutcome]:
 
 def discard_dead_letters(ids: Sequence[int]) -> Call[EventsOutcome]:
     return Call("POST", "/v1/dead-letters/discard", EventsOutcome, body={"ids": ids})
+
+
+def actions(**filters: Any) -> Call[Page[LoggedAction]]:
+    return Call("GET", "/v1/actions", Page[LoggedAction], filters)
 
 
 def upload(key: str | None, name: str | None = None, user: str | None = None) -> Call[Asset]:

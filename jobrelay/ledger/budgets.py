@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database, Transaction
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.bills import Period
 from jobrelay.settings import Settings
 
@@ -54,10 +56,10 @@ async def of_user(database: Database, tenant: str, user: str) -> Limit | None:
     return next((Limit(*row) for row in await database.rows("user_budget", tenant=tenant, user=user)), None)
 
 
-async def set_for_user(database: Database, limit: Limit) -> None:
+async def set_for_user(database: Database, limit: Limit, action: Action) -> None:
     values = {"tenant": limit.tenant, "user": limit.user, "amount": limit.amount, "period": limit.period}
-    await database.rows("set_user_budget", **values)
+    await actions.change(database, action, "set_user_budget", **values)
 
 
-async def remove_for_user(database: Database, tenant: str, user: str) -> bool:
-    return bool(await database.rows("remove_user_budget", tenant=tenant, user=user))
+async def remove_for_user(database: Database, tenant: str, user: str, action: Action) -> bool:
+    return bool(await actions.change(database, action, "remove_user_budget", tenant=tenant, user=user))

@@ -6,8 +6,10 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.lifecycle.facts import CallbackRequested
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.states import EndState
 
@@ -33,7 +35,7 @@ async def ends(ledger: Ledger, wanted: EndFilter, before: Position | None, limit
     )
 
 
-async def resend(ledger: Ledger, job_ids: list[str], *, dry_run: bool) -> list[str]:
+async def resend(ledger: Ledger, job_ids: list[str], action: Action, *, dry_run: bool) -> list[str]:
     """The jobs whose callback is now due. Others have none, as when one was erased since it was found."""
     due = []
     async with ledger.batch(dry_run=dry_run) as batch:
@@ -41,4 +43,5 @@ async def resend(ledger: Ledger, job_ids: list[str], *, dry_run: bool) -> list[s
         for job_id in filter(batch.jobs.__contains__, job_ids):
             with suppress(Refusal):
                 due.append(batch.apply(CallbackRequested(job_id)).row.job_id)
+        actions.record(batch.transaction, None if dry_run else action, len(due))
     return due

@@ -6,10 +6,12 @@ A key is unique in the table, so of two requests that race with one key, one ins
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.batch import JobBatch, as_json
 from jobrelay.lifecycle.decide import adopt, begin
 from jobrelay.lifecycle.draft import Changes
 from jobrelay.lifecycle.facts import Corrected, Erased, KeyReused, Superseded
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRecord, JobRow
@@ -26,6 +28,7 @@ class NewJob(Struct, frozen=True, gc=False):
     input: JsonText | None = None
     adopted: Observation | None = None
     source: Source = "api"
+    action: Action | None = None
 
     @property
     def may_pay(self) -> bool:
@@ -75,6 +78,7 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
         is_erased = original_id in batch.jobs and batch.jobs[original_id].row.erased_at
         batch.add_inserted(begun[key].job.row, None if is_erased else first_by_key[key].input)
         batch.take(begun[key])
+        actions.record(transaction, first_by_key[key].action)
         if is_erased:
             batch.apply(Erased(holders[key], first_by_key[key].source, f"the erasure of {original_id}"))
         elif original_id and begun[key].job.row.key_kind == "correction":

@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.database import Database
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.text import clean_message
@@ -62,6 +64,6 @@ async def get(database: Database, letter_id: int) -> DeadLetter:
     raise Refusal(404, "dead_letter_not_found", f"There is no dead letter {letter_id}.")
 
 
-async def remove(database: Database, records: Collection[bytes]) -> None:
-    if records:
-        await database.rows("remove_dead_letters", hashes=[hashlib.sha256(record).digest() for record in records])
+async def remove(database: Database, records: Collection[bytes], action: Action | None = None) -> None:
+    if hashes := [hashlib.sha256(record).digest() for record in records]:
+        await actions.change(database, action, "remove_dead_letters", hashes=hashes)

@@ -5,7 +5,9 @@ from collections.abc import Collection
 
 import msgspec
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.database import Database
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.observation import ProviderEvent
 
 
@@ -31,9 +33,10 @@ async def add(database: Database, fingerprints: list[bytes]) -> None:
     await database.rows("add_discarded_events", fingerprints=fingerprints)
 
 
-async def discard_unmatched(database: Database, event_ids: Collection[int]) -> list[int]:
+async def discard_unmatched(database: Database, event_ids: Collection[int], action: Action) -> list[int]:
     """Return the ids of those that were there."""
     async with database.transaction() as transaction:
         rows = await transaction.rows("remove_unmatched_events", ids=list(event_ids))
         transaction.run("add_discarded_events", fingerprints=[of_unmatched(*row[1:]) for row in rows])
+        actions.record(transaction, action, len(rows))
     return sorted(row[0] for row in rows)

@@ -1,17 +1,21 @@
 """Erasing jobs in bulk: on request, or when their retention is over."""
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.lifecycle.facts import Erased
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.states import Source
 
 JOBS_AT_ONCE = 500
 
 
-async def erase_jobs(ledger: Ledger, job_ids: list[str], source: Source, by: str) -> tuple[int, int]:
+async def erase_jobs(ledger: Ledger, job_ids: list[str], by: str, action: Action | None) -> tuple[int, int]:
     """On request, so also every other job that was made from the same request. How many jobs and files this erased."""
     async with ledger.batch() as batch:
-        return await _erase(batch, "jobs_of_same_request", job_ids, source, by)
+        jobs, files = await _erase(batch, "jobs_of_same_request", job_ids, "api", by)
+        actions.record(batch.transaction, action, jobs)
+    return jobs, files
 
 
 async def _erase(batch: JobBatch, relatives: str, job_ids: list[str], source: Source, by: str) -> tuple[int, int]:

@@ -10,12 +10,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.batch import Origin
 from jobrelay.ledger.creation import NewJob, create_jobs
 from jobrelay.ledger.database import Database, Transaction, isolating_bad_data
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import task_topic
 from jobrelay.lifecycle.facts import Observed, Replayed
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.identity import adopted_row
 from jobrelay.schemas.observation import Adoption, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRecord, TimelineEntry
@@ -118,7 +120,12 @@ _decode_parked = msgspec.json.Decoder(_Parked).decode
 
 
 async def settle_parked(
-    ledger: Ledger, provider: str, adopt_into: str | None, limit: int | None, named: list[str] | None = None
+    ledger: Ledger,
+    provider: str,
+    adopt_into: str | None,
+    limit: int | None,
+    named: list[str] | None = None,
+    action: Action | None = None,
 ) -> int:
     """Apply parked events whose job is now known, and adopt those that can be. Returns how many it took.
 
@@ -155,6 +162,7 @@ async def settle_parked(
             await batch.lock(to_lock)
         for job_id, it in known:
             batch.apply(Observed(job_id, it.seen, it.source))
+        actions.record(batch.transaction, action, len(rows))
     return len(rows)
 
 

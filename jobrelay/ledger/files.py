@@ -2,9 +2,11 @@
 
 import msgspec
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.fit import require_current
 from jobrelay.lifecycle.rules.copying import SWEEP_AGAIN_SECONDS
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow
 
@@ -28,8 +30,8 @@ async def require_assets(database: Database, tenant: str, asset_ids: list[str]) 
     return found
 
 
-async def revoke_links(database: Database, asset_id: str) -> None:
-    await database.rows("revoke_links", asset_id=asset_id)
+async def revoke_links(database: Database, asset_id: str, action: Action | None) -> None:
+    await actions.change(database, action, "revoke_links", asset_id=asset_id)
 
 
 async def upload_by_key(database: Database, tenant: str, key: str) -> AssetRow | None:
@@ -65,6 +67,7 @@ async def token_is_spent(database: Database, token_id: str) -> bool:
 async def erase_uploads(
     database: Database,
     limit: int,
+    action: Action | None = None,
     *,
     asset_id: str | None = None,
     tenant: str | None = None,
@@ -72,7 +75,7 @@ async def erase_uploads(
     days: float | None = None,
 ) -> int:
     chosen = {"asset_id": asset_id, "tenant": tenant, "user": user, "days": days}
-    return len(await database.rows("erase_uploads", limit=limit, **chosen))
+    return len(await actions.change(database, action, "erase_uploads", limit=limit, **chosen))
 
 
 async def claim_garbage(database: Database, limit: int) -> list[tuple[str, int]]:

@@ -7,11 +7,12 @@ from typing import NamedTuple, get_args
 import msgspec
 from msgspec.structs import asdict
 
-from jobrelay.ledger import signals
+from jobrelay.ledger import actions, signals
 from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.net.sealing import seal, unseal
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.bills import ZERO, money
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.groups import Group, GroupEnd, GroupTransition, group_event_id, group_key
@@ -76,7 +77,7 @@ async def users(database: Database, tenant: str, name: str) -> set[str | None]:
     return {user for (user,) in await database.rows("group_users", tenant=tenant, name=name)}
 
 
-async def close(ledger: Ledger, tenant: str, name: str, callback_url: str | None) -> None:
+async def close(ledger: Ledger, tenant: str, name: str, callback_url: str | None, action: Action | None) -> None:
     key, settings = group_key(tenant, name), ledger.settings
     async with ledger.batch() as batch:
         transaction = batch.transaction
@@ -91,6 +92,7 @@ async def close(ledger: Ledger, tenant: str, name: str, callback_url: str | None
         if callback_url and settings.kafka.keep_inputs:
             transition.sealed_callback_url = seal(settings.secret_key.get_secret_value(), key, callback_url)
         _write(transaction, [transition], {key: callback_url})
+        actions.record(transaction, action)
         batch.announce(transition.outgoing())
     ledger.signals.emit(signals.GROUPS)
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 
-from jobrelay.ledger import admission, budgets
+from jobrelay.ledger import actions, admission, budgets
 from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.claims import Handover, LocalLoop, Queue
 from jobrelay.ledger.creation import Created, NewJob, create_jobs, key_of
@@ -20,6 +20,7 @@ from jobrelay.lifecycle.facts import CreateAccepted, Fact
 from jobrelay.lifecycle.pricing import PriceList, quoted
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.runtime.loops import watched
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobRecord
 from jobrelay.settings import Settings
@@ -45,7 +46,9 @@ class Ledger:
         )
         self._has_prices = any(account.prices for account in settings.providers.values())
         self._budgets = budgets.in_settings(settings)
-        self._facts = Batcher[Fact, JobRecord](partial(isolating_bad_data, self._apply), pacer=Pacer(items_per_job=2))
+        self._facts = Batcher[tuple[Fact, Action | None], JobRecord](
+            partial(isolating_bad_data, self._apply), pacer=Pacer(items_per_job=2)
+        )
         self._creates = Batcher[NewJob, Created](
             partial(isolating_bad_data, self._create), pacer=Pacer(gap_seconds_max=CALLER_GAP_SECONDS)
         )
@@ -56,9 +59,9 @@ class Ledger:
             job.row.billing = quoted(job.row, job.input, lambda provider: self.policy_of(provider).prices)
         return self._creates.submit(job)
 
-    def apply(self, fact: Fact) -> Awaitable[JobRecord]:
-        """Commit a fact, and return the job after it. Concurrent calls share a commit."""
-        return self._facts.submit(fact)
+    def apply(self, fact: Fact, action: Action | None = None) -> Awaitable[JobRecord]:
+        """Commit a fact with the action behind it, and return the job after it. Concurrent calls share a commit."""
+        return self._facts.submit((fact, action))
 
     @asynccontextmanager
     async def batch(self, *, dry_run: bool = False, hand_over: bool = False) -> AsyncIterator[JobBatch]:
@@ -89,12 +92,13 @@ class Ledger:
             created = iter(await create_jobs(batch, [job for job in jobs if key_of(job.row) not in refused]))
         return [refused.get(key_of(job.row)) or next(created) for job in jobs]
 
-    async def _apply(self, facts: list[Fact]) -> list[JobRecord | Exception]:
+    async def _apply(self, facts: list[tuple[Fact, Action | None]]) -> list[JobRecord | Exception]:
         results: list[JobRecord | Exception] = []
         # A fact that latches an end may start its download with this commit.
         async with self.batch(hand_over=True) as batch:
-            await batch.lock({fact.job_id for fact in facts})
-            for fact in facts:
+            await batch.lock({fact.job_id for fact, _ in facts})
+            for fact, action in facts:
+                before = batch.jobs.get(fact.job_id)
                 if isinstance(fact, CreateAccepted) and fact.job_id not in batch.jobs:
                     # A failover has lost the job, and this reply may be the only trace of its bill.
                     batch.park(fact.provider, fact.observation, "orphan")
@@ -102,4 +106,6 @@ class Ledger:
                     results.append(batch.apply(fact) if fact.job_id in batch.jobs else no_such_job(fact.job_id))
                 except Exception as error:
                     results.append(error)
+                if action and batch.jobs.get(fact.job_id) != before:
+                    actions.record(batch.transaction, action)
         return results

@@ -6,8 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from jobrelay.ledger import actions
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.runtime.loops import IDLE_SECONDS
+from jobrelay.schemas.actions import Action
 
 # The bucket holds this much time's worth of calls, so that any second stays within a tenth of the rate.
 BURST_SECONDS = 0.1
@@ -102,9 +104,9 @@ async def release(database: Database, rate: Rate) -> None:
     await database.rows("release_account", provider=rate.provider, calls=rate.calls)
 
 
-async def set_paused(database: Database, provider: str, by: str | None) -> None:
+async def set_paused(database: Database, provider: str, by: str | None, action: Action) -> None:
     await database.rows("add_rate_limits", providers=[provider])
-    await database.rows("pause_account", provider=provider, by=by)
+    await actions.change(database, action, "pause_account", provider=provider, by=by)
 
 
 async def stopped_accounts(database: Database) -> dict[str, Stop]:

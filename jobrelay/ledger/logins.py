@@ -3,7 +3,7 @@
 import hashlib
 
 from jobrelay.ledger.database import Database
-from jobrelay.ledger.keys import live_key_in
+from jobrelay.ledger.keys import live_key
 from jobrelay.schemas.views import ApiKey
 
 
@@ -12,13 +12,13 @@ def _digest(token: str) -> bytes:
 
 
 async def start(database: Database, token: str, key_id: str, link: str | None, seconds: int) -> bool:
-    """False if the key is revoked, or the link has been used."""
+    """False if the key is revoked or expired, or the link has been used."""
     values = {"token_sha256": _digest(token), "link_sha256": link and _digest(link)}
     return bool(await database.rows("start_console_session", key_id=key_id, seconds=seconds, **values))
 
 
 async def key_of(database: Database, token: str) -> ApiKey | None:
-    return live_key_in(await database.rows("console_session_key", token_sha256=_digest(token)))
+    return await live_key(database, "console_session_key", token_sha256=_digest(token))
 
 
 async def end(database: Database, token: str) -> None:

@@ -10,6 +10,7 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.lifecycle.facts import ReviewResolved
 from jobrelay.lifecycle.rules.replaying import open_misreading
 from jobrelay.operations.replay import Difference
+from jobrelay.schemas.actions import by_command
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobRecord
 
@@ -27,7 +28,12 @@ async def correct_all(ledger: Ledger, changes: Mapping[str, str], mode: Replay) 
         try:
             correction_id = await make_correction(ledger, job, review)
             by, reason = "jobrelay replay", "it was run with --correct"
-            await ledger.apply(ReviewResolved(job_id, review.review_id, "bind", by, reason, None, correction_id))
+            action = by_command(
+                "review.resolve", review.tenant, review.review_id, decision="bind", review_reason=review.reason
+            )
+            await ledger.apply(
+                ReviewResolved(job_id, review.review_id, "bind", by, reason, None, correction_id), action
+            )
         except Refusal as refusal:
             return Difference("review", job_id, f"{review.review_id} was not resolved: {refusal}")
         detail = f"corrected by {correction_id} from {changes[job_id]}"

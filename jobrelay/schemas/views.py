@@ -225,10 +225,18 @@ class ApiKey(Struct):
     role: KeyRole
     created_at: datetime
     revoked_at: datetime | None
+    name: str | None = None
+    expires_at: datetime | None = None
+    last_used_at: datetime | None = None
 
     @property
     def operator(self) -> bool:
         return self.role == "operator"
+
+    @property
+    def label(self) -> str:
+        """How a review, a pause or a timeline names this key."""
+        return f"{self.name} ({self.key_id})" if self.name else f"{self.key_id} ({self.tenant})"
 
 
 class Link(Struct):

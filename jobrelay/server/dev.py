@@ -99,7 +99,7 @@ async def _prepare(settings: Settings, key_file: Path) -> str:
     await prepare_servers(settings)
     async with open_database(settings) as database:
         if not key_file.exists() or not await keys.find_key(database, key_file.read_text()):
-            write_private(key_file, (await keys.create_key(database, TENANT, "operator"))[1])
+            write_private(key_file, (await keys.create_key(database, TENANT, "operator", "dev"))[1])
     return key_file.read_text()
 
 

@@ -13,23 +13,27 @@ from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.requests import TokenRequest
 from jobrelay.schemas.views import ApiKey
 
-# A revoked key works for at most this long.
+# A key works for at most this long after its revocation or its expiry.
 REMEMBER_SECONDS = 1
 
 Item = TypeVar("Item")
 Lookup = asyncio.Task[ApiKey | None]
 
 
-class TokenCaller(ApiKey):
+class ConsoleCaller(ApiKey):
+    """Someone who has logged in to the console with this key."""
+
+
+class TokenCaller(ApiKey, kw_only=True):
     """The holder of a token: the key that made it, narrowed to its own tenant and to `grant`."""
 
     token_id: str
-    expires_at: int
+    token_expires_at: int
     grant: TokenRequest
 
 
 def _invalid() -> Refusal:
-    return Refusal(401, "key_invalid", "This API key is unknown or revoked.")
+    return Refusal(401, "key_invalid", "This API key is unknown, revoked or expired.")
 
 
 def _expired() -> Refusal:
@@ -68,7 +72,7 @@ class Authenticator:
         return caller
 
     async def check(self, key_id: str) -> ApiKey:
-        """Return the key, or raise if it has been revoked."""
+        """Return the key, or raise if it is revoked or expired."""
         self._forget_if_due()
         lookup = self._by_id.get(key_id)
         if lookup is None:
@@ -79,7 +83,7 @@ class Authenticator:
         return key
 
     async def while_valid(self, key_id: str, work: Awaitable[Item]) -> Item:
-        """Wait for `work`. If the key is revoked meanwhile, cancel it or withhold its result, and raise."""
+        """Wait for `work`. If the key ends meanwhile, cancel it or withhold its result, and raise."""
         if key_id not in self._watched:
             self._watched[key_id] = asyncio.create_task(self._watch(key_id)), set()
         waits, wait = self._watched[key_id][1], asyncio.timeout(None)
@@ -99,11 +103,11 @@ class Authenticator:
         if not isinstance(caller, TokenCaller):
             return await self.while_valid(caller.key_id, work)
         try:
-            async with asyncio.timeout(caller.expires_at - time.time()) as lifetime:
+            async with asyncio.timeout(caller.token_expires_at - time.time()) as lifetime:
                 result = await self.while_valid(caller.key_id, work)
         except TimeoutError as error:
             raise _expired() if lifetime.expired() else error from None
-        require_unexpired(caller.expires_at)
+        require_unexpired(caller.token_expires_at)
         return result
 
     async def each_while_allowed(self, caller: ApiKey, items: AsyncIterator[Item]) -> AsyncIterator[Item]:

@@ -14,6 +14,7 @@ from jobrelay.schemas.records import AssetRow, JobRecord
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey, Link
 from jobrelay.service.access import TokenCaller, may_see, may_see_job
+from jobrelay.service.actions import unless_routine
 from jobrelay.settings import Settings
 from jobrelay.storage.base import Store
 from jobrelay.workers.live import whole_output
@@ -73,8 +74,9 @@ class Assets:
         valid_from = min(expires_at - 2 * self._step_seconds, link_expires_at - 1)
         return await self._store.presign(asset.key, valid_from, min(expires_at, link_expires_at), headers)
 
-    async def revoke_links(self, asset: AssetRow) -> None:
-        await files.revoke_links(self._database, asset.asset_id)
+    async def revoke_links(self, asset: AssetRow, caller: ApiKey) -> None:
+        action = unless_routine(caller, "link.revoke", asset.tenant, asset.asset_id)
+        await files.revoke_links(self._database, asset.asset_id, action)
 
     async def get_by_link(self, token: str) -> tuple[AssetRow, int]:
         """Return the link's asset, and when the link expires."""

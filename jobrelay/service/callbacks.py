@@ -1,4 +1,4 @@
-"""Sends many jobs' callbacks again, for a subscriber that has lost them."""
+"""Sends many jobs' callbacks again, for a subscriber that has lost them, and rotates their secret."""
 
 import re
 from contextlib import suppress
@@ -6,13 +6,14 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from jobrelay.ledger import callbacks
+from jobrelay.ledger import callbacks, keys
 from jobrelay.ledger.callbacks import EndFilter, Position
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.views import ApiKey, Page
 from jobrelay.service.access import visible_tenant
+from jobrelay.service.actions import by_caller
 
 
 async def resend_callbacks(
@@ -23,8 +24,14 @@ async def resend_callbacks(
         raise Refusal(400, "invalid_request", "`until` must be later than `since`.")
     wanted = replace(wanted, tenant=visible_tenant(caller, wanted.tenant))
     ends = await callbacks.ends(ledger, wanted, _position(cursor) if cursor else None, limit + 1)
-    job_ids = await callbacks.resend(ledger, [job_id for _, job_id in ends[:limit]], dry_run=dry_run)
+    action = by_caller(caller, "callback.resend", wanted.tenant, since=wanted.since, until=wanted.until)
+    job_ids = await callbacks.resend(ledger, [job_id for _, job_id in ends[:limit]], action, dry_run=dry_run)
     return Page(job_ids, _cursor(*ends[limit - 1]) if len(ends) > limit else None)
+
+
+async def rotate_secret(ledger: Ledger, caller: ApiKey, tenant: str, from_generation: int) -> None:
+    action = by_caller(caller, "callback_secret.rotate", tenant, generation=from_generation + 1)
+    await keys.rotate_callback_secret(ledger.database, tenant, from_generation, action)
 
 
 def _cursor(ended_at: datetime, job_id: str) -> str:

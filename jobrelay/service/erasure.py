@@ -2,15 +2,19 @@
 
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from jobrelay.kafka.topics import copies_expire_at
 from jobrelay.ledger import erasure, files
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import GARBAGE
+from jobrelay.schemas.actions import Action, digest
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow, JobRecord
 from jobrelay.schemas.requests import ErasureRequest
 from jobrelay.schemas.views import ApiKey, Receipt
 from jobrelay.service.access import visible_tenant
+from jobrelay.service.actions import by_caller, unless_routine
 
 
 class Erasure:
@@ -18,26 +22,33 @@ class Erasure:
         self._ledger = ledger
 
     async def erase_job(self, caller: ApiKey, job: JobRecord) -> Receipt:
-        return self._receipt(*await erasure.erase_jobs(self._ledger, [job.row.job_id], "api", caller.key_id))
+        action = unless_routine(caller, "job.erase", job.row.tenant, job.row.job_id)
+        return self._receipt(*await erasure.erase_jobs(self._ledger, [job.row.job_id], caller.label, action))
 
-    async def erase_upload(self, asset: AssetRow) -> Receipt:
+    async def erase_upload(self, caller: ApiKey, asset: AssetRow) -> Receipt:
         if asset.job_id:
             raise Refusal(409, "asset_of_job", f"This file is an output of {asset.job_id}. Erase the job.")
-        return self._receipt(0, await self._erase_uploads(asset_id=asset.asset_id))
+        action = unless_routine(caller, "upload.erase", asset.tenant, asset.asset_id)
+        return self._receipt(0, await self._erase_uploads(action, asset_id=asset.asset_id))
 
     async def erase_many(self, caller: ApiKey, request: ErasureRequest) -> Receipt:
         tenant, user = request.tenant or caller.tenant, request.user or None
         visible_tenant(caller, tenant)
         job_ids = await erasure.jobs_of(self._ledger, tenant, request.source_id or None, user)
-        jobs, outputs = await erasure.erase_jobs(self._ledger, job_ids, "api", caller.key_id)
-        uploads = 0 if request.source_id else await self._erase_uploads(tenant=tenant, user=user)
+        name, scope = request.source_id or user, "source" if request.source_id else "user" if user else "tenant"
+        action = by_caller(caller, "job.erase", tenant, digest(name) if name else None, scope=scope)
+        jobs, outputs = await erasure.erase_jobs(self._ledger, job_ids, caller.label, action)
+        of_uploads = replace(action, action="upload.erase")
+        uploads = 0 if request.source_id else await self._erase_uploads(of_uploads, tenant=tenant, user=user)
         return self._receipt(jobs, outputs + uploads, has_more=erasure.JOBS_AT_ONCE in (len(job_ids), uploads))
 
     async def _erase_uploads(
-        self, asset_id: str | None = None, tenant: str | None = None, user: str | None = None
+        self, action: Action | None, asset_id: str | None = None, tenant: str | None = None, user: str | None = None
     ) -> int:
         database = self._ledger.database
-        count = await files.erase_uploads(database, erasure.JOBS_AT_ONCE, asset_id=asset_id, tenant=tenant, user=user)
+        count = await files.erase_uploads(
+            database, erasure.JOBS_AT_ONCE, action, asset_id=asset_id, tenant=tenant, user=user
+        )
         self._ledger.signals.emit(GARBAGE)
         return count
 

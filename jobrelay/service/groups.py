@@ -5,9 +5,12 @@ import asyncio
 from jobrelay.ledger import fit, groups, reads
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
+from jobrelay.schemas.actions import digest
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.groups import Group, group_key
 from jobrelay.schemas.stats import OPEN_STATES
+from jobrelay.schemas.views import ApiKey
+from jobrelay.service.actions import unless_routine
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.waiter import Waiter
 from jobrelay.workers.notifier import check_callback_url
@@ -34,15 +37,17 @@ class Groups:
         await self._waiter.wait(group_key(tenant, name), wait_seconds)
         return await self.get(tenant, name)
 
-    async def close(self, tenant: str, name: str, callback_url: str | None) -> None:
+    async def close(self, tenant: str, name: str, callback_url: str | None, caller: ApiKey) -> None:
         if callback_url:
             check_callback_url(callback_url, self._ledger.settings.callbacks)
-        await groups.close(self._ledger, tenant, name, callback_url)
+        action = unless_routine(caller, "group.close", tenant, digest(name))
+        await groups.close(self._ledger, tenant, name, callback_url, action)
 
-    async def cancel(self, tenant: str, name: str, callback_url: str | None) -> None:
+    async def cancel(self, tenant: str, name: str, callback_url: str | None, caller: ApiKey) -> None:
         """It is closed first, so that no job joins it after the others were canceled."""
-        await self.close(tenant, name, callback_url)
+        await self.close(tenant, name, callback_url, caller)
         wanted, before = JobFilter(tenant=tenant, group=name, states=OPEN_STATES), None
         while job_ids := await reads.list_job_ids(self._database, wanted, before, CANCELS_AT_ONCE):
-            await asyncio.gather(*map(self._jobs.cancel, (await reads.load_jobs(self._database, job_ids)).values()))
+            jobs = await reads.load_jobs(self._database, job_ids)
+            await asyncio.gather(*(self._jobs.cancel(job, caller) for job in jobs.values()))
             before = job_ids[-1]

@@ -14,6 +14,7 @@ from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.render import render_job, render_operation
 from jobrelay.schemas.views import ApiKey, Job, JobEvent, Page, Timeline, Waiting
 from jobrelay.service.access import may_see_job, visible_tenant
+from jobrelay.service.actions import unless_routine
 from jobrelay.service.assets import Assets
 from jobrelay.service.viewer import Viewer
 from jobrelay.service.waiter import Waiter
@@ -99,18 +100,21 @@ class Jobs:
             after = events[-1].id if events else after
             await self._waiter.wait(job_id, QUIET_SECONDS, after)
 
-    async def resend_callback(self, job: JobRecord) -> JobRecord:
-        return await self._ledger.apply(CallbackRequested(job.row.job_id))
+    async def resend_callback(self, job: JobRecord, caller: ApiKey | None = None) -> JobRecord:
+        action = unless_routine(caller, "callback.resend", job.row.tenant, job.row.job_id)
+        return await self._ledger.apply(CallbackRequested(job.row.job_id), action)
 
-    async def cancel(self, job: JobRecord) -> JobRecord:
+    async def cancel(self, job: JobRecord, caller: ApiKey | None = None) -> JobRecord:
         for shadow_id in (
             await routes.shadow_ids(self._database, job.row.job_id) if job.row.route and not job.row.latch else ()
         ):
             await self._ledger.apply(CancelRequested(shadow_id))
-        return await self._ledger.apply(CancelRequested(job.row.job_id))
+        action = unless_routine(caller, "job.cancel", job.row.tenant, job.row.job_id)
+        return await self._ledger.apply(CancelRequested(job.row.job_id), action)
 
-    async def poll(self, job: JobRecord) -> JobRecord:
-        return await self._ledger.apply(PollRequested(job.row.job_id))
+    async def poll(self, job: JobRecord, caller: ApiKey | None = None) -> JobRecord:
+        action = unless_routine(caller, "job.poll", job.row.tenant, job.row.job_id)
+        return await self._ledger.apply(PollRequested(job.row.job_id), action)
 
     async def current(self, caller: ApiKey, source_id: str, action: str, tenant: str | None) -> JobRecord:
         """Return the result of the source's highest version. An older version is never returned in its place."""

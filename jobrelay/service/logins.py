@@ -1,9 +1,11 @@
-"""Manages console sessions. A session stands for an API key, and ends when that key is revoked."""
+"""Manages console sessions. A session stands for an API key, and ends when that key is revoked or expires."""
 
 import hmac
 import re
 import secrets
 import time
+
+from msgspec.structs import astuple
 
 from jobrelay.ledger import logins
 from jobrelay.ledger.database import Database
@@ -11,6 +13,7 @@ from jobrelay.net.tokens import derived_key
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ULID_PATTERN
 from jobrelay.schemas.views import ApiKey
+from jobrelay.service.access import ConsoleCaller
 from jobrelay.settings import Settings
 
 SESSION_SECONDS = 12 * 3600
@@ -29,7 +32,7 @@ class Logins:
         """Start a session, and return its token."""
         token = secrets.token_urlsafe(32)
         if not await logins.start(self._database, token, key_id, link, SESSION_SECONDS):
-            raise Refusal(401, "login_spent", "This link has been used, or its key is revoked.")
+            raise Refusal(401, "login_spent", "This link has been used, or its key is revoked or expired.")
         return token
 
     async def start_by_link(self, link: str) -> str:
@@ -46,7 +49,8 @@ class Logins:
         return f"{claim}.{hmac.digest(self._link_key, claim.encode(), 'sha256')[:16].hex()}"
 
     async def caller(self, token: str) -> ApiKey | None:
-        return await logins.key_of(self._database, token) if token else None
+        key = await logins.key_of(self._database, token) if token else None
+        return ConsoleCaller(*astuple(key)) if key else None
 
     async def end(self, token: str) -> None:
         await logins.end(self._database, token)

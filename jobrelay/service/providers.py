@@ -14,6 +14,7 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent, WebhookUrl
 from jobrelay.service.access import require_adopter, require_operator, require_writer
+from jobrelay.service.actions import by_caller
 from jobrelay.workers.account import Account
 
 READ_SECONDS = 20
@@ -89,7 +90,8 @@ class Providers:
     async def set_paused(self, caller: ApiKey, name: str, *, paused: bool) -> ProviderAccount:
         require_operator(caller, "pause or resume a provider account")
         self.account(name, None)
-        await limits.set_paused(self._ledger.database, name, caller.key_id if paused else None)
+        action = by_caller(caller, "provider.pause" if paused else "provider.resume", None, name)
+        await limits.set_paused(self._ledger.database, name, caller.label if paused else None, action)
         self._ledger.signals.emit(task_topic("submit", name), to_all=True)
         return next(account for account in (await self.list_accounts(caller)).items if account.provider == name)
 

@@ -28,6 +28,7 @@ from jobrelay.schemas.requests import BulkDecision, ReviewDecision
 from jobrelay.schemas.states import ReviewAction
 from jobrelay.schemas.views import ActionCost, ApiKey, BulkOutcome, Page, Review, ReviewPreview, Unresolved
 from jobrelay.service.access import may_see, require_operator, visible_tenant
+from jobrelay.service.actions import by_caller
 from jobrelay.service.providers import Providers
 from jobrelay.workers.matching import has_other_input, has_same_input, names
 from jobrelay.workers.orders import load_input
@@ -146,10 +147,14 @@ class Reviews:
             seen = await self._read_for_binding(caller, job, decision.provider_job_id, in_bulk)
         elif decision.provider_job_id:
             raise Refusal(400, "invalid_request", "Only `bind` takes a provider_job_id.")
-        by = f"{caller.key_id} ({caller.tenant})"
+        fact = ReviewResolved(
+            job.row.job_id, review.review_id, decision.action, caller.label, decision.reason, seen, corrected
+        )
+        # The decision's own reason is free text, so it stays with the review, where erasure reaches it.
+        details = {"decision": decision.action, "review_reason": review.reason}
         try:
             await self._ledger.apply(
-                ReviewResolved(job.row.job_id, review.review_id, decision.action, by, decision.reason, seen, corrected)
+                fact, by_caller(caller, "review.resolve", review.tenant, review.review_id, **details)
             )
         except BadData:
             if seen:

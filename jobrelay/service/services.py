@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.service.access import Authenticator
+from jobrelay.service.actions import Actions
 from jobrelay.service.assets import Assets
 from jobrelay.service.comparisons import Comparisons
 from jobrelay.service.erasure import Erasure
@@ -31,6 +32,7 @@ class Services:
         self.store = writer.store
         self.adapters = {name: account.adapter for name, account in accounts.items()}
         self.authenticator = Authenticator(ledger.database)
+        self.actions = Actions(ledger.database)
         self.waiter = Waiter(ledger)
         self.providers = Providers(ledger, accounts)
         self.submission = Submission(ledger, self.providers)

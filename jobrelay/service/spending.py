@@ -8,12 +8,14 @@ from decimal import Decimal
 from jobrelay.ledger import budgets, reads, usage
 from jobrelay.ledger.budgets import Limit
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.schemas.actions import digest
 from jobrelay.schemas.bills import ZERO, money
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.render import render_job
 from jobrelay.schemas.usage import Budget, BudgetRequest, Dimension, Removal, Usage
-from jobrelay.schemas.views import Export
+from jobrelay.schemas.views import ApiKey, Export
+from jobrelay.service.actions import by_caller
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TICK = timedelta(microseconds=1)
@@ -31,13 +33,15 @@ class Spending:
             raise Refusal(404, "budget_not_found", f"The user {user!r} has no budget.")
         return await self._with_use(limit)
 
-    async def set_budget(self, tenant: str, user: str, request: BudgetRequest) -> Budget:
+    async def set_budget(self, tenant: str, user: str, request: BudgetRequest, caller: ApiKey) -> Budget:
         limit = Limit(tenant, user, Decimal(request.amount), request.period)
-        await budgets.set_for_user(self._database, limit)
+        action = by_caller(caller, "budget.set", tenant, digest(user), amount=money(limit.amount), period=limit.period)
+        await budgets.set_for_user(self._database, limit, action)
         return await self._with_use(limit)
 
-    async def remove_budget(self, tenant: str, user: str) -> Removal:
-        return Removal(await budgets.remove_for_user(self._database, tenant, user))
+    async def remove_budget(self, tenant: str, user: str, caller: ApiKey) -> Removal:
+        action = by_caller(caller, "budget.remove", tenant, digest(user))
+        return Removal(await budgets.remove_for_user(self._database, tenant, user, action))
 
     async def _with_use(self, limit: Limit) -> Budget:
         used, resets_at = (await budgets.uses(self._database, [limit]))[limit]

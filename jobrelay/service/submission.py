@@ -19,6 +19,7 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.lifecycle.routing import choose_targets, shadow_for
 from jobrelay.lifecycle.rules.sending import result_to_refetch
+from jobrelay.schemas.actions import Action
 from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.inputs import check_after_marks, referenced_assets
@@ -30,6 +31,7 @@ from jobrelay.schemas.states import IfUncertain
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.access import may_see, require_adopter
+from jobrelay.service.actions import unless_routine
 from jobrelay.service.providers import Providers
 from jobrelay.workers.account import Account
 from jobrelay.workers.notifier import check_callback_url
@@ -91,7 +93,9 @@ class Submission:
             results += await asyncio.gather(*map(create, requests[start : start + CREATES_AT_ONCE]))
         return results
 
-    async def _send(self, row: JobRow, job_input: JsonText, if_uncertain: IfUncertain | None = None) -> Created:
+    async def _send(
+        self, row: JobRow, job_input: JsonText, if_uncertain: IfUncertain | None = None, action: Action | None = None
+    ) -> Created:
         try:
             if row.route:
                 row.targets = self._targets(row.route, row)
@@ -106,7 +110,7 @@ class Submission:
             # A repeat must find its job, even if the route, the files or the earlier job have changed since.
             if not await self._holder(row.tenant, row.key_kind, row.request_key):
                 raise
-        return await self._record(NewJob(row, job_input))
+        return await self._record(NewJob(row, job_input, action=action))
 
     def _targets(self, name: str, row: JobRow) -> tuple[Target, ...]:
         settings = self._ledger.settings
@@ -147,8 +151,9 @@ class Submission:
         if owner := await self._owner(caller, row.provider, provider_job_id):
             return owner
         seen = await self._read_to_adopt(caller, account.adapter, row, provider_job_id)
+        action = unless_routine(caller, "job.adopt", row.tenant, row.job_id, provider=row.provider)
         try:
-            return await self._record(NewJob(row, adopted=seen))
+            return await self._record(NewJob(row, adopted=seen, action=action))
         except BadData:
             if owner := await self._owner(caller, row.provider, provider_job_id):
                 return owner
@@ -181,7 +186,7 @@ class Submission:
             raise erased(job.row.job_id)
         return Created(job, is_new=False)
 
-    async def retry(self, job: JobRecord) -> Created:
+    async def retry(self, job: JobRecord, caller: ApiKey | None = None) -> Created:
         """Its key comes from the job that it repeats, so asking twice pays once."""
         old = job.row
         if old.corrected_by and not await self._holder(old.tenant, "retry", f"retry:{old.job_id}"):
@@ -206,9 +211,10 @@ class Submission:
         if after_all := old.after_all:
             earlier = () if after_all.group else after_all.jobs
             row.after_all = replace(after_all, jobs=tuple([await self._latest_try(old.tenant, it) for it in earlier]))
+        action = unless_routine(caller, "job.retry", old.tenant, old.job_id, new_job=row.job_id)
         if result := result_to_refetch(job, self._ledger.policy_of(old.provider)):
-            return await self._record(NewJob(row, job_input, adopted=result))
-        return await self._send(row, job_input)
+            return await self._record(NewJob(row, job_input, adopted=result, action=action))
+        return await self._send(row, job_input, action=action)
 
     async def _latest_try(self, tenant: str, job_id: str) -> str:
         """A retried step comes after the retry or correction of its earlier job, or it would only fail as it did."""

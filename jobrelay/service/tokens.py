@@ -44,6 +44,8 @@ class Tokens:
             if job.row.tenant != caller.tenant:
                 raise no_such_job(job.row.job_id)
         expires_at = int(time.time()) + 1 + grant.expires_in_seconds
+        if caller.expires_at:
+            expires_at = min(expires_at, int(caller.expires_at.timestamp()))
         claims = msgspec.json.encode(_Claims(caller.key_id, secrets.token_hex(16), expires_at, grant))
         token = self._signed(PREFIX + urlsafe_b64encode(claims).decode().rstrip("="))
         return Token(token, datetime.fromtimestamp(expires_at, UTC))
@@ -56,7 +58,14 @@ class Tokens:
         require_unexpired(claims.expires_at)
         key = await self._authenticator.check(claims.key_id)
         return TokenCaller(
-            key.key_id, key.tenant, "tenant", key.created_at, None, claims.token_id, claims.expires_at, claims.grant
+            key.key_id,
+            key.tenant,
+            "tenant",
+            key.created_at,
+            None,
+            token_id=claims.token_id,
+            token_expires_at=claims.expires_at,
+            grant=claims.grant,
         )
 
     def _signed(self, text: str) -> str:

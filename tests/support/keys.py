@@ -9,4 +9,4 @@ async def key_id_of(relay, key):
 
 async def revoke(relay, key):
     async with open_database(relay.settings) as database:
-        assert await revoke_key(database, (await find_key(database, key)).key_id)
+        await revoke_key(database, (await find_key(database, key)).key_id)

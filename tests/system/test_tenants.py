@@ -61,6 +61,7 @@ def api_tries(alice):
         "GET /v1/reviews/{review_id}": 404,
         "POST /v1/reviews/{review_id}/resolve": [(404, {"json": {"action": "dismiss", "reason": "mine"}})],
         "GET /v1/providers": 403,
+        "GET /v1/actions": 403,
         "POST /v1/providers/{provider}/pause": 403,
         "POST /v1/providers/{provider}/resume": 403,
         "GET /v1/providers/{provider}/webhook-url": [(200, {}), (403, AS_ALICE)],

@@ -710,6 +710,26 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/actions": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * List Actions
+         * @description Who did what, newest first. `subject` takes an id, or the name of an account, user, group or source.
+         */
+        get: operations["list_actions"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/dead-letters": {
         parameters: {
             query?: never;
@@ -1361,6 +1381,25 @@ export interface components {
             /** @default null */
             progress: number | null;
         };
+        /**
+         * LoggedAction
+         * @description `actor` is the name that the key had then, or `user@host` for a command that needs no key.
+         */
+        LoggedAction: {
+            id: number;
+            at: string;
+            action: string;
+            /** @enum {unknown} */
+            via: "api" | "command" | "console";
+            actor: string | null;
+            key_id: string | null;
+            tenant: string | null;
+            subject: string | null;
+            count: number | null;
+            details: {
+                [key: string]: string;
+            };
+        };
         /** LostFile */
         LostFile: {
             path: string;
@@ -1383,6 +1422,12 @@ export interface components {
         /** Page[Job] */
         Page_Job_: {
             items: components["schemas"]["Job"][];
+            /** @default null */
+            next_cursor: string | null;
+        };
+        /** Page[LoggedAction] */
+        Page_LoggedAction_: {
+            items: components["schemas"]["LoggedAction"][];
             /** @default null */
             next_cursor: string | null;
         };
@@ -3178,6 +3223,45 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["CallbackSecret"];
+                };
+            };
+            /** @description An RFC 9457 problem */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["Problem"];
+                };
+            };
+        };
+    };
+    list_actions: {
+        parameters: {
+            query?: {
+                action?: ("budget.remove" | "budget.set" | "callback.resend" | "callback_secret.rotate" | "dead_letter.discard" | "dead_letter.retry" | "group.close" | "job.adopt" | "job.cancel" | "job.erase" | "job.poll" | "job.retry" | "key.create" | "key.rename" | "key.revoke" | "ledger.recover" | "link.revoke" | "provider.adopt" | "provider.pause" | "provider.resume" | "replay.apply" | "replay.export" | "replay.republish" | "replay.to_topic" | "review.resolve" | "unmatched.discard" | "unmatched.retry" | "upload.erase") | null;
+                subject?: string | null;
+                key_id?: string | null;
+                /** @description For operators. */
+                tenant?: string | null;
+                since?: string | null;
+                until?: string | null;
+                cursor?: number | null;
+                limit?: number;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_LoggedAction_"];
                 };
             };
             /** @description An RFC 9457 problem */

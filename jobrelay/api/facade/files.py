@@ -70,7 +70,7 @@ async def get_file(request: Request, file_id: str) -> Response:
 @router.delete("/{file_id}")
 async def delete_file(request: Request, file_id: str) -> Response:
     services, caller = await tenant_of(request)
-    await services.erasure.erase_upload((await services.uploads.labelled(caller.tenant, file_id)).asset)
+    await services.erasure.erase_upload(caller, (await services.uploads.labelled(caller.tenant, file_id)).asset)
     return Response(status_code=204)
 
 

@@ -58,6 +58,6 @@ async def cancel_prediction(request: Request, prediction_id: str) -> Response:
     """Replicate answers `canceled` at once, so this waits a little for the provider. An ended job is unchanged."""
     services, caller = await tenant_of(request)
     job = await services.facade.find(caller, prediction_id, is_training=_is_training(request))
-    job = await services.jobs.settled(await services.jobs.cancel(job), CANCEL_SECONDS)
+    job = await services.jobs.settled(await services.jobs.cancel(job, caller), CANCEL_SECONDS)
     view = await while_allowed(request, services.facade.current(job, prediction_id))
     return answer(services.predictions.for_key(view, caller.key_id))

@@ -39,6 +39,7 @@ SELECT tenant, "user", amount, period FROM budgets WHERE tenant = %(tenant)s AND
 -- name: set_user_budget
 INSERT INTO budgets VALUES (%(tenant)s, %(user)s, %(amount)s, %(period)s)
 ON CONFLICT (tenant, "user") DO UPDATE SET amount = excluded.amount, period = excluded.period
+WHERE (budgets.amount, budgets.period) <> (excluded.amount, excluded.period) RETURNING true
 
 -- name: remove_user_budget
 DELETE FROM budgets WHERE tenant = %(tenant)s AND "user" = %(user)s RETURNING true

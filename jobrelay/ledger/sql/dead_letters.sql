@@ -13,7 +13,7 @@ SELECT id FROM dead_letters ORDER BY id LIMIT %(limit)s
 SELECT id, created_at, job_id, problem, record FROM dead_letters WHERE id = ANY(%(ids)b::bigint[]) ORDER BY id
 
 -- name: remove_dead_letters
-DELETE FROM dead_letters WHERE record_sha256 = ANY(%(hashes)b::bytea[])
+DELETE FROM dead_letters WHERE record_sha256 = ANY(%(hashes)b::bytea[]) RETURNING true
 
 -- name: discarded_events
 SELECT fingerprint FROM discarded_events WHERE fingerprint = ANY(%(fingerprints)b::bytea[])

@@ -9,7 +9,7 @@ SELECT {ledger_is_current}, (SELECT row_to_json(a)::text FROM assets a WHERE ass
 
 -- name: revoke_links
 WITH revoked AS (UPDATE assets SET link_epoch = link_epoch + 1 WHERE asset_id = %(asset_id)s RETURNING asset_id, link_epoch)
-{add_revocations} SELECT 'links', asset_id, link_epoch, now() FROM revoked ON CONFLICT DO NOTHING
+{add_revocations} SELECT 'links', asset_id, link_epoch, now() FROM revoked ON CONFLICT DO NOTHING RETURNING true
 
 -- name: set_garbage_due
 -- An upload's folder is garbage from the start. The upload keeps putting that off, as a lease.

@@ -1,21 +1,40 @@
+-- name: key_columns
+key_id, tenant, role, created_at, revoked_at, name, api_keys.expires_at, last_used_at
+
+-- name: key_is_live
+revoked_at IS NULL AND coalesce(api_keys.expires_at > now(), true)
+
+-- name: use_is_unnoted
+coalesce(last_used_at < now() - interval '1 minute', true)
+
 -- name: add_key
-INSERT INTO api_keys (key_id, key_sha256, tenant, role) VALUES (%(key_id)s, %(sha256)s, %(tenant)s, %(role)s)
+INSERT INTO api_keys (key_id, key_sha256, tenant, role, name, expires_at)
+VALUES (%(key_id)s, %(sha256)s, %(tenant)s, %(role)s, %(name)s, %(expires_at)s) RETURNING true
 
 -- name: live_key
 -- It always gives one row. A ledger that is not current may lack this key, or its revocation.
-SELECT {ledger_is_current}, key_id, tenant, role, created_at, revoked_at
-FROM (SELECT) one LEFT JOIN api_keys ON key_sha256 = %(sha256)s AND revoked_at IS NULL
+SELECT {ledger_is_current}, {use_is_unnoted}, {key_columns}
+FROM (SELECT) one LEFT JOIN api_keys ON key_sha256 = %(sha256)s AND {key_is_live}
 
 -- name: live_key_by_id
-SELECT {ledger_is_current}, key_id, tenant, role, created_at, revoked_at
-FROM (SELECT) one LEFT JOIN api_keys ON key_id = %(key_id)s AND revoked_at IS NULL
+SELECT {ledger_is_current}, {use_is_unnoted}, {key_columns}
+FROM (SELECT) one LEFT JOIN api_keys ON key_id = %(key_id)s AND {key_is_live}
+
+-- name: note_key_use
+-- A request waits for this, so it waits for no lock, disk or replica.
+UPDATE api_keys SET last_used_at = now()
+WHERE key_id = (SELECT key_id FROM api_keys WHERE key_id = %(key_id)s AND {use_is_unnoted} FOR NO KEY UPDATE SKIP LOCKED)
+RETURNING set_config('synchronous_commit', 'off', true)
 
 -- name: list_keys
-SELECT key_id, tenant, role, created_at, revoked_at FROM api_keys ORDER BY key_id
+SELECT {key_columns} FROM api_keys WHERE coalesce(key_id = %(key_id)s, true) ORDER BY key_id
+
+-- name: rename_key
+UPDATE api_keys SET name = %(name)s WHERE key_id = %(key_id)s AND name IS DISTINCT FROM %(name)s RETURNING true
 
 -- name: revoke_key
 WITH revoked AS (
-    UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE key_id = %(key_id)s RETURNING key_id, revoked_at
+    UPDATE api_keys SET revoked_at = now() WHERE key_id = %(key_id)s AND revoked_at IS NULL RETURNING key_id, revoked_at
 ), listed AS ({add_revocations} SELECT 'key', key_id, 0, revoked_at FROM revoked ON CONFLICT DO NOTHING)
 SELECT true FROM revoked
 
@@ -32,3 +51,4 @@ WITH first AS (
     WHERE tenant = %(tenant)s AND generation = %(generation)s RETURNING tenant, generation, rotated_at
 )
 {add_revocations} SELECT 'callback_secret', * FROM (TABLE first UNION ALL TABLE later) rotated ON CONFLICT DO NOTHING
+RETURNING true

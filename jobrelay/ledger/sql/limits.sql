@@ -68,7 +68,7 @@ WHERE provider = %(provider)s AND calls = %(calls)s
 UPDATE rate_limits
 SET paused_by = %(by)s,
     held_until = CASE WHEN %(by)s::text IS NULL AND held_until IS NOT NULL THEN now() ELSE held_until END
-WHERE provider = %(provider)s AND calls = 'create'
+WHERE provider = %(provider)s AND calls = 'create' RETURNING true
 
 -- name: stopped_accounts
 SELECT provider, coalesce((SELECT 'halted: ' || halted FROM publisher), 'paused by ' || paused_by), hold_reason, held_until
