@@ -16,6 +16,7 @@ from tests.support.waiting import eventually
 
 BLOCKS = {block.name: block for block in blocks("sh", "python")}
 FIRST_STEPS = ["README#run-a-job", "README#run-a-job/2", "routes#routes-fallbacks-and-shadows"]
+APPLICATION = ["build-an-application#1-take-an-order", "build-an-application#2-show-the-result"]
 # In the order in which they run.
 THE_REST = """
     jobs#jobs jobs#many-jobs-from-a-file jobs#versions jobs#chained-jobs jobs#the-review-queue jobs#account-limits
@@ -31,6 +32,7 @@ THE_REST = """
     guarantees#check-an-installation-jobrelay-audit troubleshooting#start-with-doctor
     first-webhook#3-check-the-path-before-you-pay first-webhook#4-run-a-job routes#compare
     migrate-from-replicate#3-shadow adapters#the-class simulator#in-a-python-test simulator#simulating-another-provider
+    operate#1-start-it operate#2-give-out-keys operate#4-keep-it-running
     groups#groups costs#reports costs#budgets
     files#erasure
 """.split()  # noqa: SIM905
@@ -76,7 +78,7 @@ NO_VERDICT = ("routes#compare", "migrate-from-replicate#3-shadow")
 
 
 def test_every_block_is_run_or_has_a_reason_not_to_be():
-    assert sorted(BLOCKS) == sorted([*FIRST_STEPS, *THE_REST, *RUNBOOKS, *ENDPOINT, *NOT_RUN])
+    assert sorted(BLOCKS) == sorted([*FIRST_STEPS, *APPLICATION, *THE_REST, *RUNBOOKS, *ENDPOINT, *NOT_RUN])
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ async def installation(idle_relay):
     """With the guides' own routes, and a simulator behind each account that they name."""
     settings = {block.name: block.text for block in blocks("toml")}
     names = ("routes#routes-fallbacks-and-shadows", "routes#shadows", "migrate-from-replicate#3-shadow/2")
-    idle_relay.use_file("".join(settings[name] for name in names))
+    idle_relay.use_file("".join(settings[name] for name in (*names, "build-an-application#build-an-application")))
     await idle_relay.add_account("fal", FalSim(run_seconds=0.02))
     await idle_relay.start()
     (idle_relay.folder / ".jobrelay").mkdir()
@@ -132,6 +134,10 @@ async def test_the_first_steps_work(installation):
     shell, _, routed = await asyncio.gather(*(run(installation, name) for name in FIRST_STEPS))
     assert "completed" in shell and "completed" in routed
     assert (installation.folder / "fox.png").read_bytes().startswith(b"\x89PNG")
+
+    orders, results = [(await run(installation, name)).splitlines() for name in APPLICATION]
+    assert orders[0] == orders[1] and orders[3] == "maya-3 budget_exceeded"
+    assert [("/v1/links/" in line, line.split()[1]) for line in results] == [(True, "0.25")] * 2
 
 
 @pytest.mark.long
