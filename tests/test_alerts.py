@@ -7,8 +7,10 @@ import subprocess
 
 import pytest
 
+from jobrelay.schemas import stats
+from jobrelay.telemetry.gauges import MEANINGS, Gauges
 from tests.support.debian import fetch_debian
-from tests.support.metrics import ALERTS, dashboard_queries
+from tests.support.metrics import ALERTS, Page, dashboard_queries
 
 # conda-forge's Prometheus has no promtool. Debian 13 moved it into a package of its own.
 PACKAGES = "?and(?not(?virtual), ?or(?name(^prometheus$), ?name(^promtool$)))"
@@ -152,6 +154,50 @@ def test_each_alert_is_quiet_in_health_and_fires_once_for_all_processes(promtool
     assert set(re.findall(r"alert: Jobrelay(\w+)", ALERTS.read_text())) == set(CASES)
     tests = [rule_test(name, *case) for name, case in CASES.items()]
     promtool("test", "rules", document={"rule_files": [str(ALERTS)], "tests": tests})
+
+
+def test_each_alert_on_a_gauge_fires_on_the_page_of_an_installation_in_trouble(promtool):
+    """The series here are those that a process writes, so a rule that names a wrong label stays silent."""
+    account = stats.ProviderStats(
+        provider="a",
+        open_jobs={"creating": 1},
+        oldest_open=stats.JobTime("job_1", 7200),
+        nearest_expiry=stats.JobTime("job_1", 60),
+        task_lag_seconds={"poll": 600},
+        status="held",
+    )
+    backlogs = stats.Backlogs(
+        outbox_age_seconds=90,
+        dead_letters=1,
+        unmatched_events=0,
+        halted="for a test",
+        lost_jobs=1,
+        forward_age_seconds=900,
+        waiting=(stats.WaitingCompletions("t", 1, 90),),
+    )
+    snapshot = stats.Snapshot(
+        ledger=stats.LedgerStats(providers=[account], open_reviews=1, oldest_review_seconds=900, backlogs=backlogs),
+        consumer_lag=stats.ConsumerLag(1, 90),
+        hanging=[stats.HangingTransaction("t", 1, 7, 8, 90)],
+        unavailable=("kafka",),
+        store_is_up=False,
+        budgets=(stats.BudgetUse("tenant", "a", 100, 85),),
+    )
+    inputs = [
+        {"series": it.name + selector_of(it.labels | {"job": "relay"}), "values": f"{it.value}+0x20"}
+        for it in Page(Gauges(snapshot).render().decode()).samples
+    ]
+    on_gauges = [name for name, (series, *_) in CASES.items() if {it.split("{")[0] for it in series} <= set(MEANINGS)]
+    firing = [
+        {"labels": selector_of({"alertname": f"Jobrelay{it}"}), "value": 1} for it in on_gauges if it != "NotScraped"
+    ]
+    check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "15m", "exp_samples": firing}
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+    promtool("test", "rules", document={"rule_files": [str(ALERTS)], "tests": [test]})
+
+
+def selector_of(labels):
+    return "{" + ",".join(f'{name}="{value}"' for name, value in labels.items()) + "}"
 
 
 def test_a_recovery_that_ends_within_a_minute_pages_nobody(promtool):

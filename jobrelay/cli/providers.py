@@ -86,6 +86,9 @@ def _print(accounts: "list[ProviderAccount]", as_json: bool) -> None:
 
     if as_json:
         return print_json(accounts)
-    rows = [(it.provider, it.status, it.jobs_unsent, it.jobs_in_flight, it.next_try_at, it.reason) for it in accounts]
-    columns = ("provider", "status", "unsent", "in flight", "next try", "reason")
+    rows = [
+        (it.provider, it.status, it.jobs_unsent, it.jobs_in_flight, it.jobs_in_review, it.next_try_at, it.reason)
+        for it in accounts
+    ]
+    columns = ("provider", "status", "unsent", "in flight", "in review", "next try", "reason")
     return print_table(columns, rows, empty="No provider is set up.")

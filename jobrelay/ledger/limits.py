@@ -10,6 +10,7 @@ from jobrelay.ledger import actions
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.runtime.loops import IDLE_SECONDS
 from jobrelay.schemas.actions import Action
+from jobrelay.schemas.states import BLOCKING
 
 # The bucket holds this much time's worth of calls, so that any second stays within a tenth of the rate.
 BURST_SECONDS = 0.1
@@ -44,7 +45,7 @@ class Grant(Struct, frozen=True):
 class Stop(Struct, frozen=True):
     """Why an account's creates are not going out."""
 
-    status: Literal["paused", "held"]
+    status: Literal["halted", "paused", "held"]
     reason: str
     next_try_at: datetime | None
 
@@ -109,13 +110,18 @@ async def set_paused(database: Database, provider: str, by: str | None, action: 
     await actions.change(database, action, "pause_account", provider=provider, by=by)
 
 
-async def stopped_accounts(database: Database) -> dict[str, Stop]:
-    return {
-        provider: Stop("paused", paused, None) if paused else Stop("held", hold_reason, held_until)
-        for provider, paused, hold_reason, held_until in await database.rows("stopped_accounts")
-    }
+async def stopped_accounts(database: Database, providers: Collection[str]) -> dict[str, Stop]:
+    stops = {}
+    for name, halted, paused_by, held, held_until in await database.rows("stopped_accounts", providers=list(providers)):
+        if halted:
+            stops[name] = Stop("halted", f"halted: {halted}", None)
+        elif paused_by:
+            stops[name] = Stop("paused", f"paused by {paused_by}", None)
+        elif held:
+            stops[name] = Stop("held", held, held_until)
+    return stops
 
 
-async def open_work(database: Database) -> dict[str, tuple[int, int]]:
-    """Each account's jobs that are unsent, and in flight."""
-    return {provider: (unsent, sent) for provider, unsent, sent in await database.rows("count_open_work")}
+async def open_work(database: Database) -> dict[str, tuple[int, int, int]]:
+    """Each account's jobs that are unsent, in flight, and waiting for a review's decision."""
+    return {row[0]: row[1:] for row in await database.rows("count_open_work", blocking=list(BLOCKING))}

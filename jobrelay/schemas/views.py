@@ -174,11 +174,12 @@ class BulkOutcome(Struct):
 
 class ProviderAccount(Struct, kw_only=True):
     provider: str
-    status: Literal["active", "paused", "held"]
+    status: Literal["active", "paused", "held", "halted"]
     reason: str | None
     next_try_at: datetime | None
     jobs_unsent: int
     jobs_in_flight: int
+    jobs_in_review: int = 0  # They wait for a decision, and are in neither of the other counts.
 
 
 class DeadLetter(Struct):

@@ -59,10 +59,11 @@ class Jobs:
         return render_job(job, self._api_url)
 
     async def explain(self, jobs: Sequence[JobRecord], viewer: Viewer | None = None) -> list[Job]:
-        """Render jobs, and name a paused or held account as what an unsent job waits on."""
+        """Render jobs, and name a stopped account as what an unsent job waits on."""
         views = [self.render(job) for job in jobs]
         if unsent := [pair for pair in zip(jobs, views, strict=True) if pair[0].task("submit")]:
-            stops, holds = await limits.stopped_accounts(self._database), await limits.held_quotas(self._database)
+            stops = await limits.stopped_accounts(self._database, {view.provider for _, view in unsent})
+            holds = await limits.held_quotas(self._database)
             for job, view in unsent:
                 if stop := stops.get(view.provider) or holds.get((view.provider, job.row.quota or "")):
                     view.waiting = Waiting("provider_account", stop.next_try_at, stop.reason)

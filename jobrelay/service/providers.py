@@ -68,12 +68,12 @@ class Providers:
     async def list_accounts(self, caller: ApiKey) -> Page[ProviderAccount]:
         require_operator(caller, "list provider accounts")
         stops, work = (
-            await limits.stopped_accounts(self._ledger.database),
+            await limits.stopped_accounts(self._ledger.database, self._accounts),
             await limits.open_work(self._ledger.database),
         )
         accounts, quotas = [], await limits.held_quotas(self._ledger.database)
         for name in self._accounts:
-            stop, (unsent, in_flight) = stops.get(name), work.get(name, (0, 0))
+            stop, (unsent, in_flight, in_review) = stops.get(name), work.get(name, (0, 0, 0))
             held = [f"{quota} is held: {it.reason}" for (provider, quota), it in quotas.items() if provider == name]
             accounts.append(
                 ProviderAccount(
@@ -83,6 +83,7 @@ class Providers:
                     next_try_at=stop.next_try_at if stop else None,
                     jobs_unsent=unsent,
                     jobs_in_flight=in_flight,
+                    jobs_in_review=in_review,
                 )
             )
         return Page(accounts)

@@ -8,7 +8,7 @@ hash of its content.
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from typing import Protocol
 
-from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.errors import JobrelayError, Unavailable
 
 
 class ObjectMissing(JobrelayError):
@@ -17,6 +17,14 @@ class ObjectMissing(JobrelayError):
 
 class InvalidKey(JobrelayError):
     """A key that jobrelay never makes, such as one that leads out of the store."""
+
+
+class StoreFull(Unavailable):
+    """The store has no space left, or a quota is used up."""
+
+
+class StoreDenies(Unavailable):
+    """The store knows who we are, and does not allow this."""
 
 
 class Store(Protocol):

@@ -7,6 +7,7 @@ Paths are plain strings, because `pathlib` would cost more than a small put's wr
 """
 
 import asyncio
+import errno
 import hashlib
 import itertools
 import os
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.settings import MIB
-from jobrelay.storage.base import ObjectMissing
+from jobrelay.storage.base import ObjectMissing, StoreDenies, StoreFull
 from jobrelay.storage.threaded import ThreadedStore, checked_folder
 
 UNFINISHED = ".unfinished"
@@ -118,7 +119,9 @@ class DirectoryStore(ThreadedStore):
     def _unavailable(self, error: Exception) -> Unavailable:
         if isinstance(error, FileNotFoundError) and not os.path.exists(self._unfinished):
             return Unavailable("The store is unavailable", f"{self._root} is not set up. Run `jobrelay migrate`.")
-        return Unavailable("The store is unavailable", f"The storage directory {self._root} failed: {error}")
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        kind = StoreFull if is_full else StoreDenies if isinstance(error, PermissionError) else Unavailable
+        return kind("The store is unavailable", f"The storage directory {self._root} failed: {error}")
 
 
 class _FileUpload:

@@ -25,7 +25,7 @@ from urllib3.exceptions import HTTPError, MaxRetryError, NewConnectionError
 from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import SettingsError, Unavailable
 from jobrelay.settings import MIB, StorageSettings
-from jobrelay.storage.base import ObjectMissing
+from jobrelay.storage.base import ObjectMissing, StoreDenies, StoreFull
 from jobrelay.storage.s3_client import AWS_ENDPOINT, connection_pool, make_client
 from jobrelay.storage.s3_removal import Removal
 from jobrelay.storage.threaded import ThreadedStore, checked_folder
@@ -33,6 +33,13 @@ from jobrelay.storage.threaded import ThreadedStore, checked_folder
 READ_BYTES = MIB
 
 Unfinished = tuple[str, str]  # This is an object's name and its upload's id.
+# A gateway may answer a full bucket with a 403 too, so the code tells them apart.
+_KINDS: dict[str, type[Unavailable]] = {
+    "AccessDenied": StoreDenies,
+    "QuotaExceeded": StoreFull,
+    "XMinioAdminBucketQuotaExceeded": StoreFull,
+    "XMinioStorageFull": StoreFull,
+}
 
 
 class S3Store(ThreadedStore):
@@ -147,7 +154,8 @@ class S3Store(ThreadedStore):
         if isinstance(error, S3Error):
             if error.code == "NoSuchBucket":
                 return self._not_prepared()
-            return Unavailable("The store is unavailable", f"{self._name} answered {error.code}.")
+            kind = _KINDS.get(error.code or "", Unavailable)
+            return kind("The store is unavailable", f"{self._name} answered {error.code}.")
         cause = error.reason if isinstance(error, MaxRetryError) else error
         if isinstance(cause, NewConnectionError):
             return Unavailable("The store is unavailable", f"{self._name} cannot be reached.")

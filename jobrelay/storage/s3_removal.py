@@ -8,6 +8,7 @@ from minio.deleteobjects import DeletedObject, DeleteObject, DeleteResult
 from minio.error import S3Error
 
 from jobrelay.schemas.errors import Unavailable
+from jobrelay.storage.base import StoreDenies
 
 VERSION_RIGHTS = "s3:ListBucketVersions and s3:DeleteObjectVersion"
 DELETES_PER_CALL = 1000
@@ -15,7 +16,7 @@ DELETES_PER_CALL = 1000
 NULL = "null"
 
 
-class VersionsStay(Unavailable):
+class VersionsStay(StoreDenies):
     def __init__(self, bucket_title: str) -> None:
         super().__init__(f"{bucket_title} keeps versions, and erasing them takes {VERSION_RIGHTS}, and no Object Lock.")
 
@@ -78,6 +79,7 @@ class Removal:
                 if refusal.code == "AccessDenied" and objects[0].version_id:
                     raise VersionsStay(self._title)
                 if refusal.code not in ("NoSuchKey", "NoSuchVersion"):
-                    raise Unavailable(f"{self._title} refused to delete an object: {refusal.code}.")
+                    kind = StoreDenies if refusal.code == "AccessDenied" else Unavailable
+                    raise kind(f"{self._title} refused to delete an object: {refusal.code}.")
             deleted += result.object_list
         return deleted

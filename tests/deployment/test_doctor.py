@@ -1,4 +1,6 @@
 import asyncio
+import errno
+import os
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
@@ -17,6 +19,7 @@ from jobrelay.operations.doctor.provider import check_provider
 from jobrelay.operations.doctor.public_url import check_public_url
 from jobrelay.operations.doctor.store import CONTENT, check_store
 from jobrelay.settings.loading import load_settings
+from jobrelay.storage import directory
 from tests.support.waiting import eventually
 
 
@@ -135,3 +138,33 @@ async def with_broken_servers(relay):
     relay.configure({"kafka.user_name": "typo"})
     said = (await relay.command("doctor", expect=1)).stdout
     assert said.startswith("FAILED  settings") and "Did you mean username?" in said
+
+
+async def test_a_right_is_advised_only_where_the_store_refused_one(idle_relay, monkeypatch):
+    advice = {
+        (403, "AccessDenied"): "Allow s3:PutObject.",
+        (403, "QuotaExceeded"): "raise its quota.",
+        (400, "XMinioAdminBucketQuotaExceeded"): "raise its quota.",
+        (507, "XMinioStorageFull"): "raise its quota.",
+        (500, "InternalError"): "its free space.",
+    }
+    bucket = {"url": "s3://bucket", "region": "us-east-1", "access_key": "access", "secret_key": "secret"}
+    for (status, code), fix in advice.items():
+
+        async def refuse_puts(request, status=status, code=code):
+            await request.read()
+            error = {"status": status, "content_type": "application/xml", "text": f"<Error><Code>{code}</Code></Error>"}
+            return web.Response(**error if request.method == "PUT" else {})
+
+        async with serving(refuse_puts) as endpoint:
+            changes = {f"storage.{name}": value for name, value in (bucket | {"endpoint": endpoint}).items()}
+            said = await failures(idle_relay, check_store, changes)
+        assert code in said and said.endswith(fix)
+
+    for number, fix in {errno.ENOSPC: "raise its quota.", errno.EACCES: "write the directory."}.items():
+
+        def fail(*_, number=number):
+            raise OSError(number, os.strerror(number))
+
+        monkeypatch.setattr(directory._FileUpload, "finish", fail)
+        assert (await failures(idle_relay, check_store)).endswith(fix)

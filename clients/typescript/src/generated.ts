@@ -1481,11 +1481,13 @@ export interface components {
         ProviderAccount: {
             provider: string;
             /** @enum {unknown} */
-            status: "active" | "held" | "paused";
+            status: "active" | "halted" | "held" | "paused";
             reason: string | null;
             next_try_at: string | null;
             jobs_unsent: number;
             jobs_in_flight: number;
+            /** @default 0 */
+            jobs_in_review: number;
         };
         /**
          * Receipt

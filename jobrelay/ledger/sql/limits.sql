@@ -70,12 +70,25 @@ SET paused_by = %(by)s,
     held_until = CASE WHEN %(by)s::text IS NULL AND held_until IS NOT NULL THEN now() ELSE held_until END
 WHERE provider = %(provider)s AND calls = 'create' RETURNING true
 
+-- name: reason_while_held
+-- Only a create can lift a hold. So one that has run out while no job waits stays in its row, and stops nothing.
+CASE WHEN held_until > now() - interval '1 minute' OR EXISTS (
+    SELECT FROM tasks t WHERE t.provider = rate_limits.provider AND t.kind = 'submit'
+) THEN hold_reason END
+
 -- name: stopped_accounts
-SELECT provider, coalesce((SELECT 'halted: ' || halted FROM publisher), 'paused by ' || paused_by), hold_reason, held_until
-FROM rate_limits
-WHERE calls = 'create' AND (paused_by IS NOT NULL OR hold_reason IS NOT NULL OR (SELECT halted IS NOT NULL FROM publisher))
+SELECT provider, (SELECT {why_halted} FROM publisher), paused_by, {reason_while_held}, held_until
+FROM unnest(%(providers)s::text[]) account (provider)
+LEFT JOIN (SELECT * FROM rate_limits WHERE calls = 'create') rate_limits USING (provider)
 
 -- name: count_open_work
+WITH in_review AS (
+    SELECT DISTINCT job_id, provider FROM reviews JOIN jobs USING (job_id)
+    WHERE resolution IS NULL AND reason = ANY(%(blocking)s) AND finished_at IS NULL
+), waits AS (
+    SELECT provider, kind, lane FROM tasks t WHERE NOT EXISTS (SELECT FROM in_review r WHERE r.job_id = t.job_id)
+    UNION ALL SELECT provider, 'review', NULL FROM in_review
+)
 SELECT provider, count(*) FILTER (WHERE kind IN ('after', 'submit')),
-       count(*) FILTER (WHERE kind IN ('lookup', 'poll') AND lane IS NULL)
-FROM tasks GROUP BY provider
+       count(*) FILTER (WHERE kind IN ('lookup', 'poll') AND lane IS NULL), count(*) FILTER (WHERE kind = 'review')
+FROM waits GROUP BY provider

@@ -33,7 +33,7 @@ FROM unnest(%(providers)b::text[]) account (name), unnest(%(kinds)b::text[]) wan
 
 -- name: account_stats
 SELECT provider, 'paused by ' || paused_by, hold_reason FROM rate_limits
-WHERE calls = 'create' AND (paused_by IS NOT NULL OR hold_reason IS NOT NULL)
+WHERE calls = 'create' AND (paused_by IS NOT NULL OR {reason_while_held} IS NOT NULL)
 
 -- name: last_webhooks
 -- The row comparison keeps the plan on (provider, job_id): the primary key has the same order, and for
@@ -50,6 +50,10 @@ SELECT account.name, (
 SELECT count(*), coalesce(extract(epoch FROM now() - min(opened_at))::float8, 0)
 FROM reviews WHERE resolution IS NULL AND coalesce(tenant = %(tenant)s::text, true)
 
+-- name: why_halted
+coalesce(halted, CASE WHEN checked_on IS DISTINCT FROM {this_server}
+                 THEN 'no publisher has checked the ledger against Kafka on this server' END)
+
 -- name: backlog_stats
 -- The counts stop at 10,000, so that a flood of strangers' events cannot make them slow.
 SELECT coalesce((SELECT extract(epoch FROM now() - created_at)::float8 FROM outbox ORDER BY id LIMIT 1), 0),
@@ -59,9 +63,7 @@ SELECT coalesce((SELECT extract(epoch FROM now() - created_at)::float8 FROM outb
                SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
                    AND o.kind = 'create' AND NOT o.borrowed)
            LIMIT 10000) events),
-       (SELECT coalesce(halted, CASE WHEN checked_on IS DISTINCT FROM {this_server}
-                                THEN 'no publisher has checked the ledger against Kafka on this server' END)
-        FROM publisher),
+       (SELECT {why_halted} FROM publisher),
        (SELECT count(*) FROM ({orphans} LIMIT 10000) lost),
        coalesce((SELECT extract(epoch FROM now() - min(created_at))::float8 FROM forwards), 0)
 

@@ -10,11 +10,12 @@ from jobrelay.operations.doctor.public_url import REPLY_BYTES_MAX, TIMEOUT_SECON
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import new_id
 from jobrelay.settings import Settings
-from jobrelay.storage.base import Store, one_chunk, read_whole
+from jobrelay.storage.base import Store, StoreDenies, StoreFull, one_chunk, read_whole
 from jobrelay.storage.open import open_store
 from jobrelay.storage.s3_removal import VERSION_RIGHTS
 
 CONTENT = b"Written by `jobrelay doctor`, and safe to delete.\n"
+_FETCH = "fetch a presigned URL"  # It goes another way than the other steps, so any failure is about that way.
 
 
 class _Probe:
@@ -56,7 +57,12 @@ async def check_store(settings: Settings) -> Findings:
     is_bucket = settings.storage.url.startswith("s3://")
 
     def failure(step: str, error: JobrelayError, right: str) -> Finding:
-        fix = f"Allow {right}." if is_bucket else "Let this user read and write the directory."
+        if isinstance(error, StoreFull):
+            fix = "The store is full. Free some space, or raise its quota."
+        elif isinstance(error, StoreDenies) or step == _FETCH:
+            fix = f"Allow {right}." if is_bucket else "Let this user read and write the directory."
+        else:
+            fix = "No right was refused. Look at the store's own log, its health and its free space."
         return Finding("storage", "failed", f"Cannot {step}: {error}", fix)
 
     async with AsyncExitStack() as cleanup:
@@ -77,7 +83,7 @@ async def check_store(settings: Settings) -> Findings:
         failures = []
         for step, run, right in (
             ("read an object", probe.read, "s3:GetObject"),
-            ("fetch a presigned URL", probe.fetch, "requests to storage.public_url, with their Host unchanged"),
+            (_FETCH, probe.fetch, "requests to storage.public_url, with their Host unchanged"),
             ("list objects", probe.list, "s3:ListBucket"),
             ("list unfinished uploads", probe.sweep, "s3:ListBucketMultipartUploads"),
             (f"delete {probe.key}", probe.delete, f"s3:DeleteObject, and in a versioned bucket {VERSION_RIGHTS}"),
