@@ -22,12 +22,12 @@ def usage(
     """Report the jobs that ended, their failures, cost and time."""
     from jobrelay.cli.output import print_json, print_table
     from jobrelay.cli.remote import connect, given
-    from jobrelay.client import billing_calls
+    from jobrelay.client import calls
 
     if as_csv and as_json:
         raise typer.BadParameter("Give --csv or --json, not both.")
     dimensions: list[Any] = list(dict.fromkeys(by.replace(",", " ").split()))
-    report = connect().send(billing_calls.usage(dimensions, since, until, **given(user=user, tenant=tenant)))
+    report = connect().send(calls.usage(dimensions, since, until, **given(user=user, tenant=tenant)))
     if as_json:
         print_json(report.items)
     elif as_csv:
@@ -46,14 +46,14 @@ def export(
     """Print ended jobs as JSON Lines, for a warehouse. A job may come again, so load them by job_id."""
     from jobrelay.cli.output import print_json
     from jobrelay.cli.remote import connect
-    from jobrelay.client import billing_calls
+    from jobrelay.client import calls
     from jobrelay.local.files import write_private
 
     client, has_more = connect(), True
     try:
         cursor = cursor_file.read_text("utf-8-sig").strip() if cursor_file and cursor_file.exists() else None
         while has_more:
-            page = client.send(billing_calls.export(cursor or None, tenant=tenant))
+            page = client.send(calls.export(cursor or None, tenant=tenant))
             print_json(page.items)
             cursor, has_more = page.cursor, page.has_more
         if cursor_file:

@@ -1,23 +1,29 @@
 """Each request of the API, for `Client.send` and `AsyncClient.send`."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Any, NotRequired, TypedDict, Unpack
 from urllib.parse import quote
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Raw, UnsetType
 
 from jobrelay.client.protocol import Call
 from jobrelay.schemas.actions import LoggedAction
+from jobrelay.schemas.bills import Period
 from jobrelay.schemas.comparisons import Comparison
 from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.groups import Group
 from jobrelay.schemas.states import EndState, IfUncertain
+from jobrelay.schemas.usage import Budget, Dimension, Removal, Usage
 from jobrelay.schemas.views import (
     Asset,
+    Batch,
     BulkOutcome,
     CallbackSecret,
     DeadLetter,
     EventsOutcome,
+    Export,
     Job,
     Link,
     LiveOutput,
@@ -99,6 +105,11 @@ def _submit(body: dict[str, Any], options: JobOptions) -> Call[Job]:
     return create(body | {name: value for name, value in options.items() if value is not None}, key)
 
 
+def create_many(jobs: Sequence[Mapping[str, Any] | Raw]) -> Call[Batch]:
+    """Each is the body of a create, with its `key` beside the other fields."""
+    return Call("POST", "/v1/jobs/batch", Batch, body={"jobs": jobs})
+
+
 def get(job_id: str, wait_seconds: int = 0, *, links: bool = False) -> Call[Job]:
     """With `links`, the URLs of its files need no key. `jobs` takes it too."""
     return Call("GET", f"/v1/jobs/{segment(job_id)}", Job, {"links": links or None}, wait_seconds=wait_seconds)
@@ -127,6 +138,41 @@ def current(source_id: str, action: str | None = None) -> Call[Job]:
 
 def jobs(**filters: Any) -> Call[Page[Job]]:
     return Call("GET", "/v1/jobs", Page[Job], scoped(filters))
+
+
+def group(name: str, wait_seconds: int = 0) -> Call[Group]:
+    return Call("GET", f"/v1/groups/{segment(name)}", Group, wait_seconds=wait_seconds)
+
+
+def close_group(name: str, callback_url: str | None = None) -> Call[Group]:
+    return Call("POST", f"/v1/groups/{segment(name)}/close", Group, body={"callback_url": callback_url})
+
+
+def cancel_group(name: str) -> Call[Group]:
+    return Call("POST", f"/v1/groups/{segment(name)}/cancel", Group, body={})
+
+
+def budget(user: str) -> Call[Budget]:
+    return Call("GET", f"/v1/users/{segment(user)}/budget", Budget)
+
+
+def set_budget(user: str, amount: Decimal | str | int, period: Period = "month") -> Call[Budget]:
+    body = {"amount": f"{amount:f}" if isinstance(amount, Decimal) else str(amount), "period": period}
+    return Call("PUT", f"/v1/users/{segment(user)}/budget", Budget, body=body)
+
+
+def remove_budget(user: str) -> Call[Removal]:
+    return Call("DELETE", f"/v1/users/{segment(user)}/budget", Removal)
+
+
+def usage(
+    by: Sequence[Dimension] = (), since: date | str | None = None, until: date | str | None = None, **filters: Any
+) -> Call[Usage]:
+    return Call("GET", "/v1/usage", Usage, {"by": list(by), "since": since, "until": until, **scoped(filters)})
+
+
+def export(cursor: str | None = None, **filters: Any) -> Call[Export]:
+    return Call("GET", "/v1/export", Export, {"cursor": cursor, **filters})
 
 
 def reviews(**filters: Any) -> Call[Page[Review]]:

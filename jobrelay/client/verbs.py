@@ -10,7 +10,7 @@ from typing import Any, Required, TypedDict, TypeVar, Unpack
 
 import msgspec
 
-from jobrelay.client import billing_calls, calls
+from jobrelay.client import calls
 from jobrelay.client.calls import Grant, JobOptions
 from jobrelay.client.protocol import ApiError, Call, GroupTimeout, Plan, WaitTimeout, WaitTimer
 from jobrelay.schemas.bills import Period
@@ -85,7 +85,7 @@ def submit_batch(jobs: Iterable[BatchJob]) -> Plan[list[Job | ApiError]]:
     """Record any number of jobs. Each place in the answer holds that job, or the error that refused it."""
     results: list[Job | ApiError] = []
     for part in _parts([_checked(place, job) for place, job in enumerate(jobs)]):
-        for item in (yield from billing_calls.create_many(part)).items:
+        for item in (yield from calls.create_many(part)).items:
             if problem := item.problem:
                 results.append(ApiError(problem.status, problem.code, problem.detail))
             elif item.job:
@@ -226,23 +226,23 @@ def _id_of(asset: Asset | str) -> str:
 
 def get_group(group: str) -> Plan[Group]:
     """Read a group's counts by state, and its cost so far."""
-    return (yield from billing_calls.group(group))
+    return (yield from calls.group(group))
 
 
 def close_group(group: str, callback_url: str | None = None) -> Plan[Group]:
     """Let no new job join a group. It ends when its last job does."""
-    return (yield from billing_calls.close_group(group, callback_url))
+    return (yield from calls.close_group(group, callback_url))
 
 
 def cancel_group(group: str) -> Plan[Group]:
     """Close a group, and ask for a cancel of each of its open jobs."""
-    return (yield from billing_calls.cancel_group(group))
+    return (yield from calls.cancel_group(group))
 
 
 def wait_for_group(group: str, timeout: float | None = None) -> Plan[Group]:
     """Return the group at its end, which comes only once it is closed. Raises `GroupTimeout` if the time runs out."""
     timer = WaitTimer(timeout)
-    while not (now := (yield from billing_calls.group(group, timer.step_seconds()))).ended_at:
+    while not (now := (yield from calls.group(group, timer.step_seconds()))).ended_at:
         if timer.has_run_out:
             raise GroupTimeout(now)
     return now
@@ -253,17 +253,17 @@ def wait_for_group(group: str, timeout: float | None = None) -> Plan[Group]:
 
 def get_budget(user: str) -> Plan[Budget]:
     """Read a user's budget, and how much of it is left."""
-    return (yield from billing_calls.budget(user))
+    return (yield from calls.budget(user))
 
 
 def set_budget(user: str, amount: Decimal | str | int, period: Period = "month") -> Plan[Budget]:
     """Limit what a user's jobs may cost. A job past it is refused as `budget_exceeded`."""
-    return (yield from billing_calls.set_budget(user, amount, period))
+    return (yield from calls.set_budget(user, amount, period))
 
 
 def delete_budget(user: str) -> Plan[bool]:
     """Remove a user's budget, and return whether there was one."""
-    return (yield from billing_calls.remove_budget(user)).removed
+    return (yield from calls.remove_budget(user)).removed
 
 
 def usage(
@@ -273,7 +273,7 @@ def usage(
     **filters: Unpack[UsageFilters],
 ) -> Plan[Usage]:
     """Count the jobs that ended from the day `since` and before the day `until`. The default is this month."""
-    return (yield from billing_calls.usage([by] if isinstance(by, str) else by, since, until, **filters))
+    return (yield from calls.usage([by] if isinstance(by, str) else by, since, until, **filters))
 
 
 # Access

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from decimal import Decimal
 
-from jobrelay.client import billing_calls, calls
+from jobrelay.client import calls
 from jobrelay.kafka.topics import COMPLETIONS, GROUPS
 from jobrelay.schemas.events import Completion
 from jobrelay.schemas.groups import GroupEnd
@@ -60,7 +60,7 @@ async def check(relay, spare, client, jobs, lost_logs, budget, application, sett
         return asyncio.to_thread(lambda: [event for _, event in events_in(kafka, lost_logs, stream, shape)])
 
     async def all_hold():
-        (report,) = (await client.send(billing_calls.usage(since="2020-01-01"))).items
+        (report,) = (await client.send(calls.usage(since="2020-01-01"))).items
         in_events = sum(Decimal(it.data.cost.amount) for it in completions if it.data.cost)
         findings[:] = [
             _costs(report, in_events, len(jobs), len(shadows), relay.sim, spare),
@@ -96,7 +96,7 @@ async def _budgets(client, sim, budget, refused):
             billed[fields_for(int(prediction.input["prompt"].split()[1]))["user"]] += charge(prediction)
     breaches = [] if refused else ["No create met its budget."]
     for user in CAPPED_USERS:
-        used = Decimal((await client.send(billing_calls.budget(user))).used)
+        used = Decimal((await client.send(calls.budget(user))).used)
         if not billed[user] == used <= budget:
             breaches.append(f"{user} was billed {billed[user]} and has used {used}, of {budget}")
     summary = f"{', '.join(map(str, billed.values()))} billed of {budget} each, {len(refused)} creates refused"

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import NamedTuple
 
-from jobrelay.client import AsyncClient, billing_calls, calls
+from jobrelay.client import AsyncClient, calls
 from jobrelay.sim import audit
 from jobrelay.sim.audit import Finding
 from jobrelay.sim.replicate import ReplicateSim
@@ -93,7 +93,7 @@ class Run:
             operator = await stack.enter_async_context(AsyncClient(relay.url, relay.api_key, retry_seconds=600))
             budget = money.budget_for(self._job_count)
             for user in money.CAPPED_USERS:
-                await operator.send(billing_calls.set_budget(user, budget, "total"))
+                await operator.send(calls.set_budget(user, budget, "total"))
             async with asyncio.TaskGroup() as group:
                 watching = group.create_task(self._watch())
                 await asyncio.gather(

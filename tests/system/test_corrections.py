@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from jobrelay.adapters import replicate
-from jobrelay.client import ApiError, billing_calls, calls
+from jobrelay.client import ApiError, calls
 from tests.support.endpoint import Endpoint
 from tests.support.pages import blocks
 from tests.support.relay import MODEL, without
@@ -85,8 +85,8 @@ async def test_the_guide_corrects_every_misread_job_from_our_own_files(idle_rela
         assert [job.state for job in wrong] == ["failed"] * 6
         await relay.completions(8)
         # Neither a spent budget nor a closed group stops a correction.
-        await relay.client.send(billing_calls.set_budget("ann", 0))
-        await relay.client.send(billing_calls.close_group("orders"))
+        await relay.client.send(calls.set_budget("ann", 0))
+        await relay.client.send(calls.close_group("orders"))
         for provider_job_id in sim.jobs:
             sim.expire(provider_job_id)
         asked = len(sim.calls), [job.downloads for job in sim.jobs.values()]

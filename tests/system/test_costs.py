@@ -9,7 +9,7 @@ from decimal import Decimal
 import orjson
 import pytest
 
-from jobrelay.client import ApiError, billing_calls, calls
+from jobrelay.client import ApiError, calls
 from jobrelay.sim.replicate import ReplicateSim
 from tests.support.relay import MODEL, without
 from tests.support.waiting import eventually
@@ -30,7 +30,7 @@ async def priced(relay, more="", roles=None):
 
 
 async def usage(relay, *by, **filters):
-    return (await relay.client.send(billing_calls.usage(by, since="2020-01-01", **filters))).items
+    return (await relay.client.send(calls.usage(by, since="2020-01-01", **filters))).items
 
 
 async def refusal(work):
@@ -40,7 +40,7 @@ async def refusal(work):
 
 
 async def used(relay, user):
-    return Decimal((await relay.client.send(billing_calls.budget(user))).used)
+    return Decimal((await relay.client.send(calls.budget(user))).used)
 
 
 async def test_each_end_costs_what_the_provider_bills_and_the_totals_survive_erasure(idle_relay):
@@ -78,7 +78,7 @@ async def test_each_end_costs_what_the_provider_bills_and_the_totals_survive_era
     async def exported(count, cursor):
         found = []
         while len(found) < count:
-            page = await relay.client.send(billing_calls.export(cursor, limit=4))
+            page = await relay.client.send(calls.export(cursor, limit=4))
             found, cursor = found + page.items, page.cursor
             await asyncio.sleep(0.05)
         return found, cursor
@@ -97,9 +97,9 @@ async def test_each_end_costs_what_the_provider_bills_and_the_totals_survive_era
 
     today = datetime.now(UTC).date()
     for since, until in ((today - timedelta(70), today + timedelta(70)), (today - timedelta(1), today + timedelta(2))):
-        report = await relay.client.send(billing_calls.usage(["user"], since, until))
+        report = await relay.client.send(calls.usage(["user"], since, until))
         assert {it.user: it.cost for it in report.items} == {None: "0", formula: "0.25", "ann": "0.04"}
-    assert (await relay.client.send(billing_calls.usage(until=today - timedelta(1)))).items == []
+    assert (await relay.client.send(calls.usage(until=today - timedelta(1)))).items == []
     assert sum(it.jobs for it in await usage(relay, "day", "tenant", "account", "route", user="ann")) == 3
 
     sheet = await relay.http.get("/v1/usage", params={"by": "user,model", "format": "csv", "since": "2020-01-01"})
@@ -114,7 +114,7 @@ async def test_each_end_costs_what_the_provider_bills_and_the_totals_survive_era
 async def test_concurrent_creates_in_two_processes_stop_exactly_at_the_budget(idle_relay):
     relay = await priced(idle_relay)
     other = relay.client_with(relay.api_key, (await relay.spawn(["api"])).url)
-    await relay.client.send(billing_calls.set_budget("ann", 5))
+    await relay.client.send(calls.set_budget("ann", 5))
 
     def submit(number):
         client = other if number % 2 else relay.client
@@ -143,9 +143,9 @@ async def test_concurrent_creates_in_two_processes_stop_exactly_at_the_budget(id
 
     # A budget that comes later counts what the period has already cost.
     await relay.run(user="bob")
-    assert (await relay.client.send(billing_calls.set_budget("bob", "0.3", "day"))).left == "0.05"
+    assert (await relay.client.send(calls.set_budget("bob", "0.3", "day"))).left == "0.05"
     assert (await refusal(relay.submit(user="bob"))).code == "budget_exceeded"
-    assert (await relay.client.send(billing_calls.remove_budget("bob"))).removed
+    assert (await relay.client.send(calls.remove_budget("bob"))).removed
     assert (await relay.run(user="bob")).cost.amount == "0.25"
 
 
@@ -201,7 +201,7 @@ async def test_a_provider_job_that_outlives_its_job_is_counted_late_and_once(idl
     relay.configure({"timing.end_grace_seconds": 0.2})
     relay.sim.faults.update({"missing_webhook": 1, "hanging_cancel": 1})
     await priced(relay)
-    await relay.client.send(billing_calls.set_budget("ann", 1))
+    await relay.client.send(calls.set_budget("ann", 1))
     job = await relay.when(await relay.submit({"hold": True}, user="ann"), lambda it: it.provider_job_id)
     await relay.client.cancel(job.job_id)
     assert (await relay.ended(job)).cost is None and await used(relay, "ann") == Decimal("0.25")
@@ -215,17 +215,17 @@ async def test_a_provider_job_that_outlives_its_job_is_counted_late_and_once(idl
 
 async def test_a_duplicate_is_billed_and_a_recovery_brings_totals_and_groups_back(idle_relay):
     relay = await priced(idle_relay)
-    await relay.client.send(billing_calls.set_budget("ann", "0.75"))
+    await relay.client.send(calls.set_budget("ann", "0.75"))
     doubled = await relay.held(user="ann", group="ended")
     backup = await dump(relay)
     await relay.foreign_prediction(webhook=relay.sim.predictions[doubled.provider_job_id].webhook)
     await eventually(lambda: relay.sql("SELECT FROM jobs WHERE billing::text LIKE '%\"amount\":%'"))
     await relay.sim.finish(doubled.provider_job_id)
     assert (await relay.ended(doubled)).cost.amount == "0.5"
-    await relay.client.send(billing_calls.close_group("ended"))
-    ended = await relay.client.send(billing_calls.group("ended", wait_seconds=60))
+    await relay.client.send(calls.close_group("ended"))
+    ended = await relay.client.send(calls.group("ended", wait_seconds=60))
     still_open = await relay.held(user="ann", group="closed")
-    await relay.client.send(billing_calls.close_group("closed"))
+    await relay.client.send(calls.close_group("closed"))
 
     async def is_published():
         return not await relay.sql("SELECT FROM outbox")
@@ -235,12 +235,12 @@ async def test_a_duplicate_is_billed_and_a_recovery_brings_totals_and_groups_bac
     await restore(relay, backup)
     await relay.start()
     await eventually(lambda: relay.sql("SELECT FROM publisher WHERE recovered_at IS NOT NULL"), 60)
-    assert (await relay.client.send(billing_calls.group("closed"))).closed_at
-    assert await usage(relay, "user") == before and await relay.client.send(billing_calls.group("ended")) == ended
+    assert (await relay.client.send(calls.group("closed"))).closed_at
+    assert await usage(relay, "user") == before and await relay.client.send(calls.group("ended")) == ended
     assert (await refusal(relay.submit(user="ann"))).code == "budget_exceeded"
 
     await relay.sim.finish(still_open.provider_job_id)
-    assert (await relay.client.send(billing_calls.group("closed", wait_seconds=60))).ended_at
+    assert (await relay.client.send(calls.group("closed", wait_seconds=60))).ended_at
     await eventually(is_published)
     assert [event["subject"] for event in await relay.events("groups")] == ["ended", "closed"]
     assert (await usage(relay))[0].cost == "0.75" and len(relay.sim.bills) == 3

@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from standardwebhooks import Webhook
 
-from jobrelay.client import ApiError, billing_calls, calls
+from jobrelay.client import ApiError, calls
 from tests.support.endpoint import Endpoint
 from tests.support.relay import MODEL
 from tests.support.waiting import eventually
@@ -16,7 +16,7 @@ def request(key, script=None, **fields):
 
 
 async def batch(relay, *requests):
-    return (await relay.client.send(billing_calls.create_many(requests))).items
+    return (await relay.client.send(calls.create_many(requests))).items
 
 
 async def group_events(relay, count):
@@ -46,19 +46,17 @@ async def test_a_closed_group_ends_once_with_one_event_and_its_callback(idle_rel
 
     async with Endpoint(handle) as endpoint:
         for _ in range(2):
-            group = await relay.client.send(billing_calls.close_group(name, f"{endpoint.url}/done?token=secret"))
+            group = await relay.client.send(calls.close_group(name, f"{endpoint.url}/done?token=secret"))
         assert (group.jobs, group.states["running"], group.cost.amount, group.ended_at) == (3, 1, "0.01", None)
         late, repeat = await batch(relay, request("d", group=name), requests[0])
         assert (late.problem.code, repeat.status) == ("group_closed", 200)
 
         await relay.sim.finish(held.provider_job_id)
-        group = await relay.client.send(billing_calls.group(name, wait_seconds=60))
+        group = await relay.client.send(calls.group(name, wait_seconds=60))
         assert (group.states["completed"], group.states["failed"], group.cost.amount) == (2, 1, "0.02")
 
         async def is_delivered():
-            return ((await relay.client.send(billing_calls.group(name))).callback or "").startswith(
-                "delivered on try 2"
-            )
+            return ((await relay.client.send(calls.group(name))).callback or "").startswith("delivered on try 2")
 
         await eventually(is_delivered)
     secret = (await relay.client.send(calls.callback_secret())).secret
@@ -70,11 +68,11 @@ async def test_a_closed_group_ends_once_with_one_event_and_its_callback(idle_rel
     # A retry still joins it, and there is no second event. The next group's event shows that none is on its way.
     await relay.ended(await relay.client.send(calls.steer(items[1].job.job_id, "retry")))
     await batch(relay, *(request(f"held {it}", {"hold": True}, group="other") for it in range(3)))
-    await relay.client.send(billing_calls.cancel_group("other"))
+    await relay.client.send(calls.cancel_group("other"))
     events = await group_events(relay, 2)
     assert [(it["subject"], it["data"]["states"]["canceled"]) for it in events] == [(name, 0), ("other", 3)]
     with pytest.raises(ApiError, match="No job has the group"):
-        await relay.client.send(billing_calls.close_group("mistyped"))
+        await relay.client.send(calls.close_group("mistyped"))
     await relay.command("audit")
 
 
@@ -97,7 +95,7 @@ async def test_a_job_comes_after_several_jobs_or_a_group(relay):
         await sent_input("too early", {"group": "parts"})
 
     (last,) = await batch(relay, says("d", hold=True))
-    await relay.client.send(billing_calls.close_group("parts"))
+    await relay.client.send(calls.close_group("parts"))
     lenient = {"group": "parts", "allow_failures": True}
     job_input = {"words": {"$after": "$[*].output.word"}}
     waiting = await relay.client.submit("replicate", MODEL, job_input, key="lenient", after=lenient)
