@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from jobrelay.client import calls
+from jobrelay.client import JobrelayError, calls
 from jobrelay.client.fake import FakeRelay, File, ModelError
 
 
@@ -37,7 +37,7 @@ def test_a_mistake_in_the_test_is_raised_and_not_hidden_in_a_job():
         client.run("replicate", "acme/painter", {}, key="a")
     with pytest.raises(ValueError, match="hold=True"):
         relay.finish(client.run("replicate", "acme/other", {}, key="b").job_id)
-    with pytest.raises(NotImplementedError, match="GET /v1/reviews"):
+    with pytest.raises(JobrelayError, match="GET /v1/reviews"):
         client.send(calls.reviews())
 
 

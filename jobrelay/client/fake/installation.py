@@ -13,7 +13,7 @@ from jobrelay.client.fake.jobs import CURRENCY, FakeJob, Jobs, Model
 from jobrelay.client.fake.spending import Spending, known_costs
 from jobrelay.schemas import inputs
 from jobrelay.schemas.bills import ZERO, Billing, money
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import JobrelayError, Refusal
 from jobrelay.schemas.groups import Group
 from jobrelay.schemas.new_rows import check_same_request, erased, requested_row, successor_row
 from jobrelay.schemas.records import AssetRow, JobError, JobRow
@@ -41,7 +41,7 @@ class Installation:
         """Return the key's job, and whether it is new."""
         row, job_input = requested_row(TENANT, request, key)
         if job_input is None:
-            raise NotImplementedError("FakeRelay does not adopt provider jobs.")
+            raise JobrelayError("FakeRelay does not have POST /v1/jobs with a provider_job_id: it adopts nothing.")
         if row.route:
             row.provider, row.model = ROUTED_PROVIDER, row.route
         return self._record(row, job_input)

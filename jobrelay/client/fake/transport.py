@@ -11,7 +11,7 @@ import msgspec
 
 from jobrelay.client.fake.installation import Installation
 from jobrelay.client.fake.routes import ROUTES, Pending, problem_of
-from jobrelay.schemas.errors import Refusal
+from jobrelay.schemas.errors import JobrelayError, Refusal
 
 PAUSE_SECONDS = 0.005
 
@@ -53,4 +53,4 @@ def respond(relay: Installation, request: httpx.Request) -> httpx.Response:
             if isinstance(answer, Pending):
                 return httpx.Response(200, headers={"content-type": answer.content_type}, stream=_Body(relay, answer))
             return httpx.Response(200, content=answer if isinstance(answer, bytes) else msgspec.json.encode(answer))
-    raise NotImplementedError(f"FakeRelay does not have {line}.")
+    raise JobrelayError(f"FakeRelay does not have {line}.")
