@@ -94,7 +94,5 @@ async def callback_generation(database: Database, tenant: str) -> tuple[int, dat
     return rows[0] if rows else (1, None)
 
 
-async def rotate_callback_secret(
-    database: Database, tenant: str, from_generation: int, action: Action | None = None
-) -> None:
+async def rotate_callback_secret(database: Database, tenant: str, from_generation: int, action: Action) -> None:
     await actions.change(database, action, "rotate_callback_secret", tenant=tenant, generation=from_generation)

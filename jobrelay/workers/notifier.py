@@ -111,10 +111,6 @@ class CallbackSecrets:
         secret = f"whsec_{base64.b64encode(self._key(tenant, generation)).decode()}"
         return CallbackSecret(secret, generation, since + OVERLAP if since and overlaps else None)
 
-    async def rotate(self, tenant: str, from_generation: int) -> CallbackSecret:
-        await keys.rotate_callback_secret(self._database, tenant, from_generation)
-        return await self.current(tenant)
-
     async def signing_keys(self, tenants: list[str]) -> list[list[bytes]]:
         found = {}
         for tenant in set(tenants):
