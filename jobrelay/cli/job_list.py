@@ -1,5 +1,6 @@
-"""Reads a JSON Lines file of requests."""
+"""Reads a file of requests: JSON Lines, or CSV."""
 
+import codecs
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from jobrelay.cli.job_sheet import requests_in
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.identity import check_caller_key, request_hash, request_key
 from jobrelay.schemas.inputs import check_after_marks, referenced_assets
@@ -14,6 +16,7 @@ from jobrelay.schemas.requests import JobRequest, complete_request
 from jobrelay.schemas.text import json_text
 
 PROBLEMS_SHOWN_MAX = 20
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # How .xlsx, .ods and .xls files start.
 
 
 class Line(NamedTuple):
@@ -27,8 +30,6 @@ def check_file(path: Path, defaults: Mapping[str, Any]) -> int:
     problems, count = [], 0
     first_with_key: dict[tuple[str, str], tuple[int, str]] = {}
     for number, text in _texts(path):
-        if not count and text.lstrip().startswith("["):
-            raise JobrelayError(f"{path} starts as a JSON array. Write one object a line, as `jq -c '.[]'` does.")
         count += 1
         try:
             line = _parse(number, text, defaults)
@@ -53,19 +54,33 @@ def read_file(path: Path, defaults: Mapping[str, Any]) -> Iterator[Line]:
     return (_parse(number, text, defaults) for number, text in _texts(path))
 
 
-def _texts(path: Path) -> Iterator[tuple[int, str]]:
+def _texts(path: Path) -> Iterator[tuple[int, str | JobrelayError]]:
     if path.exists() and not path.is_file():
         raise JobrelayError(f"{path} is not a regular file. It is read twice: once to check it, once to submit it.")
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from ((number, text) for number, text in enumerate(file, 1) if text.strip())
+        with path.open("rb") as binary:
+            start = binary.read(4)
+        if start in _WORKBOOKS:
+            raise JobrelayError(f"{path} is a workbook. Save its sheet as CSV UTF-8.")
+        is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
+            first = next(filter(None, map(str.strip, file)), "{")[0]
+            file.seek(0)
+            if path.suffix.lower() in (".csv", ".tsv") or (first not in "[{" and path.suffix != ".jsonl"):
+                yield from requests_in(file)
+            elif first == "[":
+                raise JobrelayError(f"{path} starts as a JSON array. Write one object a line, as `jq -c '.[]'` does.")
+            else:
+                yield from ((number, text) for number, text in enumerate(file, 1) if text.strip())
     except OSError as error:
         raise JobrelayError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise JobrelayError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except UnicodeError:
+        raise JobrelayError(f"{path} is not UTF-8. Save it as UTF-8, or from a spreadsheet as CSV UTF-8.") from None
 
 
-def _parse(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
+def _parse(number: int, text: str | JobrelayError, defaults: Mapping[str, Any]) -> Line:
+    if isinstance(text, JobrelayError):
+        raise text
     try:
         fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         key = msgspec.json.decode(fields.pop("key", b"null"))

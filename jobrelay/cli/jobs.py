@@ -38,7 +38,7 @@ def submit(
     ] = None,
     file: Annotated[
         Path | None,
-        typer.Option(help="JSON Lines of requests, each with a `key` or a `source`. Safe to rerun."),
+        typer.Option(help="CSV or JSON Lines of requests, each with a `key` or a `source`. Safe to rerun."),
     ] = None,
     wait: Wait = False,
     as_json: Json = False,

@@ -58,10 +58,11 @@ def load(saved):
     st.sampled_from(["", "\ufeff", "\n"]),
     st.sampled_from(["\n", "\r\n", "\r", " \t\n\n"]),
     st.booleans(),
+    st.sampled_from(["utf-8", "utf-16-le", "utf-16-be"]),
 )
-def test_a_job_list_reads_the_same_however_it_is_saved(saved, inputs, start, ending, plain):
+def test_a_job_list_reads_the_same_however_it_is_saved(saved, inputs, start, ending, plain, encoding):
     lines = [json.dumps({"key": key, "input": it}, ensure_ascii=plain) for key, it in enumerate(inputs)]
-    path = saved(start + ending.join(lines) + ending * plain)
+    path = saved(((start if encoding == "utf-8" else "\ufeff") + ending.join(lines) + ending * plain).encode(encoding))
     assert check_file(path, DEFAULTS) == len(inputs)
     read = [(line.key, json.loads(bytes(line.request.input))) for line in read_file(path, DEFAULTS)]
     assert read == [(str(key), it) for key, it in enumerate(inputs)]
@@ -92,7 +93,6 @@ def test_a_job_list_that_passes_the_check_can_be_read_to_its_end(saved, content)
         ('{"key": 1.0, "input": {}}', "text or a whole number"),
         ('{"key": "a", "input": {"seed": ' + "9" * 5000 + "}}", "line 1: A whole number has thousands of digits"),
         ('{"key": "a", "input": {"image": {"$asset": "fox.png"}}}', "line 1: A file in `input` is"),
-        ('{"key": "a", "input": {}}'.encode("utf-16"), "Save it as UTF-8"),
         ('{"key": "a", "input": {"prompt": "é"}}'.encode("cp1252"), "Save it as UTF-8"),
     ],
     ids=lambda value: ascii(value)[:30],
