@@ -128,6 +128,20 @@ groups:
             The {{ $labels.scope }} {{ $labels.name }} has used {{ $value | humanizePercentage }} of its budget.
             See `jobrelay usage`.
 
+      - alert: JobrelaySettingsRefused
+        expr: max by (job) (jobrelay_settings_refused) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The changed settings are refused, so old ones are in use and a restart may fail. The log says why.
+
+      - alert: JobrelayRestartNeeded
+        expr: max by (job) (jobrelay_settings_needing_restart) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Changed settings that wait for a restart: {{ $value }}. The log names them."
+
       - alert: JobrelayDeadLetters
         expr: max by (job) (jobrelay_dead_letters) > 0
         for: 1m

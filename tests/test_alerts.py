@@ -99,6 +99,16 @@ CASES = {
         {"severity": "warning", "scope": "tenant", "name": "a"},
         "The tenant a has used 85% of its budget. See `jobrelay usage`.",
     ),
+    "SettingsRefused": (
+        {"settings_refused{}": (0, 1)},
+        {"severity": "critical"},
+        "The changed settings are refused, so old ones are in use and a restart may fail. The log says why.",
+    ),
+    "RestartNeeded": (
+        {"settings_needing_restart{}": (0, 2)},
+        {"severity": "warning"},
+        "Changed settings that wait for a restart: 2. The log names them.",
+    ),
     "DeadLetters": (
         {"dead_letters{}": (0, 2)},
         {"severity": "warning"},

@@ -4,7 +4,6 @@ An account has one bare URL, and any number whose token names a tenant and a use
 database. The query is the application's own, and may hold its secrets.
 """
 
-import hmac
 import logging
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -15,7 +14,7 @@ import msgspec
 from jobrelay.adapters import payloads
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.types import Record
-from jobrelay.net.tokens import TOKEN_PATTERN, receiver_key
+from jobrelay.net.tokens import TOKEN_PATTERN, Signer, derived_keys, receiver_keys
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import NAME_PATTERN
 from jobrelay.schemas.observation import Adoption
@@ -42,7 +41,7 @@ class Addresses:
     def __init__(self, settings: Settings, adapter: Adapter) -> None:
         self._adapter = adapter
         self._account = adapter.account
-        self._key = hmac.digest(receiver_key(settings), f"addresses of {adapter.name}".encode(), "sha256")
+        self._signer = Signer(derived_keys(receiver_keys(settings), f"addresses of {adapter.name}"))
         self._path = PATH + adapter.name
         self._bare_url = (settings.public_url or settings.api_url) + self._path
         # What follows the bare URL anywhere else in a payload, as in an input or the logs. JSON may escape a slash.
@@ -50,11 +49,8 @@ class Addresses:
         self._mention = re.compile(rf"/webhooks\\?/{adapter.name}(?P<secret>{tail})".encode())
 
     def url(self, tenant: str, user: str | None, model: str | None) -> str:
-        token = self._signed(f"to.{tenant}.{urlsafe_b64encode((user or '').encode()).decode().rstrip('=')}")
+        token = self._signer.token(f"to.{tenant}.{urlsafe_b64encode((user or '').encode()).decode().rstrip('=')}")
         return f"{self._bare_url}/{token}" + (f"?{urlencode({'model': model}, safe='/')}" if model else "")
-
-    def _signed(self, claim: str) -> str:
-        return f"{claim}.{hmac.digest(self._key, claim.encode(), 'sha256')[:16].hex()}"
 
     def token_in(self, url: str) -> str:
         return url.partition("#")[0].partition("?")[0].partition(f"{self._path}/")[2].rstrip("/")
@@ -62,11 +58,7 @@ class Addresses:
     def owner(self, token: str) -> tuple[str, str | None] | None:
         """The tenant and user that a token names. None unless we made it, and the tenant may still use the account."""
         parts = _TOKEN.fullmatch(token)
-        if (
-            parts
-            and hmac.compare_digest(token, self._signed(token.rpartition(".")[0]))
-            and self._account.serves(parts[1])
-        ):
+        if parts and self._signer.claim_of(token) and self._account.serves(parts[1]):
             return parts[1], urlsafe_b64decode(f"{parts[2]}==").decode() or None
         return None
 

@@ -17,7 +17,7 @@ from jobrelay.adapters import signatures, standard_webhooks
 from jobrelay.adapters.base import Adapter
 from jobrelay.net.hosts import HostRules
 from jobrelay.net.sealing import Webhook
-from jobrelay.net.tokens import receiver_key
+from jobrelay.net.tokens import derived_keys, receiver_keys
 from jobrelay.schemas.errors import Refusal
 from jobrelay.settings import Settings
 from jobrelay.settings.http_provider import HttpProviderSettings, WebhookSettings
@@ -27,8 +27,8 @@ from jobrelay.settings.providers import FalSettings
 class Resigner:
     def __init__(self, settings: Settings, adapter: Adapter) -> None:
         self._adapter = adapter
-        seed = hmac.digest(receiver_key(settings), f"forwarded webhooks of {adapter.name}".encode(), "sha256")
-        self._own_key = Ed25519PrivateKey.from_private_bytes(seed)
+        seeds = derived_keys(receiver_keys(settings), f"forwarded webhooks of {adapter.name}")
+        self._own_keys = [Ed25519PrivateKey.from_private_bytes(seed) for seed in seeds]
         account = adapter.account
         self._scheme = account.webhook if isinstance(account, HttpProviderSettings) else None
         keys_url = account.keys_url if isinstance(account, FalSettings) else self._scheme and self._scheme.keys_url
@@ -51,7 +51,7 @@ class Resigner:
         if isinstance(self._adapter.account, FalSettings):
             ids = (headers.get(f"x-fal-webhook-{name}", "") for name in ("request-id", "user-id"))
             message = "\n".join([*ids, now, hashlib.sha256(body).hexdigest()]).encode()
-            return {"x-fal-webhook-timestamp": now, "x-fal-webhook-signature": self._own_key.sign(message).hex()}
+            return {"x-fal-webhook-timestamp": now, "x-fal-webhook-signature": self._own_keys[0].sign(message).hex()}
         if scheme and scheme.scheme != "standard":
             return self._as_configured(scheme, webhook, now)
         if "webhook-id" in headers and (keys := await self._adapter.signing_keys()):
@@ -69,7 +69,7 @@ class Resigner:
             secret = self._adapter.account.webhook_secret[0].get_secret_value()
             signature = hmac.digest(secret.encode(), message, "sha256")
         else:
-            signature = self._own_key.sign(message)
+            signature = self._own_keys[0].sign(message)
         text = signature.hex() if scheme.encoding == "hex" else b64encode(signature).decode()
         return {scheme.timestamp_header.lower(): now, scheme.header.lower(): scheme.prefix + text}
 
@@ -77,7 +77,7 @@ class Resigner:
         """A JSON Web Key Set that an old handler can use in place of the provider's."""
         if self._published is None:
             raise Refusal(404, "not_found", f"{self._adapter.title} publishes no signing keys.")
-        keys = [*await self._published.current(), self._own_key.public_key().public_bytes_raw()]
+        keys = [*await self._published.current(), *(it.public_key().public_bytes_raw() for it in self._own_keys)]
         return {
             "keys": [{"kty": "OKP", "crv": "Ed25519", "x": urlsafe_b64encode(it).decode().rstrip("=")} for it in keys]
         }

@@ -114,4 +114,4 @@ def receiver_key(config: Config = None) -> None:
     from jobrelay.cli.setup import settings_for_command
     from jobrelay.net import tokens
 
-    print(tokens.receiver_key(settings_for_command(config)).hex())
+    print(",".join(key.hex() for key in tokens.receiver_keys(settings_for_command(config))))

@@ -1,5 +1,6 @@
 """`jobrelay serve` and `jobrelay dev`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,17 +23,22 @@ def serve(
     """Run roles against your own Kafka, PostgreSQL and store. Start as many processes as you need."""
 
     from jobrelay.cli.output import tell
-    from jobrelay.cli.setup import settings_for_command
     from jobrelay.server.process import bind, run_roles, run_to_end
+    from jobrelay.server.reloading import Reload, SettingsWatch
     from jobrelay.server.supervisor import run_workers
+    from jobrelay.telemetry.logs import start_logging
 
     chosen = parse_roles(roles)
-    settings, listener = bind(settings_for_command(config, only_receives=set(chosen) == {"receiver"}), port)
+    watch = SettingsWatch(config, os.environ, only_receives=set(chosen) == {"receiver"})
+    watch.reload_on_sighup()
+    settings, listener = bind(watch.current.settings, port)
+    watch.current = Reload(settings)
+    start_logging(settings)
     ready = f"Listening on {settings.local_url} as {', '.join(chosen)}"
     if workers == 1:
-        run_to_end(run_roles(settings, chosen, listener, lambda: tell(f"{ready}.")))
+        run_to_end(run_roles(watch, chosen, listener, lambda: tell(f"{ready}.")))
     else:
-        run_workers(settings, chosen, listener, workers, lambda: tell(f"{ready}, in {workers} workers."))
+        run_workers(watch, chosen, listener, workers, lambda: tell(f"{ready}, in {workers} workers."))
 
 
 def dev(

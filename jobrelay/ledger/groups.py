@@ -114,10 +114,32 @@ async def end_finished(ledger: Ledger) -> bool:
     return len(ends) == ENDS_AT_ONCE
 
 
+async def ended_between(
+    database: Database, since: datetime, until: datetime | None, tenant: str | None
+) -> dict[str, int]:
+    """By each group's key, how often its event has been announced again."""
+    return dict(await database.rows("groups_to_republish", since=since, until=until, tenant=tenant))
+
+
+async def announce_again(ledger: Ledger, counts: Mapping[str, int]) -> int:
+    """Queue the ends of these groups, unless another run has done so since `ended_between`. Returns how many."""
+    keys, queued = list(counts), 0
+    for start in range(0, len(keys), ENDS_AT_ONCE):
+        page = keys[start : start + ENDS_AT_ONCE]
+        async with ledger.batch() as batch:
+            rows = await batch.transaction.rows("claim_group_events", keys=page, counts=[counts[it] for it in page])
+            for tenant, name, closed_at, ended_at, event in rows:
+                # The transition goes too, since it tells a recovery that the event has been published.
+                end = GroupTransition(tenant=tenant, name=name, closed_at=closed_at, ended_at=ended_at, event=event)
+                batch.announce(end.outgoing())
+        queued += len(rows)
+    return queued
+
+
 async def import_transitions(ledger: Ledger, transitions: list[GroupTransition]) -> None:
     """Bring groups up to what was published, announcing nothing."""
-    secret = ledger.settings.secret_key.get_secret_value()
-    urls = {it.key: unseal(secret, it.key, it.sealed_callback_url) for it in transitions if it.sealed_callback_url}
+    settings = ledger.settings
+    urls = {it.key: unseal(settings, it.key, it.sealed_callback_url) for it in transitions if it.sealed_callback_url}
     async with ledger.database.transaction(ledger.writer) as transaction:
         _write(transaction, transitions, urls)
 

@@ -36,9 +36,19 @@ class Ledger:
     def __init__(self, settings: Settings, policies: Mapping[str, Policy]) -> None:
         self.database = Database(settings)
         self.signals = Signals(self.database)
-        self.settings = settings
         self.local_loops: dict[Queue, LocalLoop] = {}
         self.writer = ""  # A recovery works on a copy that has its own name here.
+        self.configure(settings, policies)
+        self._facts = Batcher[tuple[Fact, Action | None], JobRecord](
+            partial(isolating_bad_data, self._apply), pacer=Pacer(items_per_job=2)
+        )
+        self._creates = Batcher[NewJob, Created](
+            partial(isolating_bad_data, self._create), pacer=Pacer(gap_seconds_max=CALLER_GAP_SECONDS)
+        )
+
+    def configure(self, settings: Settings, policies: Mapping[str, Policy]) -> None:
+        """Take reloaded settings. A job keeps the prices and the targets that it was created with."""
+        self.settings = settings
         self._policies = policies
         # A job outlives its account's settings, and can still be canceled or get a late event.
         self._orphan_policy = Policy(
@@ -46,12 +56,6 @@ class Ledger:
         )
         self._has_prices = any(account.prices for account in settings.providers.values())
         self._budgets = budgets.in_settings(settings)
-        self._facts = Batcher[tuple[Fact, Action | None], JobRecord](
-            partial(isolating_bad_data, self._apply), pacer=Pacer(items_per_job=2)
-        )
-        self._creates = Batcher[NewJob, Created](
-            partial(isolating_bad_data, self._create), pacer=Pacer(gap_seconds_max=CALLER_GAP_SECONDS)
-        )
 
     def create(self, job: NewJob) -> Awaitable[Created]:
         """Record a job, or find the one that has its key. Concurrent calls share a commit."""

@@ -21,6 +21,7 @@ from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.marker import Marker
 from jobrelay.schemas.records import JobRow
 from jobrelay.schemas.states import EndState, is_end
+from jobrelay.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ async def import_transitions(
     ledger: Ledger, transitions: list[Transition], private_topic_of: waiting.TopicOf
 ) -> set[str]:
     """Bring jobs up to what was published, announcing nothing. Returns the ids of those that moved."""
-    _unseal_callback_urls(ledger.settings.secret_key.get_secret_value(), transitions)
+    _unseal_callback_urls(ledger.settings, transitions)
     latest = {transition.job_id: transition.job for transition in transitions}
     inputs = {transition.job_id: transition.input for transition in transitions if transition.input}
     blank: dict[str, Any] = {"state": "creating", "finished_at": None, "erased_at": None, "error": None, "output": None}
@@ -130,12 +131,12 @@ async def import_transitions(
     return moved
 
 
-def _unseal_callback_urls(secret_key: str, transitions: list[Transition]) -> None:
+def _unseal_callback_urls(settings: Settings, transitions: list[Transition]) -> None:
     for it in transitions:
         if it.sealed_callback_url:
-            it.job.callback_url = unseal(secret_key, it.job_id, it.sealed_callback_url)
+            it.job.callback_url = unseal(settings, it.job_id, it.sealed_callback_url)
             if it.job.callback_url is None and it.state == "creating":
-                log.warning("The callback URL of %s was sealed under another secret_key, and is lost.", it.job_id)
+                log.warning("The callback URL of %s was sealed under a dropped secret key, and is lost.", it.job_id)
 
 
 async def outbox_rows(database: Database) -> AsyncIterator[tuple[int, list[Outgoing]]]:

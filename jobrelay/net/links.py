@@ -1,10 +1,9 @@
 """Signed links: each opens one asset until its time, or until the asset's links are revoked."""
 
-import hmac
 import re
 from urllib.parse import quote
 
-from jobrelay.net.tokens import derived_key
+from jobrelay.net.tokens import Signer, derived_keys
 from jobrelay.schemas.names import ASSET_ID_PATTERN
 from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.render import file_name
@@ -33,15 +32,18 @@ def without_links(echoed_input: bytes) -> bytes:
 
 
 class LinkSigner:
-    def __init__(self, secret_key: str) -> None:
-        self._key = derived_key(secret_key, "asset links")
+    def __init__(self, *secret_keys: str) -> None:
+        self._signer = Signer(derived_keys(secret_keys, "asset links"))
 
     def path(self, asset: AssetRow, expires_at: int) -> str:
-        return f"{LINKS_PATH}{self._token(asset, expires_at)}/{quote(file_name(asset))}"
+        token = f"{asset.asset_id}.{expires_at}.{self._signer.sign(_claim(asset, expires_at))}"
+        return f"{LINKS_PATH}{token}/{quote(file_name(asset))}"
 
     def is_genuine(self, token: str, asset: AssetRow, expires_at: int) -> bool:
-        return hmac.compare_digest(token, self._token(asset, expires_at))
+        start, _, signature = token.rpartition(".")
+        is_signed = self._signer.has_signed(_claim(asset, expires_at), signature)
+        return is_signed and start == f"{asset.asset_id}.{expires_at}"
 
-    def _token(self, asset: AssetRow, expires_at: int) -> str:
-        signature = hmac.digest(self._key, f"{asset.asset_id} {asset.link_epoch} {expires_at}".encode(), "sha256")
-        return f"{asset.asset_id}.{expires_at}.{signature[:16].hex()}"
+
+def _claim(asset: AssetRow, expires_at: int) -> str:
+    return f"{asset.asset_id} {asset.link_epoch} {expires_at}"

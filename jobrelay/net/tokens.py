@@ -2,6 +2,7 @@
 
 import hmac
 import re
+from collections.abc import Iterable
 
 from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
 from jobrelay.settings import Settings
@@ -18,31 +19,56 @@ _SECRET_IN_TEXT, _SECRET_IN_BYTES = re.compile(_SECRET), re.compile(_SECRET.enco
 _ISSUED = re.compile(r"(jr_)[0-9a-f]{64}|(whsec_)[A-Za-z0-9+/=]{16,}|(jrt_)[\w-]+\.[0-9a-f]{32}")
 
 
-def derived_key(secret_key: str, purpose: str) -> bytes:
-    """Derive a separate key for each purpose, so that a signature made for one is not valid for another."""
-    return hmac.digest(secret_key.encode(), purpose.encode(), "sha256")
+def derived_keys(keys: Iterable[str | bytes], purpose: str) -> list[bytes]:
+    """Derive separate keys for each purpose, so that a signature made for one is not valid for another."""
+    return [hmac.digest(key.encode() if isinstance(key, str) else key, purpose.encode(), "sha256") for key in keys]
 
 
-def receiver_key(settings: Settings) -> bytes:
-    """All that the receiver needs of `secret_key`. It cannot sign a link or a callback."""
+def receiver_keys(settings: Settings) -> list[bytes]:
+    """All that the receiver needs of the secret keys. These cannot sign a link or a callback."""
     if settings.receiver_key:
-        return bytes.fromhex(settings.receiver_key.get_secret_value())
-    return derived_key(settings.secret_key.get_secret_value(), _WEBHOOKS)
+        return [bytes.fromhex(key) for key in settings.receiver_key.get_secret_value().split(",")]
+    return derived_keys(settings.secret_keys, _WEBHOOKS)
+
+
+class Signer:
+    """Signs with its first key and accepts the signature of any, so that a rotation voids nothing."""
+
+    def __init__(self, keys: list[bytes]) -> None:
+        self._keys = keys
+
+    def sign(self, claim: str) -> str:
+        return self._signature(self._keys[0], claim)
+
+    def has_signed(self, claim: str, signature: str) -> bool:
+        return signature.isascii() and any(
+            hmac.compare_digest(signature, self._signature(key, claim)) for key in self._keys
+        )
+
+    def token(self, claim: str) -> str:
+        return f"{claim}.{self.sign(claim)}"
+
+    def claim_of(self, token: str) -> str | None:
+        """Return None unless `token` made it."""
+        claim, _, signature = token.rpartition(".")
+        return claim if claim.isascii() and self.has_signed(claim, signature) else None
+
+    def _signature(self, key: bytes, claim: str) -> str:
+        return hmac.digest(key, claim.encode(), "sha256")[:16].hex()
 
 
 class WebhookTokens:
-    def __init__(self, key: str | bytes) -> None:
-        """Takes the `secret_key`, or the bytes of the receiver's key."""
-        self._key = derived_key(key, _WEBHOOKS) if isinstance(key, str) else key
+    def __init__(self, *keys: str | bytes) -> None:
+        """Takes secret keys, or the bytes of the receiver's keys."""
+        self._signer = Signer([derived_keys([key], _WEBHOOKS)[0] if isinstance(key, str) else key for key in keys])
 
     def make(self, provider: str, job_id: str, attempt: int) -> str:
-        signature = hmac.digest(self._key, f"{provider} {job_id} {attempt}".encode(), "sha256")
-        return f"{job_id}.{attempt}.{signature[:16].hex()}"
+        return f"{job_id}.{attempt}.{self._signer.sign(f'{provider} {job_id} {attempt}')}"
 
     def read(self, provider: str, token: str) -> tuple[str, int] | None:
         """Return the job and attempt that a token names, or None unless we made it for this account."""
         parts = _TOKEN.fullmatch(token)
-        if parts and hmac.compare_digest(token, self.make(provider, parts[1], int(parts[2]))):
+        if parts and self._signer.has_signed(f"{provider} {parts[1]} {parts[2]}", token.rpartition(".")[2]):
             return parts[1], int(parts[2])
         return None
 
@@ -53,18 +79,19 @@ class StreamTokens:
     It names attempt 0, which no job has, so it is never accepted as a webhook token.
     """
 
-    def __init__(self, secret_key: str) -> None:
-        self._key = derived_key(secret_key, "stream tokens")
+    def __init__(self, *secret_keys: str) -> None:
+        self._signer = Signer(derived_keys(secret_keys, "stream tokens"))
 
     def make(self, job_id: str, key_id: str | None = None) -> str:
         """A token that names an API key ends with that key."""
         claim = f"{job_id}.{key_id}" if key_id else job_id
-        return f"{claim}.0.{hmac.digest(self._key, claim.encode(), 'sha256')[:16].hex()}"
+        return f"{claim}.0.{self._signer.sign(claim)}"
 
     def read(self, token: str) -> tuple[str, str] | None:
         """Return the ids of the job and of the key, which may be empty, or None unless we made this token."""
-        job_id, _, key_id = token.rpartition(".0.")[0].partition(".")
-        return (job_id, key_id) if token.isascii() and hmac.compare_digest(token, self.make(job_id, key_id)) else None
+        claim, _, signature = token.rpartition(".0.")
+        job_id, _, key_id = claim.partition(".")
+        return (job_id, key_id) if claim.isascii() and self._signer.has_signed(claim, signature) else None
 
 
 def token_in(url: str | None) -> str | None:

@@ -19,7 +19,7 @@ from jobrelay.settings.loading import check, read_tables
 from jobrelay.settings.mistakes import Table
 
 # These tables are about servers, or about more than one account.
-_UNUSED = ("database", "kafka", "storage", "secret_key", "routes", "tenants", "providers")
+_UNUSED = ("database", "kafka", "storage", "secret_key", "secret_key_fallbacks", "routes", "tenants", "providers")
 _WEBHOOK_SECRET = "whsec_c3RhbmQtaW4="
 
 

@@ -53,7 +53,7 @@ class Plan:
         job_id, self.webhook_path = new_id("job"), f"/webhooks/{name}"
         is_per_job = self.takes_webhooks and adapter.traits.webhooks == "per_job"
         if is_per_job:
-            self.webhook_path += "/" + WebhookTokens(settings.secret_key.get_secret_value()).make(name, job_id, 1)
+            self.webhook_path += "/" + WebhookTokens(*settings.secret_keys).make(name, job_id, 1)
         self.recording = Recording(
             started_at=datetime.now(UTC),
             provider=name,

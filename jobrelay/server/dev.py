@@ -18,6 +18,7 @@ from jobrelay.local.server import Report
 from jobrelay.local.servers import LocalServers
 from jobrelay.operations.setup import open_database, prepare_servers
 from jobrelay.server.process import bind, run_roles, run_to_end
+from jobrelay.server.reloading import SettingsWatch
 from jobrelay.server.roles import ROLES
 from jobrelay.settings import Settings
 from jobrelay.settings.loading import PREFIX, find_file, load_settings, read_tables
@@ -35,11 +36,15 @@ _NOT_YET_RUNNING = {
 
 @dataclass(frozen=True)
 class Installation:
-    settings: Settings
+    watch: SettingsWatch
     listener: socket.socket
     api_key: str
     env_file: Path
     variables: dict[str, str]
+
+    @property
+    def settings(self) -> Settings:
+        return self.watch.current.settings
 
     def write_env_file(self) -> None:
         lines = [f"export {name}={shlex.quote(value)}\n" for name, value in sorted(self.variables.items())]
@@ -83,12 +88,13 @@ def local_installation(
             variables["JOBRELAY_SERVER__URL"] = bound.local_url
         if config:
             variables["JOBRELAY_CONFIG"] = str(config.absolute())
-        settings = load_settings(config, variables | {"JOBRELAY_SERVER__PORT": str(bound.server.port)})
+        watch = SettingsWatch(config, variables | {"JOBRELAY_SERVER__PORT": str(bound.server.port)})
+        settings = watch.current.settings
         start_logging(settings)
         variables["JOBRELAY_API_KEY"] = asyncio.run(_prepare(settings, directory / "api_key"))
         variables[ADDED] = ",".join(_fingerprint(name, variables[name]) for name in sorted(set(variables) - users_own))
         try:
-            yield Installation(settings, listener, variables["JOBRELAY_API_KEY"], env_file, variables)
+            yield Installation(watch, listener, variables["JOBRELAY_API_KEY"], env_file, variables)
         finally:
             env_file.unlink(missing_ok=True)
             tell("Stopping Kafka and PostgreSQL")
@@ -115,4 +121,4 @@ def run_dev(
     environ = {name: value for name, value in os.environ.items() if _fingerprint(name, value) not in added}
     environ.pop(ADDED, None)
     with local_installation(find_file(config, environ), directory, port, environ, tell) as installation:
-        run_to_end(run_roles(installation.settings, ROLES, installation.listener, lambda: on_ready(installation)))
+        run_to_end(run_roles(installation.watch, ROLES, installation.listener, lambda: on_ready(installation)))

@@ -48,12 +48,13 @@ class Router:
         readiness: Readiness,
         settings: Settings,
         stats: Stats | None,
+        providers: Collection[str],
     ) -> None:
         # Each has its own limit on requests, so API callers that wait cannot crowd out webhooks.
         # CORS is outside that limit, so that a page can read the refusal and try again.
         origins = settings.server.cors_origins
         self._api = api and _counting(with_cors(Admission(api, settings.limits), origins), _count_request)
-        count_webhook = partial(_count_webhook, settings.providers)
+        count_webhook = partial(_count_webhook, providers)
         self._webhooks = webhooks and _counting(Admission(webhooks, settings.limits), count_webhook)
         self._readiness = readiness
         self._metrics = MetricsPage(settings, stats)
@@ -139,7 +140,6 @@ class MetricsPage:
         self._stats = stats
         self._page: asyncio.Task[bytes] | None = None
         self._stale_at = 0.0
-        metrics.start_at_zero(settings.providers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if refusal := self._refusal(scope):

@@ -12,34 +12,34 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 import uvloop
+from starlette.types import Receive, Scope, Send
 
+from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.registry import open_adapters
-from jobrelay.api.facade.services import FacadeServices
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.topics import check_topics
 from jobrelay.ledger import fit
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
-from jobrelay.operations.orphans import search_if_due
+from jobrelay.lifecycle.draft import Policy
 from jobrelay.operations.recover import recover
-from jobrelay.runtime.loops import Alarm, Loop, despite_outages, repeat, supervise, until_stopped
+from jobrelay.runtime.loops import DRAIN_SECONDS, Alarm, Loop, repeat, supervise, until_stopped
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.server.account_loops import AccountLoops
-from jobrelay.server.http import Router, caller_interfaces, listen, serve_http
+from jobrelay.server.http import Router, listen, serve_http
 from jobrelay.server.readiness import Check, Readiness, why_closed
+from jobrelay.server.reloading import LOOK_SECONDS, Reload, SettingsWatch
 from jobrelay.server.roles import ROLES
+from jobrelay.server.wiring import Wiring
 from jobrelay.service.stats import Stats
 from jobrelay.settings import Settings
 from jobrelay.storage.open import open_store
 from jobrelay.streams.fit import why_replaced
-from jobrelay.streams.intake import Intake
 from jobrelay.streams.processor import Processor
 from jobrelay.streams.publisher import Publisher
-from jobrelay.streams.receiver import Receiver
 from jobrelay.streams.revocations import RevocationMirror
+from jobrelay.telemetry import metrics
 from jobrelay.workers.account import Account
-from jobrelay.workers.sweeper import Housekeeper
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +54,20 @@ class Process:
     """Make it inside the running loop."""
 
     def __init__(self, settings: Settings, roles: Collection[str] = ROLES) -> None:
-        self.settings = settings
+        self.settings = settings  # As they were at start. The ledger has the current ones.
         self._roles = frozenset(roles)
         self._adapters = open_adapters(settings)
-        self.ledger = Ledger(settings, {name: adapter.policy for name, adapter in self._adapters.items()})
+        self.ledger = Ledger(settings, _policies(self._adapters))
         self.store = open_store(settings.storage)
-        self._accounts = {name: Account(adapter, self.ledger) for name, adapter in self._adapters.items()}
+        self._accounts: dict[str, Account] = {}
         self._writer = FileWriter(settings, self.store)
         self._needs_ledger = self._roles != {"receiver"}
+        self._wirings: list[Wiring] = []  # The last is the current one, and the others are finishing their work.
+        self._unstarted = asyncio.Queue[Wiring]()
         self._cleanup = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        for close in (self.store.close, self.ledger.database.close, *(it.close for it in self._adapters.values())):
+        for close in (self.store.close, self.ledger.database.close, self._close_wirings):
             self._cleanup.push_async_callback(close)
         if self._needs_ledger:
             await self.ledger.database.open()
@@ -76,6 +78,7 @@ class Process:
 
     async def run(self, listener: socket.socket, stop: asyncio.Event, on_ready: Callable[[], None]) -> None:
         await self._refuse_a_wrong_setup()
+        self._wire(self._adapters)
         loops = self._loops(listener)
         # What exists now lives for good, and young objects die by their counts: collections would be waste.
         gc.freeze()
@@ -84,7 +87,65 @@ class Process:
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         on_ready()
-        await supervise(loops, stop)
+        # A wiring drains by itself, and so can name the loops that it gives up on.
+        await supervise(loops, stop, DRAIN_SECONDS + 1)
+
+    def reload(self, reload: Reload) -> None:
+        """Call it once the process is ready. New work has the new settings from here on."""
+        reload.report()
+        earlier = self.ledger.settings
+        if reload.is_refused and reload.settings == earlier:
+            return
+        try:
+            adapters = open_adapters(reload.settings)
+            self.ledger.configure(reload.settings, _policies(adapters))
+            self._wire(adapters)
+        except Exception:
+            log.exception("The changed settings cannot be used, and the old ones stay.")
+            metrics.settings_refused.set(1)
+            self.ledger.configure(earlier, _policies(self._adapters))
+
+    def _wire(self, adapters: dict[str, Adapter]) -> None:
+        accounts = {name: Account(adapter, self.ledger) for name, adapter in adapters.items()}
+        before = dict(self._accounts)
+        # All wirings share this, so that a stream that stays open does not go on calling with a revoked token.
+        self._accounts.update(accounts)
+        try:
+            wiring = Wiring(self._roles, self._accounts, self.ledger, self._writer)
+        except Exception:
+            self._accounts.clear()
+            self._accounts.update(before)
+            raise
+        for earlier in self._wirings:
+            earlier.retire()
+        self._adapters = adapters
+        self._wirings.append(wiring)
+        self._unstarted.put_nowait(wiring)
+        metrics.start_at_zero(adapters)
+
+    async def _run_wirings(self, stop: asyncio.Event) -> None:
+        async def run(wiring: Wiring, earlier: asyncio.Task[None] | None) -> None:
+            await wiring.run(stop)
+            if earlier:
+                await earlier  # Its requests may be using this one's accounts.
+            if not stop.is_set() and wiring is not self._wirings[-1]:
+                self._wirings.remove(wiring)
+                await wiring.close()
+
+        async def start_each() -> None:
+            task = None
+            while True:
+                task = group.create_task(run(await self._unstarted.get(), task))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                await until_stopped(start_each(), stop)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _close_wirings(self) -> None:
+        for wiring in self._wirings:
+            await wiring.close()
 
     def _checks(self) -> dict[str, Callable[[], Awaitable[None]]]:
         kafka = partial(asyncio.to_thread, check_topics, self.settings, CHECK_SECONDS)
@@ -117,32 +178,20 @@ class Process:
     def _loops(self, listener: socket.socket) -> dict[str, Loop]:
         settings, roles = self.settings, self._roles
         loops: dict[str, Loop] = {"signals": self.ledger.signals.run} if self._needs_ledger else {}
-        api = webhooks = intake = None
-        if roles & {"receiver", "poller"}:
-            intake = Intake(settings, self.store, self._adapters)
-            self._cleanup.push_async_callback(intake.close)
-        if intake and "receiver" in roles:
-            webhooks = Receiver(settings, self._adapters, intake)
-            loops["signing secrets"] = self._fetch_signing_secrets
-        services = FacadeServices(settings, self.ledger, self._writer, self._accounts)
-        if roles & {"api", "submitter"}:
-            loops["waiter"] = services.waiter.run
-        if "api" in roles:
-            api = caller_interfaces(services)
+        loops["workers"] = self._run_wirings
+        api, webhooks = (partial(self._serve, role) if role in roles else None for role in ("api", "receiver"))
         stats = Stats(self.ledger, self.store) if self._needs_ledger else None
-        loops["http"] = partial(serve_http, Router(api, webhooks, self._readiness(), settings, stats), listener)
+        router = Router(api, webhooks, self._readiness(), settings, stats, self._accounts)
+        loops["http"] = partial(serve_http, router, listener)
         if "processor" in roles:
             loops["processor"] = self._processor()
         if "publisher" in roles:
             loops["publisher"] = Publisher(settings, self.ledger, self._recover).run
             loops["revocations"] = RevocationMirror(self.ledger.database, settings.kafka).run
-        if "submitter" in roles:
-            loops["lost jobs"] = self._search_for_orphans
-        if "sweeper" in roles:
-            loops["retention"] = Housekeeper(self.ledger, self.store).run
-        account_loops = AccountLoops(services, self.ledger, self._writer, intake)
-        self._cleanup.push_async_callback(account_loops.close)
-        return loops | account_loops.loops(roles, self._accounts.values())
+        return loops
+
+    def _serve(self, role: str, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._wirings[-1].serve(role, scope, receive, send)
 
     def _processor(self) -> Loop:
         # Faust takes a third of a second to import, which other roles need not pay.
@@ -167,15 +216,9 @@ class Process:
     def _recover(self, by: str) -> Awaitable[object]:
         return recover(self.ledger, self.store, self._adapters, by)
 
-    async def _search_for_orphans(self, stop: asyncio.Event) -> None:
-        step = partial(search_if_due, self.ledger, self._accounts.values())
-        await repeat("The search for lost jobs", step, Alarm(), stop, endless=True)
 
-    async def _fetch_signing_secrets(self, stop: asyncio.Event) -> None:
-        if self.settings.public_url:
-            fetches = [despite_outages("The receiver", it.prepare_to_verify) for it in self._adapters.values()]
-            await until_stopped(asyncio.gather(*fetches), stop)
-        await stop.wait()
+def _policies(adapters: dict[str, Adapter]) -> dict[str, Policy]:
+    return {name: adapter.policy for name, adapter in adapters.items()}
 
 
 def bind(settings: Settings, port: int | None) -> tuple[Settings, socket.socket]:
@@ -185,7 +228,7 @@ def bind(settings: Settings, port: int | None) -> tuple[Settings, socket.socket]
     return settings.model_copy(update={"server": server}), listener
 
 
-def stop_on_signals() -> asyncio.Event:
+def stop_on_signals(numbers: Collection[int] = _STOP_SIGNALS) -> asyncio.Event:
     """The first signal asks for a clean stop. A second one cancels the wait for it."""
     stop, main = asyncio.Event(), asyncio.current_task()
 
@@ -194,7 +237,7 @@ def stop_on_signals() -> asyncio.Event:
             main.cancel()
         stop.set()
 
-    for number in _STOP_SIGNALS:
+    for number in numbers:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     return stop
 
@@ -212,9 +255,26 @@ def run_to_end(main: Coroutine[Any, Any, Result]) -> Result:
 
 
 async def run_roles(
-    settings: Settings, roles: Collection[str], listener: socket.socket, on_ready: Callable[[], None]
+    watch: SettingsWatch, roles: Collection[str], listener: socket.socket, on_ready: Callable[[], None]
 ) -> None:
-    stop = stop_on_signals()
+    stop = stop_on_signals([it for it in _STOP_SIGNALS if it != watch.reload_signal])
+    is_ready = asyncio.Event()
+
+    def announce() -> None:
+        is_ready.set()
+        on_ready()
+
+    async def follow_settings(process: Process) -> None:
+        await is_ready.wait()
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            if reload := await asyncio.to_thread(watch.look):
+                process.reload(reload)
+
     with suppress(asyncio.CancelledError):
-        async with Process(settings, roles) as process:
-            await process.run(listener, stop, on_ready)
+        async with Process(watch.current.settings, roles) as process:
+            following = asyncio.create_task(until_stopped(follow_settings(process), stop))
+            try:
+                await process.run(listener, stop, announce)
+            finally:
+                following.cancel()

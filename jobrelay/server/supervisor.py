@@ -19,11 +19,11 @@ from multiprocessing.connection import Pipe, wait
 from prometheus_client.multiprocess import mark_process_dead
 
 from jobrelay.schemas.errors import JobrelayError
-from jobrelay.settings import Settings
+from jobrelay.server.reloading import LOOK_SECONDS, Reload, SettingsWatch
 
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 BEAT_SECONDS = 1
 CHECK_SECONDS = 0.2
@@ -33,7 +33,7 @@ DEATHS_WINDOW_SECONDS = 60
 
 
 class _Worker:
-    def __init__(self, settings: Settings, roles: Collection[str], listener: socket.socket, metrics: str) -> None:
+    def __init__(self, reload: Reload, roles: Collection[str], listener: socket.socket, metrics: str) -> None:
         self.channel, theirs = Pipe()
         with theirs:
             descriptors = [theirs.fileno(), listener.fileno()]
@@ -45,11 +45,12 @@ class _Worker:
                 start_new_session=True,  # Ctrl-C must reach only the parent, which then stops the workers.
             )
         with suppress(OSError):  # If the worker has died already, the next check finds that out.
-            self.channel.send((settings, roles))
+            self.channel.send((reload, roles))
+        self._has = reload
         self.is_ready = False
         self._silent_seconds = 0.0
 
-    def listen(self, seconds_passed: float) -> None:
+    def listen(self, seconds_passed: float, reload: Reload) -> None:
         """Read the worker's heartbeats, and kill it if they have stopped.
 
         A probe of the shared port could not tell which worker hangs.
@@ -57,6 +58,10 @@ class _Worker:
         with suppress(OSError):
             if self.channel.poll() and os.read(self.channel.fileno(), 4096):
                 self.is_ready, self._silent_seconds = True, 0
+                # It goes in answer to a heartbeat, since a write to a frozen worker could block the parent.
+                if reload is not self._has:
+                    self._has = reload
+                    self.channel.send(reload)
                 return
         self._silent_seconds += seconds_passed
         if self.is_ready and self._silent_seconds > SILENT_SECONDS_MAX:
@@ -71,8 +76,8 @@ class _Worker:
 
 
 class _Parent:
-    def __init__(self, start: Callable[[], _Worker], count: int, metrics: str) -> None:
-        self._start, self._count, self._metrics = start, count, metrics
+    def __init__(self, watch: SettingsWatch, start: Callable[[], _Worker], count: int, metrics: str) -> None:
+        self._watch, self._start, self._count, self._metrics = watch, start, count, metrics
         self._workers: list[_Worker] = []
         self._deaths: list[float] = []
         self._signals = 0
@@ -92,8 +97,11 @@ class _Parent:
         self._signals += 1
 
     def _keep_running(self, on_ready: Callable[[], None]) -> None:
-        has_announced = False
+        has_announced, look_at = False, 0.0
         while not self._signals:
+            if time.monotonic() >= look_at:
+                self._watch.look()
+                look_at = time.monotonic() + LOOK_SECONDS
             while len(self._workers) < self._count:
                 self._workers.append(self._start())
             for worker in self._ended():
@@ -109,7 +117,7 @@ class _Parent:
         time.sleep(0.01)  # A channel is readable from the moment that its worker begins to exit.
         for worker in self._workers:
             # Time in which the parent was suspended too does not count as the worker's silence.
-            worker.listen(min(time.monotonic() - start, 2 * CHECK_SECONDS))
+            worker.listen(min(time.monotonic() - start, 2 * CHECK_SECONDS), self._watch.current)
         ended = [worker for worker in self._workers if worker.process.poll() is not None]
         for worker in ended:
             self._workers.remove(worker)
@@ -142,7 +150,8 @@ class _Parent:
 
 
 def run_workers(
-    settings: Settings, roles: Collection[str], listener: socket.socket, count: int, on_ready: Callable[[], None]
+    watch: SettingsWatch, roles: Collection[str], listener: socket.socket, count: int, on_ready: Callable[[], None]
 ) -> None:
     with tempfile.TemporaryDirectory(prefix="jobrelay-metrics-") as metrics:
-        _Parent(lambda: _Worker(settings, roles, listener, metrics), count, metrics).run(listener, on_ready)
+        parent = _Parent(watch, lambda: _Worker(watch.current, roles, listener, metrics), count, metrics)
+        parent.run(listener, on_ready)

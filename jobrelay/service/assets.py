@@ -32,7 +32,7 @@ class Assets:
         self._api_url = settings.api_url
         self._storage = settings.storage
         self._step_seconds = settings.files.ready_link_seconds
-        self._signer = LinkSigner(settings.secret_key.get_secret_value())
+        self._signer = LinkSigner(*settings.secret_keys)
 
     async def get(self, caller: ApiKey, asset_id: str) -> AssetRow:
         found = await files.assets(self._database, [asset_id]) if _ASSET_ID.fullmatch(asset_id) else []

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from jobrelay.ledger import logins
 from jobrelay.ledger.database import Database
-from jobrelay.net.tokens import derived_key
+from jobrelay.net.tokens import Signer, derived_keys
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ULID_PATTERN
 from jobrelay.schemas.views import ApiKey
@@ -25,8 +25,7 @@ _LINK = re.compile(rf"(key_{ULID_PATTERN})\.([0-9]{{1,12}})\.[0-9a-f]{{32}}")
 class Logins:
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
-        self._link_key = derived_key(settings.secret_key.get_secret_value(), "console links")
-        self._form_key = derived_key(settings.secret_key.get_secret_value(), "console forms")
+        self._signer = Signer(derived_keys(settings.secret_keys, "console links"))
 
     async def start(self, key_id: str, link: str | None = None) -> str:
         """Start a session, and return its token."""
@@ -37,7 +36,7 @@ class Logins:
 
     async def start_by_link(self, link: str) -> str:
         parts = _LINK.fullmatch(link)
-        if not parts or not hmac.compare_digest(link, self.link(parts[1], int(parts[2]))):
+        if not parts or not self._signer.claim_of(link):
             raise Refusal(401, "link_invalid", "This login link is not valid.")
         if time.time() >= int(parts[2]):
             raise Refusal(401, "link_expired", "This login link has expired.")
@@ -45,8 +44,7 @@ class Logins:
 
     def link(self, key_id: str, expires_at: int | None = None) -> str:
         """Make a token that can start one session as this key."""
-        claim = f"{key_id}.{expires_at or int(time.time()) + LINK_SECONDS}"
-        return f"{claim}.{hmac.digest(self._link_key, claim.encode(), 'sha256')[:16].hex()}"
+        return self._signer.token(f"{key_id}.{expires_at or int(time.time()) + LINK_SECONDS}")
 
     async def caller(self, token: str) -> ApiKey | None:
         key = await logins.key_of(self._database, token) if token else None
@@ -56,5 +54,8 @@ class Logins:
         await logins.end(self._database, token)
 
     def form_token(self, cookie: str) -> str:
-        """Return the CSRF token for a cookie. Another site can make a browser send the cookie, but not this token."""
-        return hmac.digest(self._form_key, cookie.encode(), "sha256").hex()
+        """Return the CSRF token for a cookie. Another site can make a browser send the cookie, but not this token.
+
+        The cookie is its only secret, so that an open form outlasts a change of `secret_key`.
+        """
+        return hmac.digest(cookie.encode(), b"console forms", "sha256").hex()

@@ -38,7 +38,7 @@ class Services:
         self.submission = Submission(ledger, self.providers)
         self.assets = Assets(settings, ledger.database, writer.store)
         self.jobs = Jobs(ledger, self.waiter, self.assets, settings.api_url)
-        self.tokens = Tokens(settings.secret_key.get_secret_value(), self.authenticator, self.jobs)
+        self.tokens = Tokens(settings.secret_keys, self.authenticator, self.jobs)
         self.groups = Groups(ledger, self.jobs, self.waiter)
         self.spending = Spending(ledger)
         self.reviews = Reviews(ledger, self.providers)

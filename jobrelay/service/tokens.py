@@ -1,16 +1,16 @@
 """Short-lived tokens for browsers. A token is its signed claims, so making one writes nothing."""
 
 import asyncio
-import hmac
 import secrets
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 import msgspec
 
 from jobrelay.ledger.ledger import no_such_job
-from jobrelay.net.tokens import derived_key
+from jobrelay.net.tokens import Signer, derived_keys
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.requests import TokenRequest
 from jobrelay.schemas.views import ApiKey, Token
@@ -33,8 +33,8 @@ def bearer_token(authorization: str | None) -> str | None:
 
 
 class Tokens:
-    def __init__(self, secret_key: str, authenticator: Authenticator, jobs: Jobs) -> None:
-        self._key = derived_key(secret_key, "browser tokens")
+    def __init__(self, secret_keys: Iterable[str], authenticator: Authenticator, jobs: Jobs) -> None:
+        self._signer = Signer(derived_keys(secret_keys, "browser tokens"))
         self._authenticator = authenticator
         self._jobs = jobs
 
@@ -47,12 +47,11 @@ class Tokens:
         if caller.expires_at:
             expires_at = min(expires_at, int(caller.expires_at.timestamp()))
         claims = msgspec.json.encode(_Claims(caller.key_id, secrets.token_hex(16), expires_at, grant))
-        token = self._signed(PREFIX + urlsafe_b64encode(claims).decode().rstrip("="))
+        token = self._signer.token(PREFIX + urlsafe_b64encode(claims).decode().rstrip("="))
         return Token(token, datetime.fromtimestamp(expires_at, UTC))
 
     async def caller(self, token: str) -> TokenCaller:
-        text = token.rpartition(".")[0]
-        if not (token.isascii() and hmac.compare_digest(token, self._signed(text))):
+        if (text := self._signer.claim_of(token)) is None:
             raise Refusal(401, "token_invalid", "This token is mistyped, or was made by another installation.")
         claims = msgspec.json.decode(urlsafe_b64decode(text.removeprefix(PREFIX) + "=="), type=_Claims)
         require_unexpired(claims.expires_at)
@@ -67,6 +66,3 @@ class Tokens:
             token_expires_at=claims.expires_at,
             grant=claims.grant,
         )
-
-    def _signed(self, text: str) -> str:
-        return f"{text}.{hmac.digest(self._key, text.encode(), 'sha256')[:16].hex()}"

@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,14 +25,22 @@ from jobrelay.settings.tokens import google_key_settings
 DEFAULT_PATH = Path("jobrelay.toml")
 PREFIX = "JOBRELAY_"
 CLIENT_VARIABLES = ("JOBRELAY_URL", "JOBRELAY_API_KEY", "JOBRELAY_CONFIG")
+# A setting's name with this ending names a file that holds its value, as Docker and Kubernetes mount secrets.
+FROM_FILE = "_file"
+_UNUSED_SECRET_KEY = secrets.token_hex()
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_settings(
-    path: Path | None = None, environ: Mapping[str, str] = os.environ, *, only_receives: bool = False
+    path: Path | None = None,
+    environ: Mapping[str, str] = os.environ,
+    *,
+    only_receives: bool = False,
+    sources: set[Path] | None = None,
 ) -> Settings:
-    tables = read_tables(find_file(path, environ), environ)
+    """Each file that the settings draw on is added to `sources`, even if it cannot be read."""
+    tables = read_tables(find_file(path, environ), environ, sources)
     if only_receives:
         _fill_in_unused_secrets(tables)
     elif "receiver_key" in tables:
@@ -43,7 +51,7 @@ def load_settings(
 def _fill_in_unused_secrets(tables: Table) -> None:
     """A process that only receives webhooks opens no database, calls no provider, and signs no link or callback."""
     if "receiver_key" in tables:
-        tables.setdefault("secret_key", secrets.token_hex())
+        tables.setdefault("secret_key", _UNUSED_SECRET_KEY)
     if isinstance(database := tables.setdefault("database", {}), dict):
         database.setdefault("url", "postgresql://")
     accounts = tables.get("providers")
@@ -62,8 +70,10 @@ def find_file(path: Path | None, environ: Mapping[str, str] = os.environ) -> Pat
     return path or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
 
 
-def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> Table:
-    """Merge the file, the environment and the presets. The result is not yet validated."""
+def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ, sources: set[Path] | None = None) -> Table:
+    """Merge the file, the environment, the presets and the files that they name. The result is not yet validated."""
+    folder, sources = path.parent if path else Path(), set() if sources is None else sources
+    sources.update([path] if path else ())
     tables = _read_file(path) if path else {}
     for variable, value in sorted(environ.items()):
         if value and _is_setting(variable):
@@ -76,12 +86,41 @@ def read_tables(path: Path | None, environ: Mapping[str, str] = os.environ) -> T
             providers["replicate"] = {}
         if isinstance(providers, dict) and isinstance(account := providers.get("replicate"), dict):
             account.setdefault("kind", "replicate")
-            account.setdefault("api_key", token)
+            if f"api_key{FROM_FILE}" not in account:
+                account.setdefault("api_key", token)
     if isinstance(accounts := tables.get("providers"), dict):
         for name, account in accounts.items():
             if isinstance(account, dict):
-                accounts[name] = _with_defaults(name, account, path.parent if path else Path())
+                accounts[name] = _with_defaults(name, account, folder, sources)
+    for table, place in list(_places_from_files(tables, tables, ())):
+        name, file_setting = place[-1], ".".join(place) + FROM_FILE
+        if name in table:
+            raise SettingsError(f"Set either {'.'.join(place)} or {file_setting}, not both.")
+        sources.add(source := _path(file_setting, table.pop(name + FROM_FILE), folder))
+        table[name] = _read_text(source, f"the {file_setting}").strip()
+        if not table[name] and name != "secret_key_fallbacks":
+            raise SettingsError(f"The {file_setting} {source} is empty.")
     return tables
+
+
+def _places_from_files(
+    tables: Table, table: Table, section: tuple[str, ...]
+) -> Iterator[tuple[Table, tuple[str, ...]]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _places_from_files(tables, value, (*section, name))
+        elif name.endswith(FROM_FILE):
+            known, stem = fields_at(section, tables), name.removesuffix(FROM_FILE)
+            if stem in known and name not in known:
+                yield table, (*section, stem)
+
+
+def _path(setting: str, given: object, folder: Path) -> Path:
+    if not isinstance(given, str):
+        raise SettingsError(f"{setting} must be a path.")
+    if re.search(r"[\x00-\x1f]", given):
+        raise SettingsError(f"{setting} holds a control character.{BACKSLASH}")
+    return folder / os.path.expanduser(given)
 
 
 def plugin_kinds() -> dict[str, str]:
@@ -91,7 +130,7 @@ def plugin_kinds() -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group="jobrelay.adapters")}
 
 
-def _with_defaults(name: str, account: Table, folder: Path) -> Table:
+def _with_defaults(name: str, account: Table, folder: Path, sources: set[Path]) -> Table:
     """Infer an account's kind from its name if it has none, and fill in the values of its preset."""
     presets = {it.name.removesuffix(".toml"): it for it in files("jobrelay").joinpath("adapters", "presets").iterdir()}
     if not {"kind", "preset"} & set(account) and name in (*ACCOUNT_SHAPES, *presets):
@@ -104,9 +143,8 @@ def _with_defaults(name: str, account: Table, folder: Path) -> Table:
         )
     for field in ("openapi", "google_key_file"):
         if isinstance(account.get(field), str):
-            if re.search(r"[\x00-\x1f]", account[field]):
-                raise SettingsError(f"providers.{name}.{field} holds a control character.{BACKSLASH}")
-            account[field] = folder / os.path.expanduser(account[field])
+            account[field] = _path(f"providers.{name}.{field}", account[field], folder)
+            sources.add(account[field])
     if isinstance(key_file := account.get("google_key_file"), Path):
         account = _merged(google_key_settings(f"providers.{name}.google_key_file", key_file), account)
     if "preset" not in account:
@@ -125,14 +163,19 @@ def _merged(under: Any, over: Any) -> Any:
     return over
 
 
-def _read_file(path: Path) -> Table:
+def _read_text(path: Path, role: str) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        return tomllib.loads(text)
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+        raise SettingsError(f"Cannot read {role} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8, as TOML requires.") from None
+        raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _read_file(path: Path) -> Table:
+    text = _read_text(path, "the settings file")
+    try:
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(f"{path} is not valid TOML: {error}.{toml_hint(text, str(error))}") from None
 
@@ -141,7 +184,7 @@ def _is_setting(variable: str) -> bool:
     if not variable.startswith(PREFIX) or variable in CLIENT_VARIABLES:
         return False
     name = variable.removeprefix(PREFIX).lower()
-    if "__" in name or name in Settings.model_fields:
+    if "__" in name or name.removesuffix(FROM_FILE) in Settings.model_fields:
         return True
     # Kubernetes sets JOBRELAY_PORT and the like for a service of this name, so only a near miss is an error.
     known = [*Settings.model_fields, *(f"{section}__{field}" for section, field in _nested_names())]

@@ -1,4 +1,4 @@
-"""Every setting, as one frozen object that is checked at start."""
+"""Every setting, as one frozen object that is checked as it is loaded."""
 
 import re
 from typing import Annotated, Literal
@@ -50,10 +50,23 @@ def account_shape(table: object) -> type[ProviderSettings]:
 
 Account = Annotated[ProviderSettings, BeforeValidator(lambda table: account_shape(table).model_validate(table))]
 
+SECRET_KEY_CHARS_MIN = 16
+SecretKey = Annotated[SecretStr, Field(min_length=SECRET_KEY_CHARS_MIN)]
+
+
+def _one_a_line(keys: object) -> object:
+    """A key may hold spaces and commas, so they cannot separate keys as they do the items of other lists."""
+    if not isinstance(keys, str):
+        return keys
+    if keys.startswith("[") or re.search(rf"[^,\n]{{{SECRET_KEY_CHARS_MIN}}},[^,\n]{{{SECRET_KEY_CHARS_MIN}}}", keys):
+        raise ValueError("must have one key a line, with no commas or brackets, or be a list in the settings file")
+    return [line for line in keys.splitlines() if line.strip()]
+
 
 class Settings(Section):
     public_url: HttpUrl | None = None
-    secret_key: Annotated[SecretStr, Field(min_length=16)]
+    secret_key: SecretKey
+    secret_key_fallbacks: Annotated[tuple[SecretKey, ...], BeforeValidator(_one_a_line)] = ()
     receiver_key: SecretStr | None = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda it: str(it).lower())] = (
         "info"
@@ -77,7 +90,7 @@ class Settings(Section):
     @field_validator("receiver_key")
     @classmethod
     def _as_printed(cls, key: SecretStr | None) -> SecretStr | None:
-        if key and not re.fullmatch("[0-9a-f]{64}", key.get_secret_value()):
+        if key and not re.fullmatch("[0-9a-f]{64}(,[0-9a-f]{64})*", key.get_secret_value()):
             raise ValueError("must be what `jobrelay keys receiver` prints")
         return key
 
@@ -87,6 +100,11 @@ class Settings(Section):
         if url and url.startswith("http://") and not is_loopback(urlsplit(url).hostname or ""):
             raise ValueError("must start with https:// unless its host is loopback")
         return url
+
+    @property
+    def secret_keys(self) -> tuple[str, ...]:
+        """The first signs and seals. What any of them made is accepted."""
+        return tuple(dict.fromkeys(key.get_secret_value() for key in (self.secret_key, *self.secret_key_fallbacks)))
 
     @property
     def user_limits(self) -> dict[str, int]:

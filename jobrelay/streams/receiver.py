@@ -19,7 +19,7 @@ from jobrelay.adapters.resigning import Resigner
 from jobrelay.adapters.types import NotJson, Record, Unreadable
 from jobrelay.net import asgi
 from jobrelay.net.sealing import Webhook
-from jobrelay.net.tokens import PROBE_JOB_ID, WebhookTokens, receiver_key, token_in
+from jobrelay.net.tokens import PROBE_JOB_ID, WebhookTokens, receiver_keys, token_in
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.observation import ProviderEvent
 from jobrelay.settings import Settings
@@ -40,7 +40,7 @@ class Receiver:
         self._adapters = adapters
         self._intake = intake
         self._limits = settings.limits
-        self._tokens = WebhookTokens(receiver_key(settings))
+        self._tokens = WebhookTokens(*receiver_keys(settings))
         self._addresses = {name: Addresses(settings, it) for name, it in adapters.items()}
         self._resigners = {name: Resigner(settings, it) for name, it in adapters.items()}
 

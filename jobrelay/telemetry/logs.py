@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import threading
+from collections import deque
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from typing import TextIO
@@ -30,6 +31,8 @@ LIBRARY_LEVELS = {
 _JOB_ID = re.compile(JOB_ID_PATTERN)
 # What differs between repeats of one error: our ids, and librdkafka's client, thread and timing.
 _INCIDENTAL = re.compile(rf"{ULID_PATTERN}|\[jobrelay#\w+-\d+\] \[thrd:[^\]]*\]|\(after \d+ms[^)]*\)")
+# A call that began before a reload may still log an error that quotes the secrets of that time.
+_recent_settings = deque[Settings](maxlen=8)
 
 
 class _Text(logging.Formatter):
@@ -109,8 +112,10 @@ class _CountingRepeats(logging.StreamHandler[TextIO]):
 
 
 def start_logging(settings: Settings) -> None:
+    if settings not in _recent_settings:
+        _recent_settings.append(settings)
     handler = _CountingRepeats()
-    handler.setFormatter((_Json if settings.telemetry.log_format == "json" else _Text)(Redactor(settings)))
+    handler.setFormatter((_Json if settings.telemetry.log_format == "json" else _Text)(Redactor(*_recent_settings)))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     logging.getLogger("jobrelay").setLevel(settings.log_level.upper())

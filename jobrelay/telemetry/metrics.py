@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.metrics import disable_created_metrics
 from prometheus_client.multiprocess import MultiProcessCollector
 
@@ -25,6 +25,13 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
 def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
     return Histogram(f"jobrelay_{name}", meaning, labels, buckets=_BUCKET_SECONDS, registry=_registry)
 
+
+def _gauge(name: str, meaning: str) -> Gauge:
+    return Gauge(f"jobrelay_{name}", meaning, registry=_registry, multiprocess_mode="livemax")
+
+
+settings_refused = _gauge("settings_refused", "1 while the settings' files are refused, and older ones are in use.")
+settings_needing_restart = _gauge("settings_needing_restart", "Changed settings that wait for a restart.")
 
 # Each of these takes label values and returns a series. They are cached, because `labels` costs several increments.
 webhooks = cache(_counter("webhooks_total", "Webhooks answered.", "provider", "status").labels)

@@ -19,7 +19,7 @@ _INNER = re.compile(r"password\s*=\s*'((?:\\.|[^'])*)'|password\s*=\s*([^\s&]+)|
 
 
 class Redactor:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, *settings: Settings) -> None:
         secrets = {part for secret in _secrets_in(settings) for part in _parts(secret) if len(part) >= SECRET_CHARS_MIN}
         # The longest are replaced first, because one secret may contain another.
         self._spellings = sorted({it for secret in secrets for it in _spellings(secret)}, key=len, reverse=True)

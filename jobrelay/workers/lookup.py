@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from jobrelay.adapters.types import NoSuchJob, Record, Rejected
+from jobrelay.adapters.types import NoSuchJob, Order, Record, Rejected
 from jobrelay.ledger import limits, reads
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
@@ -40,7 +40,7 @@ class Lookup:
         self._account = account
         self._orders = orders
         self._database = database
-        tokens = WebhookTokens(settings.secret_key.get_secret_value())
+        tokens = WebhookTokens(*settings.secret_keys)
         self._names = partial(names, tokens=tokens)
         self._may_be_of = partial(may_be_of, tokens=tokens)
         self._call_time = timedelta(seconds=settings.timing.call_timeout_seconds)
@@ -142,7 +142,15 @@ class Lookup:
         job, account = claim.job, self._account
         if not (claim.input and account.adapter.is_idempotent(job.row.model) and await self._is_wanted(claim, create)):
             return ()
-        order = await self._orders.for_attempt(job, claim.input or "")
+        # The first send may have been signed with another of the secret keys, and a provider may compare the two.
+        orders = await self._orders.under_each_key(job, claim.input or "")
+        for order in orders[:-1]:
+            with suppress(Rejected):
+                return await self._repeat(claim, create, order)
+        return await self._repeat(claim, create, orders[-1])
+
+    async def _repeat(self, claim: Claim, create: Operation, order: Order) -> tuple[Observation, ...]:
+        job, account = claim.job, self._account
         rate = replace(account.creates, in_flight_max=None)  # It already counts as in flight.
         grant = await account.token_soon(rate)
         # The wait for a token may have outlasted the caller's wish, so the job is read again.

@@ -33,7 +33,7 @@ def names(record: Record, create: Operation, tokens: WebhookTokens) -> bool | No
     token = token_in(record.webhook_url)
     if token is None or not token.startswith(f"{create.job_id}.{create.attempt}."):
         return False
-    # A token that does not verify may be from an earlier `secret_key`. That makes a candidate, never proof.
+    # A token that does not verify may be from a secret key that was dropped. That makes a candidate, never proof.
     return True if tokens.read(create.provider, token) else None
 
 

@@ -24,7 +24,7 @@ from jobrelay.lifecycle.draft import callback_url_of
 from jobrelay.lifecycle.facts import CallbackAnswered, ProgressSent, Report
 from jobrelay.net.hosts import HostRules, host_of, is_public
 from jobrelay.net.http import CallFailed, GuardedClient, HostRefused, Reply, retry_after_seconds
-from jobrelay.net.tokens import derived_key
+from jobrelay.net.tokens import derived_keys
 from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.events import completion_event, completion_id
@@ -86,7 +86,7 @@ def check_callback_url(url: str, callbacks: CallbackSettings) -> None:
         )
 
 
-def _check_standing_endpoints(settings: Settings) -> None:
+def check_standing_endpoints(settings: Settings) -> None:
     for name, tenant in settings.tenants.items():
         if tenant.callback_url is not None:
             try:
@@ -99,16 +99,17 @@ class CallbackSecrets:
     """Each tenant's secret derives from `secret_key` and a generation, so the ledger holds none."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
-        self._secret_key = settings.secret_key.get_secret_value()
+        self._secret_keys = settings.secret_keys
         self._database = database
 
-    def _key(self, tenant: str, generation: int) -> bytes:
-        return derived_key(self._secret_key, f"callbacks {tenant} {generation}")
+    def _keys(self, tenant: str, generation: int) -> list[bytes]:
+        """There is one for each secret key, and callbacks are signed with all. Tenants are shown the first."""
+        return derived_keys(self._secret_keys, f"callbacks {tenant} {generation}")
 
     async def current(self, tenant: str) -> CallbackSecret:
         generation, since = await keys.callback_generation(self._database, tenant)
         overlaps = since is not None and since + OVERLAP > datetime.now(UTC)
-        secret = f"whsec_{base64.b64encode(self._key(tenant, generation)).decode()}"
+        secret = f"whsec_{base64.b64encode(self._keys(tenant, generation)[0]).decode()}"
         return CallbackSecret(secret, generation, since + OVERLAP if since and overlaps else None)
 
     async def signing_keys(self, tenants: list[str]) -> list[list[bytes]]:
@@ -116,7 +117,7 @@ class CallbackSecrets:
         for tenant in set(tenants):
             secret = await self.current(tenant)
             oldest = secret.generation - bool(secret.previous_expires_at)
-            found[tenant] = [self._key(tenant, generation) for generation in range(secret.generation, oldest - 1, -1)]
+            found[tenant] = [key for it in range(secret.generation, oldest - 1, -1) for key in self._keys(tenant, it)]
         return [found[tenant] for tenant in tenants]
 
 
@@ -152,7 +153,7 @@ class _Host:
 
 class Notifier:
     def __init__(self, settings: Settings, database: Database, predictions: Predictions, outputs: LiveOutputs) -> None:
-        _check_standing_endpoints(settings)
+        check_standing_endpoints(settings)
         self._tenants = settings.tenants
         self._api_url = settings.api_url
         self._client = _client(settings.callbacks)

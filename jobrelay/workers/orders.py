@@ -74,14 +74,21 @@ class OrderBuilder:
         self._handed = HandedFiles(adapter)
         self._link_origin = settings.public_url or settings.api_url
         self._public_url = settings.public_url if adapter.traits.webhooks == "per_job" else None
-        self._signer = LinkSigner(settings.secret_key.get_secret_value())
-        self._tokens = WebhookTokens(settings.secret_key.get_secret_value())
+        self._signers = [(LinkSigner(key), WebhookTokens(key)) for key in settings.secret_keys]
 
     async def for_attempt(self, job: JobRecord, stored_input: JsonText) -> Order:
         """Build the order. It never varies for one send, so a provider's idempotency check sees one request."""
+        return await self._signed_by(*self._signers[0], job, stored_input)
+
+    async def under_each_key(self, job: JobRecord, stored_input: JsonText) -> list[Order]:
+        return [await self._signed_by(*signers, job, stored_input) for signers in self._signers]
+
+    async def _signed_by(
+        self, signer: LinkSigner, tokens: WebhookTokens, job: JobRecord, stored_input: JsonText
+    ) -> Order:
         row, webhook_url = job.row, None
         if self._public_url:
-            token = self._tokens.make(row.provider, row.job_id, row.attempt)
+            token = tokens.make(row.provider, row.job_id, row.attempt)
             webhook_url = f"{self._public_url}/webhooks/{row.provider}/{token}"
         job_input, input_files = await resolved_input(self._database, row, stored_input), {}
         adapter, links = self._adapter, {}
@@ -90,7 +97,7 @@ class OrderBuilder:
             expires_at = int(job.sent_at.timestamp() + adapter.policy.deadline_for(row.model))
             # Check again, because an earlier job may have added files, and a fallback may have changed the provider.
             for asset in await files_to_send(self._settings, self._database, adapter, row, asset_ids):
-                link = links[asset.asset_id] = self._link_origin + self._signer.path(asset, expires_at)
+                link = links[asset.asset_id] = self._link_origin + signer.path(asset, expires_at)
                 chunks = partial(self._store.read, asset.key)
                 input_files[link] = InputFile(file_name(asset), asset.content_type, asset.size, chunks)
         read_by_provider = input_files.values() if adapter.takes_file_bytes(row.model) else ()

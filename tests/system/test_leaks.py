@@ -16,6 +16,7 @@ from jobrelay.sim.openai import OpenAISim
 from tests.support.facade import ROOT, VERSION, predict
 from tests.support.keys import revoke
 from tests.support.relay import MODEL, SECRET_KEY
+from tests.support.values import settings_with
 from tests.support.waiting import eventually
 
 RESULT = "the-result"
@@ -119,8 +120,9 @@ async def test_a_request_that_holds_its_own_key_is_refused_before_anything_is_st
 def test_a_sealed_url_opens_only_for_its_job_and_secret():
     url = "https://hooks.test/?token=1"
     sealed = seal(SECRET_KEY, "job_1", url)
-    assert unseal(SECRET_KEY, "job_1", sealed) == url and sealed != seal(SECRET_KEY, "job_1", url)
-    for wrong in ((SECRET_KEY, "job_2", sealed), ("another", "job_1", sealed), (SECRET_KEY, "job_1", sealed[:8])):
+    ours, other = settings_with(), settings_with(secret_key="another key, just as long")
+    assert unseal(ours, "job_1", sealed) == url and sealed != seal(SECRET_KEY, "job_1", url)
+    for wrong in ((ours, "job_2", sealed), (other, "job_1", sealed), (ours, "job_1", sealed[:8])):
         assert unseal(*wrong) is None
 
 

@@ -26,6 +26,7 @@ from jobrelay.schemas.text import JsonText, parse_exactly
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.submission import Submission
+from jobrelay.settings import Settings
 from jobrelay.workers.account import Account
 from jobrelay.workers.live import LiveOutputs
 
@@ -40,13 +41,17 @@ DESCRIBE_SECONDS = 10
 VERSIONS_KEPT_MAX = 256
 
 
+def check_facade(settings: Settings) -> None:
+    if settings.facade.provider not in (None, *settings.providers):
+        raise SettingsError(f"facade.provider is {settings.facade.provider}, which is not set up.")
+
+
 class Facade:
     def __init__(
         self, ledger: Ledger, submission: Submission, jobs: Jobs, outputs: LiveOutputs, predictions: Predictions
     ) -> None:
         settings = self._settings = ledger.settings
-        if settings.facade.provider not in (None, *settings.providers):
-            raise SettingsError(f"facade.provider is {settings.facade.provider}, which is not set up.")
+        check_facade(settings)
         self._database = ledger.database
         self._submission = submission
         self._jobs = jobs

@@ -64,8 +64,8 @@ class Predictions:
         self._store = store
         self._api_url = settings.api_url
         self._link_seconds = settings.facade.link_seconds
-        self._signer = LinkSigner(settings.secret_key.get_secret_value())
-        self.stream_tokens = StreamTokens(settings.secret_key.get_secret_value())
+        self._signer = LinkSigner(*settings.secret_keys)
+        self.stream_tokens = StreamTokens(*settings.secret_keys)
         self.base_url = settings.api_url + ROOT
 
     def file_url(self, asset_id: str) -> str:

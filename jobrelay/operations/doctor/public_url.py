@@ -13,7 +13,7 @@ REPLY_BYTES_MAX = 1024 * 1024
 # The cause and the fix for each error code that a jobrelay process may answer.
 _CAUSES = {
     b'"token_invalid"': ("The receiver there has another secret_key.", "Give every process the same secret_key."),
-    b'"provider_unknown"': ("The receiver there lacks this account.", "Restart it with the same [providers] settings."),
+    b'"provider_unknown"': ("The receiver there lacks this account.", "Give it the same [providers] settings."),
     b'"role_not_here"': ("The process there runs no receiver.", f"Route {PATH} to one that has the role."),
 }
 
@@ -25,7 +25,7 @@ async def check_public_url(settings: Settings) -> Findings:
         return
     if not settings.providers:
         yield Finding("public_url", "skipped", "There is no provider whose webhooks it could take.")
-    tokens = WebhookTokens(settings.secret_key.get_secret_value())
+    tokens = WebhookTokens(*settings.secret_keys)
     http = GuardedClient(HostRules.only_host_of(url), TIMEOUT_SECONDS)
     try:
         for name in settings.providers:
