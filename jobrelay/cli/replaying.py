@@ -24,6 +24,7 @@ from jobrelay.ledger.migrate import check_migrated
 from jobrelay.ledger.recovery import standings
 from jobrelay.operations.backfill import Backfill
 from jobrelay.operations.corrections import correct_all
+from jobrelay.operations.group_events import republish_groups
 from jobrelay.operations.recover import recover
 from jobrelay.operations.replay import Difference, Replayer, Selection, in_thread
 from jobrelay.runtime.loops import supervise
@@ -187,7 +188,10 @@ async def republish(settings: Settings, since: datetime, until: datetime | None,
         await _log_start(ledger, "replay.republish", selection, Bounds(since=since, until=until))
         chosen = {"tenant": selection.tenant, "provider": selection.provider, "job_id": selection.job_id}
         count = await waiting.republish(ledger.database, partial(completion_topic, settings), since, until, **chosen)
-    tell(f"{count} completions are queued. The publisher sends those that Kafka lacks, with their first ids.")
+        tell(f"{count} completions are queued. The publisher sends those that Kafka lacks, with their first ids.")
+        if not (selection.provider or selection.job_id):
+            count = await republish_groups(ledger, since, until, selection.tenant)
+            tell(f"{count} events of groups were missing, and are queued.")
 
 
 async def run_recovery(settings: Settings, force: bool, as_json: bool) -> None:

@@ -5,13 +5,15 @@ from datetime import datetime
 from msgspec import Struct
 
 
-class Revocation(Struct, frozen=True):
-    """An API key or a file's links were revoked, a callback secret was rotated, or an upload was erased."""
+class Revocation(Struct, frozen=True, omit_defaults=True):
+    """A change that no restore may undo: something was revoked, rotated or erased, or a budget or a pause was set."""
 
-    kind: str  # `key`, `links`, `callback_secret` or `upload`. A kind from a newer release is kept and ignored.
-    subject: str  # The key's id, the asset's id or the tenant.
+    # `key`, `links`, `callback_secret`, `upload`, `budget` or `pause`. A kind from a newer release is kept and ignored.
+    kind: str
+    subject: str  # The key's id, the asset's id, the tenant, `tenant/user` or the account.
     number: int  # The link epoch or the secret's generation that begins here, or 0.
     at: datetime
+    value: str | None = None  # A budget's amount and period, or who paused. It is empty once either is lifted.
 
     @property
     def key(self) -> str:

@@ -1,7 +1,7 @@
 """Keeps the ledger's revocations and Kafka's the same, so that losing either server undoes none.
 
-A revocation only ever takes something away. So each is copied at least once, in any order and by any process, and
-needs none of the publisher's protocol.
+A revocation only ever takes something away, and of a budget's or a pause's values the latest holds. So each is copied
+at least once, in any order and by any process, and needs none of the publisher's protocol.
 """
 
 import asyncio

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from jobrelay.client import billing_calls
 from jobrelay.kafka.reader import plan, start_group
 from jobrelay.local.kafka import LocalKafka
 from jobrelay.operations.setup import prepare_servers
@@ -128,6 +129,26 @@ async def test_an_empty_database_is_rebuilt_from_the_topics_and_no_loss_is_recor
     await relay.call_as("default", "operator")
     await relay.start()
     await relay.assert_promises([*jobs, await relay.submit()])
+
+
+@pytest.mark.long
+async def test_the_events_of_groups_are_published_again_once(relay):
+    async def end_group(name):
+        await relay.run(group=name)
+        await relay.client.send(billing_calls.close_group(name))
+        await eventually(lambda: relay.sql("SELECT FROM groups WHERE name = %s AND ended_at IS NOT NULL", name))
+        await eventually(lambda: is_drained(relay))
+        return (await relay.events("groups"))[0]
+
+    lost = await end_group("lost")
+    await delete_topic(relay, "groups")
+    await recover_from_the_loss(relay)
+    kept = await end_group("kept")
+
+    for runs_at_once in (2, 1):
+        await asyncio.gather(*(relay.command("replay", "--republish", "--since", "1h") for _ in range(runs_at_once)))
+        await eventually(lambda: is_drained(relay))
+        assert sorted(await relay.events("groups"), key=lambda it: it["subject"]) == [kept, lost]
 
 
 async def test_offsets_that_a_frozen_processor_commits_late_count_for_nothing(idle_relay):

@@ -2,14 +2,17 @@
 
 import asyncio
 import shutil
+from datetime import UTC, datetime
 
 import pytest
 from aiohttp import web
 from confluent_kafka.admin import AdminClient
 
-from jobrelay.client import calls
+from jobrelay.client import billing_calls, calls
+from jobrelay.kafka.revocations import send
 from jobrelay.kafka.topics import EVENTS, TRANSITIONS
 from jobrelay.operations.setup import prepare_servers
+from jobrelay.schemas.revocations import Revocation
 from jobrelay.service.logins import Logins
 from tests.support import replica
 from tests.support.endpoint import Endpoint
@@ -79,6 +82,46 @@ async def test_a_failover_undoes_no_revocation_and_lets_nobody_in_meanwhile(idle
 
     await eventually(is_recovered)
     assert await relay.client.send(calls.callback_secret()) == secret and secret.generation == 3
+
+
+async def test_a_failover_keeps_the_latest_budgets_and_pauses(idle, postgres):  # noqa: F811
+    relay = idle
+    await relay.start()
+    for user in ("raised", "lifted", "kept"):
+        await relay.client.send(billing_calls.set_budget(user, 1))
+    await asyncio.to_thread(replica.take_replica, postgres)
+
+    for user, amount, period in (("raised", 9, "month"), ("raised", "2.50", "day"), ("new/a b", 0, "total")):
+        await relay.client.send(billing_calls.set_budget(user, amount, period))
+    await relay.client.send(billing_calls.remove_budget("lifted"))
+    await relay.client.send(calls.steer_provider("replicate", "pause"))
+    await eventually(lambda: is_all_sent(relay))
+    await asyncio.to_thread(replica.fail_over, postgres)
+
+    await eventually(lambda: relay.sql("SELECT FROM rate_limits WHERE paused_by IS NOT NULL"))
+    budgets = await relay.sql('SELECT "user", amount::float8, period FROM budgets ORDER BY 1')
+    assert budgets == [("kept", 1, "month"), ("new/a b", 0, "total"), ("raised", 2.5, "day")]
+
+
+async def is_all_sent(relay):
+    return not await relay.sql("SELECT FROM revocations WHERE NOT is_sent")
+
+
+async def test_a_budget_that_reaches_kafka_late_neither_holds_nor_stays_the_last(idle_relay, monkeypatch):
+    relay = idle_relay
+    monkeypatch.setattr("jobrelay.streams.revocations.COMPARE_SECONDS", 0.5)
+    await relay.start(["api", "publisher"])
+    await relay.client.send(billing_calls.set_budget("ann", 5))
+    await eventually(lambda: is_all_sent(relay))
+    late = Revocation("budget", "default/ann", 0, datetime(2020, 1, 1, tzinfo=UTC), "99 day")
+    await asyncio.to_thread(send, relay.settings.kafka, [late])
+
+    async def ends_with_the_latest():
+        values = [it["value"] for it in await relay.events("revocations")]
+        return "99 day" in values and values[-1] == "5 month"
+
+    await eventually(ends_with_the_latest)
+    assert (await relay.client.send(billing_calls.budget("ann"))).period == "month"
 
 
 async def console_login(relay, key, browser):
