@@ -3,14 +3,20 @@
 import ipaddress
 from collections.abc import Iterable
 from typing import Self
+from urllib.parse import urlsplit
 
 from jobrelay.net.urls import host_in, parse_url
+from jobrelay.schemas.errors import SettingsError
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 def host_of(url: str) -> str:
-    return host_in(parse_url(url))
+    """The host of a URL that comes from the settings, or that has been checked."""
+    try:
+        return host_in(parse_url(url))
+    except ValueError:
+        raise SettingsError(f"The URL at {urlsplit(url).hostname!r} is not valid. Check its host and port.") from None
 
 
 class HostRules:

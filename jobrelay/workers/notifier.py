@@ -22,9 +22,10 @@ from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
 from jobrelay.lifecycle.draft import callback_url_of
 from jobrelay.lifecycle.facts import CallbackAnswered, ProgressSent, Report
-from jobrelay.net.hosts import HostRules, host_of, is_public
+from jobrelay.net.hosts import HostRules, is_public
 from jobrelay.net.http import CallFailed, GuardedClient, HostRefused, Reply, retry_after_seconds
 from jobrelay.net.tokens import derived_keys
+from jobrelay.net.urls import host_in, parse_url
 from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.events import completion_event, completion_id
@@ -59,7 +60,7 @@ def _has_valid_host(url: str) -> bool:
             ipaddress.IPv6Address(parts["ipv6"])
         elif len(parts["host"]) > HOST_NAME_CHARS_MAX or not _HOST_NAME.fullmatch(parts["host"]):
             ipaddress.IPv4Address(urlsplit(url).hostname)
-        return bool(host_of(url))  # It raises for a name that is not valid IDNA.
+        return bool(parse_url(url).host)  # It raises for a name that is not valid IDNA.
     except ValueError:
         return False
 
@@ -73,10 +74,10 @@ def check_callback_url(url: str, callbacks: CallbackSettings) -> None:
     except HostRefused:
         raise Refusal(400, "callback_url_refused", "`callback_url` is not a valid URL.") from None
     problem = None
-    if host_of(url) not in callbacks.private_hosts:
+    if host_in(target) not in callbacks.private_hosts:
         problem = None if target.scheme == "https" else "must start with https://"
         with suppress(ValueError):
-            problem = problem if is_public(str(ipaddress.ip_address(host_of(url)))) else "is a private address"
+            problem = problem if is_public(str(ipaddress.ip_address(host_in(target)))) else "is a private address"
     if problem:
         detail = f"`callback_url` {problem}, unless its host is in callbacks.private_hosts."
         raise Refusal(400, "callback_url_refused", detail)
