@@ -123,6 +123,8 @@ def _apply(job: Draft, fact: facts.Fact) -> None:
             reviewing.resolve(job, fact)
         case facts.Swept():
             copying.swept(job, fact)
+        case facts.FilesExpired():
+            erasing.expire_files(job)
         case facts.Erased():
             erasing.erase(job, fact)
         case facts.Corrected():

@@ -182,6 +182,10 @@ class CallbackRequested(_OfJob, frozen=True):
     pass
 
 
+class FilesExpired(_OfJob, frozen=True):
+    """The retention of its files is over."""
+
+
 class Erased(_OfJob, frozen=True):
     source: Source
     by: str
@@ -236,4 +240,4 @@ _OfFiles = FilesStored | FilesCopied | Swept
 _OfReplay = Replayed | Corrected | Recovered | MayHaveBeenSent | Displaced
 _OfCaller = PollRequested | CancelRequested | CallbackRequested | ReviewResolved | Superseded | KeyReused | Erased
 Report = _OfCreate | _OfFiles | LookedUp | Polled | CancelAnswered | CallbackAnswered | ProgressSent | Postponed
-Fact = Report | _OfCaller | Claimed | Observed | AccountRefuses | UserHasRoom | RuleFailed | _OfReplay
+Fact = Report | _OfCaller | Claimed | Observed | AccountRefuses | UserHasRoom | RuleFailed | FilesExpired | _OfReplay

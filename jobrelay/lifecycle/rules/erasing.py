@@ -4,9 +4,12 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import Erased
-from jobrelay.lifecycle.rules import canceling, sending
+from jobrelay.lifecycle.rules import canceling, copying, sending
 from jobrelay.schemas.observation import Observation
-from jobrelay.schemas.records import JobError, Lead
+from jobrelay.schemas.paths import json_path, places_of
+from jobrelay.schemas.records import JobError, Lead, LostFile
+from jobrelay.schemas.render import asset_path
+from jobrelay.schemas.text import parse_exactly
 
 
 def erase(job: Draft, fact: Erased) -> None:
@@ -27,6 +30,22 @@ def erase(job: Draft, fact: Erased) -> None:
     job.schedule("sweep", job.now)
     job.note(fact.source, f"erased by {fact.by}")
     row.erased_at = job.now
+
+
+def expire_files(job: Draft) -> None:
+    """The job stays, and shows its files as lost."""
+    if not job.assets:
+        return
+    row, links = job.row, {asset_path(asset.asset_id) for asset in job.assets}
+    places = list(places_of(links, parse_exactly(row.output or "null")))
+    # An output that was itself stored as a file has no places.
+    lost = (LostFile(json_path(it), "output_expired", "Retention has deleted this file.") for it in places or [()])
+    row.files_lost = (*(row.files_lost or ()), *lost)[: copying.LISTED_MAX]
+    for link in links:
+        row.output = row.output and row.output.replace(f'"{link}"', "null")
+    job.assets = ()
+    job.schedule("sweep", job.now)
+    job.note("retention", "its files were deleted")
 
 
 def bare(seen: Observation) -> Observation:
