@@ -37,17 +37,21 @@ class Subscriber:
     ) -> None:
         from confluent_kafka import Consumer, KafkaException
 
-        from jobrelay.schemas.kafka_security import read_security, refusal_in
+        from jobrelay.schemas.kafka_security import KEEP_ALIVE, read_security
+        from jobrelay.schemas.kafka_tokens import lasting_refusal, note_login, token_options
 
         self._refusals: list[str] = []
-        refusals = self._refusals
+        refusals, login = self._refusals, read_security(security, os.environ)
 
         def note(error: "KafkaError") -> None:
             """Keep a login error. librdkafka retries a wrong password forever, and reports it only here."""
-            if refusal := refusal_in(error.str()):
+            if refusal := lasting_refusal(login, error.str()):
                 refusals.append(refusal)
 
-        defaults = read_security(security, os.environ).librdkafka_options() | {
+        defaults = {
+            **KEEP_ALIVE,
+            **login.librdkafka_options(),
+            **token_options(login),
             "auto.offset.reset": "earliest",
             "auto.commit.interval.ms": 1000,
             "enable.metrics.push": False,
@@ -63,7 +67,7 @@ class Subscriber:
             self._consumer = Consumer({**defaults, **(kafka or {}), **required})
         except KafkaException as error:
             raise SettingsError(f"Cannot read completions: {error.args[0].str()}") from None
-        self._consumer.subscribe([topic])
+        self._consumer.subscribe([topic], on_assign=lambda *_: note_login(login))
         self._poller = ThreadPoolExecutor(1)
 
     def __iter__(self) -> Iterator[Completion]:

@@ -1,20 +1,17 @@
 """Connects to the cluster, and explains why if it cannot. Every call here blocks."""
 
-import logging
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, ClusterMetadata
 
-from jobrelay.kafka.clients import client_options
+from jobrelay.kafka.clients import client_options, silent_log
 from jobrelay.schemas.errors import SettingsError, Unavailable
-from jobrelay.schemas.kafka_security import refusal_in
+from jobrelay.schemas.kafka_tokens import lasting_refusal, note_login
 from jobrelay.settings import KafkaSettings
 
 ADMIN_SECONDS = 10
 FIRST_LOOK_SECONDS = 1
-
-silent_log = logging.Logger("silent", logging.CRITICAL)  # librdkafka's own log would only repeat our error.
 
 
 def connect(
@@ -38,11 +35,14 @@ def connect(
         wait = min(max(waited, FIRST_LOOK_SECONDS), seconds - waited)
         waited += wait
         try:
-            return admin, admin.list_topics(only, timeout=wait)
+            cluster = admin.list_topics(only, timeout=wait)
         except KafkaException as error:
             failure = error.args[0].str()
+        else:
+            note_login(kafka)
+            return admin, cluster
         admin.poll(0)
-        if refusal := next(filter(None, map(refusal_in, complaints)), None):
+        if refusal := next(filter(None, (lasting_refusal(kafka, it) for it in complaints)), None):
             raise SettingsError(refusal)
     raise Unavailable(
         "Kafka is unavailable",

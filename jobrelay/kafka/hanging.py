@@ -16,6 +16,7 @@ from jobrelay.kafka.admin import ADMIN_SECONDS
 from jobrelay.kafka.identity import find_topics
 from jobrelay.kafka.reader import reading
 from jobrelay.kafka.tls import tls_context
+from jobrelay.kafka.token_provider import TokenProvider
 from jobrelay.kafka.topics import as_outage
 from jobrelay.kafka.transactions import CALL_SECONDS, TRANSACTION_SECONDS, transactional_id
 from jobrelay.schemas.errors import Unavailable
@@ -76,7 +77,8 @@ async def commit_hanging(kafka: KafkaSettings, ledger_id: str, hanging: Collecti
         transaction_timeout_ms=TRANSACTION_SECONDS * 1000,
         security_protocol=kafka.protocol,
         ssl_context=tls_context(kafka),
-        sasl_mechanism=kafka.sasl_mechanism,
+        sasl_mechanism=kafka.wire_mechanism,
+        sasl_oauth_token_provider=TokenProvider(kafka),
         sasl_plain_username=kafka.username,
         sasl_plain_password=kafka.password and kafka.password.get_secret_value(),
     )

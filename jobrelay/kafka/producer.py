@@ -3,15 +3,16 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from jobrelay.kafka.clients import producer_options
+from jobrelay.kafka.clients import log, producer_options, silent_log
 from jobrelay.kafka.topics import unavailable
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Pacer
-from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.settings import KafkaSettings
 
 # Providers wait only a few seconds for a webhook's answer.
@@ -31,16 +32,19 @@ class AsyncProducer:
     """
 
     def __init__(self, kafka: KafkaSettings) -> None:
-        self._options = producer_options(kafka) | {
+        self._kafka = kafka
+        self._options = {
             "linger.ms": 0.5,
             "message.timeout.ms": DELIVERY_SECONDS * 1000,
             "queue.buffering.max.kbytes": QUEUE_KIB_MAX,
             "error_cb": self._on_error,
         }
         self._loop = asyncio.get_running_loop()
-        self._has_failed = False
-        self._made_at = time.monotonic()
-        self._producer = Producer(self._options)
+        # This one has no brokers. It stands in until a real one is made, which may have to wait for a token.
+        self._producer = Producer({"logger": silent_log, "message.timeout.ms": DELIVERY_SECONDS * 1000})
+        self._has_failed, self._renew_at = True, 0.0
+        self._renewing, self._maker = asyncio.Lock(), ThreadPoolExecutor(1)
+        self._starting = self._loop.create_task(self._renew())
         self._replaced: list[Producer] = []
         self._unsent: list[tuple[str, bytes, bytes, asyncio.Future[None]]] = []
         self._pacer = Pacer(items_per_job=3, gap_seconds_max=CALLER_GAP_SECONDS)
@@ -55,22 +59,37 @@ class AsyncProducer:
         self._unsent.append((topic, key, value, acked))
         if len(self._unsent) == 1:
             self._lingering = self._loop.create_task(self._linger())
-        elif len(self._unsent) == BATCH_RECORDS:
+        elif len(self._unsent) == BATCH_RECORDS and not self._has_failed:
             self._produce()
         return acked
 
     async def _linger(self) -> None:
         """Wait for more records, for a time that follows the load. No fixed `linger.ms` suits both quiet and busy."""
         await self._pacer.wait()
+        if self._has_failed:
+            await self._renew()
         self._produce()
+
+    async def _renew(self) -> None:
+        """This uses a thread, because a client that logs in with a token takes a second to make."""
+        async with self._renewing:
+            if not self._has_failed or time.monotonic() < self._renew_at:
+                return
+            try:
+                new = await self._loop.run_in_executor(self._maker, self._make)
+            except (JobrelayError, KafkaException) as error:
+                log.warning("No new producer can be made: %s", error)
+            else:
+                self._replaced.append(self._producer)
+                self._producer, self._has_failed = new, False
+            self._renew_at = time.monotonic() + RENEW_SECONDS
+
+    def _make(self) -> Producer:
+        return Producer(producer_options(self._kafka) | self._options)
 
     def _produce(self) -> None:
         records, self._unsent = self._unsent, []
         self._pacer.count(len(records))
-        if self._has_failed and time.monotonic() > self._made_at + RENEW_SECONDS:
-            self._replaced.append(self._producer)
-            self._has_failed, self._made_at = False, time.monotonic()
-            self._producer = Producer(self._options)
         for topic, key, value, acked in records:
             if acked.cancelled():
                 continue
@@ -106,6 +125,7 @@ class AsyncProducer:
                 self._loop.call_soon_threadsafe(_answer, reports)
 
     async def close(self) -> None:
+        await self._starting
         self._closing = True
         await asyncio.to_thread(self._thread.join)
         self._producer.purge()

@@ -3,8 +3,8 @@
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicCollection
 from confluent_kafka.admin import AclOperation, AdminClient
 
-from jobrelay.kafka.admin import ADMIN_SECONDS, silent_log
-from jobrelay.kafka.clients import producer_options
+from jobrelay.kafka.admin import ADMIN_SECONDS
+from jobrelay.kafka.clients import producer_options, silent_log
 from jobrelay.kafka.topics import as_outage, own_topics, processor_group
 from jobrelay.kafka.transactions import transactional_id
 from jobrelay.settings import Settings

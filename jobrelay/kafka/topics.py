@@ -32,7 +32,17 @@ _REFUSALS = (
     KafkaError.CLUSTER_AUTHORIZATION_FAILED,
     KafkaError.POLICY_VIOLATION,
     KafkaError.INVALID_CONFIG,
+    KafkaError.INVALID_REQUEST,
+    KafkaError.INVALID_PARTITIONS,
+    KafkaError.INVALID_REPLICATION_FACTOR,
+    KafkaError._UNSUPPORTED_FEATURE,
 )
+# Managed services keep some settings to themselves, and not all say which. So each try leaves out different ones,
+# and `topic_faults` then judges the service's own values. No try leaves out the retention or the cleanup policy.
+_SEGMENTS = ("segment.ms", "segment.bytes")
+_LEFT_OUT = ((), _SEGMENTS, ("min.insync.replicas",), (*_SEGMENTS, "min.insync.replicas"))
+# The setting of ours that a word in a refusal points to.
+_SETTINGS = {"retention": "retention_days", "replication factor": "replicas", "partitions": "partitions"}
 
 
 def topic(kafka: KafkaSettings, stream: str) -> str:
@@ -118,21 +128,29 @@ def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dic
     in_sync = {"min.insync.replicas": str(min(2, max(1, replicas - 1)))}
     quiet = {topic(kafka, stream) for stream in (MARKERS, REVOCATIONS, GROUPS, GROUP_TRANSITIONS)}
     partitions = {name: 1 if name in quiet else kafka.partitions for name in configs}
-    new = [NewTopic(name, partitions[name], replicas, config=config | in_sync) for name, config in configs.items()]
-    created, refused = [], []
-    for name, answer in admin.create_topics(new, operation_timeout=ADMIN_SECONDS).items():
-        error = answer.exception()
-        if error is None:
-            created.append(name)
-        elif error.args[0].code() in _REFUSALS:
-            options = "".join(f" --config {key}={value}" for key, value in (configs[name] | in_sync).items())
-            refused.append(f"  --topic {name} --partitions {partitions[name]} --replication-factor {replicas}{options}")
-            reason = error.args[0].str().rstrip(".")
-        elif error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-            raise error
+    configs = {name: config | in_sync for name, config in configs.items()}
+    created, refused = [], dict.fromkeys(configs, "")
+    for left_out in _LEFT_OUT:
+        asked = {name: {key: it for key, it in configs[name].items() if key not in left_out} for name in refused}
+        new = [NewTopic(name, partitions[name], replicas, config=config) for name, config in asked.items()]
+        refused = {}
+        for name, answer in admin.create_topics(new, operation_timeout=ADMIN_SECONDS).items() if new else ():
+            error = answer.exception()
+            if error is None:
+                created.append(name)
+            elif error.args[0].code() in _REFUSALS:
+                refused[name] = error.args[0].str().rstrip(".")
+            elif error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise error
     if refused:
+        reason = next(iter(refused.values()))
         advice = "If they exist, grant access to them. Otherwise have them made, with `kafka-topics.sh --create` and:"
-        raise JobrelayError("\n".join([f"Kafka refuses to create topics: {reason}. {advice}", *refused]))
+        hint = "".join(f" Check kafka.{setting}." for word, setting in _SETTINGS.items() if word in reason.lower())
+        lines = [f"Kafka refuses to create topics: {reason}.{hint} {advice}"]
+        for name in refused:
+            options = "".join(f" --config {key}={value}" for key, value in configs[name].items())
+            lines.append(f"  --topic {name} --partitions {partitions[name]} --replication-factor {replicas}{options}")
+        raise JobrelayError("\n".join(lines))
     # Brokers hear of a new topic a moment after the controller has answered.
     give_up_at = time.monotonic() + ADMIN_SECONDS
     while configs.keys() - admin.list_topics(timeout=ADMIN_SECONDS).topics.keys() and time.monotonic() < give_up_at:
@@ -141,18 +159,22 @@ def _create(admin: AdminClient, kafka: KafkaSettings, brokers: int, configs: dic
 
 
 def _set_retention(admin: AdminClient, wanted: dict[str, dict[str, str]]) -> None:
-    """A setting that we may not change is left as it is, and `topic_faults` reports it."""
-    changes = []
+    """A setting that we may not change is left as it is, and `topic_faults` reports it.
+
+    Each setting has its own request, because one that is refused undoes the others in its request.
+    """
+    changes: dict[str, list[ConfigResource]] = {}
     for name, found in read_configs(admin, list(wanted)).items():
-        if entries := [
-            ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET)
-            for key, value in wanted[name].items()
-            if found.get(key) != value
-        ]:
-            changes.append(ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries))
-    for answer in admin.incremental_alter_configs(changes, request_timeout=ADMIN_SECONDS).values() if changes else ():
-        if (error := answer.exception()) and error.args[0].code() not in _REFUSALS:
-            raise error
+        for key, value in wanted[name].items():
+            if found.get(key) != value:
+                entries = [ConfigEntry(key, value, incremental_operation=AlterConfigOpType.SET)]
+                changes.setdefault(key, []).append(
+                    ConfigResource(ResourceType.TOPIC, name, incremental_configs=entries)
+                )
+    for request in changes.values():
+        for answer in admin.incremental_alter_configs(request, request_timeout=ADMIN_SECONDS).values():
+            if (error := answer.exception()) and error.args[0].code() not in _REFUSALS:
+                raise error
 
 
 def require_topics(settings: Settings, found: Collection[str]) -> None:

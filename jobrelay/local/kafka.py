@@ -4,6 +4,7 @@ import logging
 import shutil
 import uuid
 from functools import cached_property
+from pathlib import Path
 
 from confluent_kafka import KafkaException, Producer
 
@@ -77,9 +78,12 @@ class LocalKafka(LocalServer):
     def properties(self, logs: str) -> str:
         return PROPERTIES.format(host=LOOPBACK, logs=logs, **self._ports)
 
+    def java_options(self, jars: Path) -> Command:
+        return [*JAVA_OPTIONS, "-cp", jars / "*"]
+
     def _spawn(self) -> None:
         jars = fetch_jars(f"kafka-{KAFKA_VERSION}", COORDINATES, self._report)
-        java: Command = [find_java(self._report), *JAVA_OPTIONS, "-cp", jars / "*"]
+        java: Command = [find_java(self._report), *self.java_options(jars)]
         self._report("Starting Kafka")
         if not (self.data_dir / "data").exists():
             self._format(java)

@@ -6,6 +6,7 @@ from pydantic import Field, SecretStr, model_validator
 
 from jobrelay.schemas.kafka_security import KafkaSecurity
 from jobrelay.settings.fields import MIB, Count, HttpUrl, Origin, Positive, Section, Several, shaped
+from jobrelay.settings.kafka_options import KafkaOptions
 
 
 class ServerSettings(Section):
@@ -30,6 +31,7 @@ class KafkaSettings(Section, KafkaSecurity):
     retention_days: Positive = 90
     keep_inputs: bool = True
     session_timeout_seconds: Annotated[float, Field(ge=1)] = 8
+    options: KafkaOptions = Field(default_factory=dict)
 
 
 class StorageSettings(Section):

@@ -19,12 +19,15 @@ from functools import partial
 from typing import Any
 
 import faust
+import faust.auth
 from faust.streams import _CStreamIterator
 from faust.tables import TableManager
 from faust.transport.drivers.aiokafka import Consumer
 from mode.threads import ServiceThread, WorkerThread
 
+from jobrelay.kafka.clients import tunable_options
 from jobrelay.kafka.tls import tls_context
+from jobrelay.kafka.token_provider import TokenProvider
 from jobrelay.kafka.topics import EVENTS, topic
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import despite_outages
@@ -139,6 +142,8 @@ class _NoTables(TableManager):
 
 def _credentials(kafka: KafkaSettings) -> Any:
     context = tls_context(kafka)
+    if kafka.uses_tokens:
+        return faust.auth.OAuthCredentials(oauth_cb=TokenProvider(kafka), ssl_context=context)
     if kafka.password is None:
         return context and faust.SSLCredentials(context)
     return faust.SASLCredentials(
@@ -150,11 +155,14 @@ def _credentials(kafka: KafkaSettings) -> Any:
 
 
 def _app(kafka: KafkaSettings, group: str, folder: str, backlog: _Backlog) -> Any:
-    session = kafka.session_timeout_seconds
+    session, options = kafka.session_timeout_seconds, tunable_options(kafka)
     app: Any = faust.App(
         group,
         broker=[f"kafka://{server.strip()}" for server in kafka.bootstrap_servers.split(",")],
         broker_credentials=_credentials(kafka),
+        broker_client_id=options["client.id"],
+        consumer_connections_max_idle_ms=int(options["connections.max.idle.ms"]),
+        consumer_metadata_max_age_ms=int(options["topic.metadata.refresh.interval.ms"]),
         loop=asyncio.get_running_loop(),
         env={},  # Otherwise a BROKER_URL variable would override our settings.
         datadir=folder,

@@ -31,7 +31,7 @@ async def check_kafka(settings: Settings) -> Findings:
     if len(cluster.brokers) < REPLICAS_WANTED:
         problem = f"With fewer than {REPLICAS_WANTED} brokers, a power cut can lose acknowledged events."
         yield Finding("kafka", "warning", problem, f"In production, run {REPLICAS_WANTED} brokers.")
-    if kafka.username and not kafka.uses_tls:
+    if kafka.logs_in and not kafka.uses_tls:
         yield Finding("kafka", "warning", "The login and the events are not encrypted.", "Set kafka.tls = true.")
 
     try:
