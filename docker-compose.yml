@@ -5,6 +5,7 @@
 #   docker compose up --build --detach
 #   docker compose exec jobrelay jobrelay keys create --tenant default
 #
+# For other providers and settings, write config/jobrelay.toml, and put their secrets in .env.
 # The API is then at http://127.0.0.1:8700, and Kafka at 127.0.0.1:9092.
 # A lone broker survives a restart but not a power cut: give production three.
 name: jobrelay
@@ -12,6 +13,14 @@ name: jobrelay
 x-jobrelay: &jobrelay
   build: .
   init: true
+  # jobrelay reads jobrelay.toml from its working directory, if it is there.
+  # The folder is mounted, because a mounted file would not follow an editor that replaces it.
+  working_dir: /etc/jobrelay
+  volumes:
+    - ./config:/etc/jobrelay:ro
+  env_file:
+    - path: .env
+      required: false
   environment:
     JOBRELAY_SECRET_KEY: ${JOBRELAY_SECRET_KEY:?set it in .env, for example to the output of openssl rand -hex 32}
     JOBRELAY_PUBLIC_URL: ${JOBRELAY_PUBLIC_URL:-}

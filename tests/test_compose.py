@@ -1,7 +1,6 @@
 """docker-compose.yml, as Compose's `config` command reads it. No container is started."""
 
 import json
-import os
 import shutil
 import subprocess
 from urllib.parse import urlsplit
@@ -15,12 +14,21 @@ SECRET = {"JOBRELAY_SECRET_KEY": "0123456789abcdef" * 4}
 
 
 @pytest.fixture(scope="module")
-def compose_config(pytestconfig):
+def project(pytestconfig, tmp_path_factory):
+    """A copy, so that a developer's own .env plays no part."""
+    folder = tmp_path_factory.mktemp("compose")
+    shutil.copy(pytestconfig.rootpath / "docker-compose.yml", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def compose_config(project):
     compose = shutil.which("docker-compose") or fetch_conda("docker-compose") / "bin/docker-compose"
 
     def run(**variables):
-        command = [compose, "--env-file", os.devnull, "config", "--format", "json"]
-        return subprocess.run(command, cwd=pytestconfig.rootpath, env=variables, capture_output=True, text=True)
+        (project / ".env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+        command = [compose, "config", "--format", "json"]
+        return subprocess.run(command, cwd=project, env={}, capture_output=True, text=True)
 
     return run
 
@@ -75,6 +83,17 @@ def test_a_replicate_token_alone_configures_the_provider(compose_config):
     services = services_in(compose_config(**SECRET, REPLICATE_API_TOKEN="r8_example"))
     settings = load_settings(path=None, environ=services["jobrelay"]["environment"])
     assert settings.providers["replicate"].api_key.get_secret_value() == "r8_example"
+
+
+def test_a_second_provider_needs_only_a_settings_file_and_its_key(compose_config, project, monkeypatch):
+    (project / "config").mkdir()
+    (project / "config/jobrelay.toml").write_text("[providers.replicate]\n[providers.fal]\n")
+    keys = {"REPLICATE_API_TOKEN": "r8_example", "JOBRELAY_PROVIDERS__FAL__API_KEY": "fal-example"}
+    services = services_in(compose_config(**SECRET, **keys))
+    for service in (services["migrate"], services["jobrelay"]):
+        monkeypatch.chdir(next(it["source"] for it in service["volumes"] if it["target"] == service["working_dir"]))
+        accounts = load_settings(path=None, environ=service["environment"]).providers.values()
+        assert [it.api_key.get_secret_value() for it in accounts] == list(keys.values())
 
 
 def test_there_is_no_default_secret_key(compose_config):
