@@ -36,6 +36,10 @@ async def change(database: Database, action: Action | None, statement: str, /, *
 
 
 async def newest(database: Database, wanted: ActionFilter, before: int | None, limit: int) -> list[LoggedAction]:
-    hidden = wanted.subject and digest(wanted.subject)
-    rows = await database.rows("newest_actions", digest=hidden, before=before, limit=limit, **asdict(wanted))
+    """A subject also finds the name that its digest stands for, and a job's id finds that job's reviews."""
+    subject = wanted.subject or ""
+    reviews = f"rev_{subject.removeprefix('job_')}_" if subject.startswith("job_") else None
+    rows = await database.rows(
+        "newest_actions", digest=digest(subject), reviews=reviews, before=before, limit=limit, **asdict(wanted)
+    )
     return [_decode(text) for (text,) in rows]

@@ -82,6 +82,7 @@ async def test_each_action_is_logged_once_and_erasure_leaves_the_log_with_no_con
     assert {(it.actor, it.via, it.tenant) for it in found} == {("Dana", "api", name)}
     assert (found[0].details["decision"], found[4].details) == ("dismiss", {"amount": "5", "period": "month"})
     assert "private" not in str(await tenant.sql("SELECT * FROM actions"))
+    assert await logged(dana, subject=review.job_id) == found[:1]
     about_ann = [it for it in found if it.subject == digest(PRIVATE)]
     assert await logged(dana, tenant=name, subject=PRIVATE) == about_ann
     assert await logged(dana, key_id=key_id, action="job.erase", since=found[10].at.isoformat()) == found[11:]
@@ -141,3 +142,42 @@ async def test_commands_are_logged_and_no_change_commits_without_its_entry(idle_
         ("key.revoke", key_id, 1),
     ]
     assert all(it.actor.endswith(f"@{socket.gethostname()}") and not it.key_id for it in found[2:])
+
+
+async def test_adoptions_callbacks_replays_and_a_recovery_are_logged(idle_relay):
+    relay, send = idle_relay, idle_relay.client.send
+    relay.configure({"callbacks.private_hosts": "127.0.0.1"})
+    await relay.start(without("notifier"))
+    job = await relay.run(callback_url=relay.url)
+    await send(calls.steer(job.job_id, "resend-callback"))
+    for dry_run in (True, False):
+        await send(calls.resend_callbacks(job.created_at, dry_run=dry_run))
+    adopted = await send(
+        calls.create({"provider": "replicate", "provider_job_id": await relay.foreign_prediction()}, None)
+    )
+    for name in ("wanted", "junk"):
+        await relay.post_webhook({"id": name, "status": "canceled"})
+    await eventually(lambda: relay.sql("SELECT 1 FROM unmatched_events HAVING count(*) = 2"))
+    ids = {it.provider_job_id: it.id for it in (await send(calls.unmatched_events())).items}
+    await send(calls.retry_unmatched_events([ids["wanted"]], "alice"))
+    await send(calls.discard_unmatched_events([ids["junk"]]))
+
+    await relay.command("replay", "--export", relay.folder / "events.jsonl", "--tenant", "alice")
+    await relay.command("replay", "--to-topic", f"{relay.name}.newcomer")
+    await relay.command("replay", "--republish", "--since", "1h")
+    await relay.stop_all()
+    relay.configure({"providers.replicate.adopt_into": "bob"})
+    await relay.command("adopt", "--since", "1h")
+    await relay.command("recover", "--force")
+    assert await relay.sql("SELECT action, tenant, subject, count FROM actions ORDER BY id OFFSET 1") == [
+        ("callback.resend", "default", job.job_id, 1),
+        ("callback.resend", None, None, 1),
+        ("job.adopt", "default", adopted.job_id, 1),
+        ("unmatched.retry", "alice", "replicate", 1),
+        ("unmatched.discard", None, None, 1),
+        ("replay.export", "alice", None, None),
+        ("replay.to_topic", None, None, None),
+        ("replay.republish", None, None, None),
+        ("provider.adopt", "bob", "replicate", None),
+        ("ledger.recover", None, None, None),
+    ]

@@ -29,9 +29,12 @@ def placeholders(template: Any) -> set[str]:
     return set(_PLACEHOLDER.findall(template)) if isinstance(template, str) else set()
 
 
+def _uses_input(call: Call) -> bool:
+    return any(name.startswith("input") for name in placeholders(call))
+
+
 def input_values(call: Call, job_input: JsonText | None) -> dict[str, Any]:
-    uses_input = any(name.startswith("input") for name in placeholders(call))
-    return _parts_named(call, "input", parse_exactly(job_input)) if uses_input and job_input else {}
+    return _parts_named(call, "input", parse_exactly(job_input)) if job_input and _uses_input(call) else {}
 
 
 def _parts_named(call: Call, root: str, document: Any) -> dict[str, Any]:
@@ -50,7 +53,7 @@ def _parts_named(call: Call, root: str, document: Any) -> dict[str, Any]:
 
 async def job_values(call: Call, job: ProviderJob, reply: Any = None) -> Values:
     """Return the placeholders' values for a call about an existing job."""
-    uses_input = any(name.startswith("input") for name in placeholders(call))
+    uses_input = _uses_input(call)
     job_input = await job.load_input() if uses_input and job.load_input else None
     if uses_input and job_input is None and isinstance(call, ConfirmCall):
         # Without the input, the `match` rules would be skipped, and any item would confirm the write.

@@ -11,7 +11,7 @@ SELECT set_config('plan_cache_mode', 'force_custom_plan', true)
 SELECT to_json(a)::text FROM actions a
 WHERE (%(before)s::bigint IS NULL OR id < %(before)s)
   AND (%(action)s::text IS NULL OR action = %(action)s)
-  AND (%(subject)s::text IS NULL OR subject IN (%(subject)s, %(digest)s))
+  AND (%(subject)s::text IS NULL OR subject IN (%(subject)s, %(digest)s) OR starts_with(subject, %(reviews)s))
   AND (%(key_id)s::text IS NULL OR key_id = %(key_id)s)
   AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
   AND (%(since)s::timestamptz IS NULL OR at >= %(since)s)
