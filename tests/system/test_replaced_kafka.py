@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from jobrelay.client import billing_calls
+from jobrelay.client import calls
 from jobrelay.kafka.reader import plan, start_group
 from jobrelay.local.kafka import LocalKafka
 from jobrelay.operations.setup import prepare_servers
@@ -135,7 +135,7 @@ async def test_an_empty_database_is_rebuilt_from_the_topics_and_no_loss_is_recor
 async def test_the_events_of_groups_are_published_again_once(relay):
     async def end_group(name):
         await relay.run(group=name)
-        await relay.client.send(billing_calls.close_group(name))
+        await relay.client.send(calls.close_group(name))
         await eventually(lambda: relay.sql("SELECT FROM groups WHERE name = %s AND ended_at IS NOT NULL", name))
         await eventually(lambda: is_drained(relay))
         return (await relay.events("groups"))[0]

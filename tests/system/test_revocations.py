@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from confluent_kafka.admin import AdminClient
 
-from jobrelay.client import billing_calls, calls
+from jobrelay.client import calls
 from jobrelay.kafka.revocations import send
 from jobrelay.kafka.topics import EVENTS, TRANSITIONS
 from jobrelay.operations.setup import prepare_servers
@@ -88,12 +88,12 @@ async def test_a_failover_keeps_the_latest_budgets_and_pauses(idle, postgres):  
     relay = idle
     await relay.start()
     for user in ("raised", "lifted", "kept"):
-        await relay.client.send(billing_calls.set_budget(user, 1))
+        await relay.client.send(calls.set_budget(user, 1))
     await asyncio.to_thread(replica.take_replica, postgres)
 
     for user, amount, period in (("raised", 9, "month"), ("raised", "2.50", "day"), ("new/a b", 0, "total")):
-        await relay.client.send(billing_calls.set_budget(user, amount, period))
-    await relay.client.send(billing_calls.remove_budget("lifted"))
+        await relay.client.send(calls.set_budget(user, amount, period))
+    await relay.client.send(calls.remove_budget("lifted"))
     await relay.client.send(calls.steer_provider("replicate", "pause"))
     await eventually(lambda: is_all_sent(relay))
     await asyncio.to_thread(replica.fail_over, postgres)
@@ -111,7 +111,7 @@ async def test_a_budget_that_reaches_kafka_late_neither_holds_nor_stays_the_last
     relay = idle_relay
     monkeypatch.setattr("jobrelay.streams.revocations.COMPARE_SECONDS", 0.5)
     await relay.start(["api", "publisher"])
-    await relay.client.send(billing_calls.set_budget("ann", 5))
+    await relay.client.send(calls.set_budget("ann", 5))
     await eventually(lambda: is_all_sent(relay))
     late = Revocation("budget", "default/ann", 0, datetime(2020, 1, 1, tzinfo=UTC), "99 day")
     await asyncio.to_thread(send, relay.settings.kafka, [late])
@@ -121,7 +121,7 @@ async def test_a_budget_that_reaches_kafka_late_neither_holds_nor_stays_the_last
         return "99 day" in values and values[-1] == "5 month"
 
     await eventually(ends_with_the_latest)
-    assert (await relay.client.send(billing_calls.budget("ann"))).period == "month"
+    assert (await relay.client.send(calls.budget("ann"))).period == "month"
 
 
 async def console_login(relay, key, browser):
