@@ -29,6 +29,7 @@ from jobrelay.lifecycle.pricing import PriceList
 from jobrelay.net.hosts import HostRules, host_of
 from jobrelay.net.http import CallFailed, GuardedClient, NotSent, Reply, Upload, retry_after_seconds
 from jobrelay.schemas.errors import Refusal, SettingsError
+from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings
 from jobrelay.settings.providers import PluginSettings
@@ -136,7 +137,17 @@ class Adapter(ABC):
         return Listing([], None)
 
     async def live(self, job: ProviderJob) -> Live:
-        return self.parse_live((await self.read(job)).payload)
+        record = await self.read(job)
+        return replace(self.parse_live(record.payload), has_ended=is_end(record.observation.state))
+
+    def status_stream(self, job: ProviderJob, shown: Live) -> str | None:
+        """The URL of a stream that lasts until this job ends, if it has one."""
+        return shown.stream_url
+
+    async def follow_to_end(self, stream_url: str) -> None:
+        """Return when that stream is over. This only brings the next status read forward."""
+        async for _ in self.tokens(stream_url):
+            pass
 
     async def tokens(self, stream_url: str) -> AsyncIterator[str]:
         """Stream a job's text as it is generated, from its start."""

@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, cast
@@ -94,6 +94,7 @@ class FalAdapter(Adapter):
         base_url="https://queue.fal.run",
         asset_hosts=FILE_HOSTS,
         creates_per_second=20,
+        reads_per_second=50,  # This reads 10,000 open jobs within the time that a result lasts.
         has_live=True,
         keeps_seconds=360,
         run_seconds=("inference_time", 1),
@@ -203,7 +204,18 @@ class FalAdapter(Adapter):
         )
 
     async def live(self, job: ProviderJob) -> Live:
-        return self.parse_live(await self._status_with_logs(job))
+        status = await self._status_with_logs(job)
+        return replace(self.parse_live(status), has_ended=_decode(status).status == "COMPLETED")
+
+    def status_stream(self, job: ProviderJob, shown: Live) -> str:
+        url = self._urls(job).status.partition("?")[0]
+        return f"{self.base_url if url.startswith('/') else ''}{url}/stream"
+
+    async def follow_to_end(self, stream_url: str) -> None:
+        # fal closes the stream after its COMPLETED event.
+        async with aclosing(self.api.events(stream_url, key_headers=self.key_headers)) as events:
+            async for _ in events:
+                pass
 
     async def check_key(self) -> bool:
         with suppress(NoSuchJob):

@@ -94,6 +94,7 @@ class Live(Struct, frozen=True):
     logs: str | None = None
     progress: float | None = None
     stream_url: str | None = None
+    has_ended: bool = False  # The read that showed this also showed the job's end.
 
 
 class Traits(Struct, frozen=True, kw_only=True):

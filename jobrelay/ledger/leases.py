@@ -29,6 +29,7 @@ _ORDERS: dict[TaskKind, str] = {
     "notify": "lock_due_by_lane",
     "progress": "lock_due_by_lane",
     "copy": "lock_due_copies",
+    "poll": "lock_due_polls",
 }
 
 

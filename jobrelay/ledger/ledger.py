@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 
+from msgspec.structs import replace
+
 from jobrelay.ledger import actions, admission, budgets
 from jobrelay.ledger.batch import JobBatch
 from jobrelay.ledger.claims import Handover, LocalLoop, Queue
@@ -18,6 +20,7 @@ from jobrelay.ledger.signals import Signals
 from jobrelay.lifecycle.draft import Policy
 from jobrelay.lifecycle.facts import CreateAccepted, Fact
 from jobrelay.lifecycle.pricing import PriceList, quoted
+from jobrelay.lifecycle.run_times import Outlook
 from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.runtime.loops import watched
 from jobrelay.schemas.actions import Action
@@ -88,6 +91,10 @@ class Ledger:
 
     def policy_of(self, provider: str) -> Policy:
         return self._policies.get(provider, self._orphan_policy)
+
+    def set_outlook(self, provider: str, outlook: Outlook) -> None:
+        if policy := self._policies.get(provider):
+            self._policies = {**self._policies, provider: replace(policy, outlook=outlook)}
 
     async def _create(self, jobs: list[NewJob]) -> list[Created | Refusal]:
         # This commit may mark a job as sent, and a submitter in this process then calls the provider at once.

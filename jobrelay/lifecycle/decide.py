@@ -22,6 +22,7 @@ from jobrelay.lifecycle.rules import (
     erasing,
     failing,
     following,
+    polling,
     replaying,
     reviewing,
     sending,
@@ -107,6 +108,8 @@ def _apply(job: Draft, fact: facts.Fact) -> None:
             sending.unpark(job)
         case facts.EarlierJobSuperseded():
             following.superseded(job, fact)
+        case facts.Awaited():
+            polling.awaited(job, fact.seconds)
         case facts.PollRequested():
             tracking.poll_now(job)
         case facts.CancelRequested():

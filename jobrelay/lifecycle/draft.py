@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from jobrelay.lifecycle.pricing import PriceList
+from jobrelay.lifecycle.run_times import Outlook
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.records import (
     Candidate,
@@ -46,6 +47,7 @@ class Policy(Struct, frozen=True):
     tenants: Mapping[str, TenantSettings] = field(default_factory=dict)
     prices: PriceList = PriceList()
     limited_tenants: frozenset[str] = frozenset()  # Their users' jobs in flight are limited.
+    outlook: Outlook = field(default_factory=Outlook)
 
     @property
     def unread_seconds_max(self) -> float:
@@ -204,7 +206,8 @@ class Draft:
 
     def lease(self, task: Task, lease_id: str) -> None:
         due_at = self.after(self.policy.timing.lease_seconds)
-        self.tasks[task.kind] = replace(task, lease_id=lease_id, due_at=due_at)
+        read_at = self.now if task.kind == "poll" else None
+        self.tasks[task.kind] = replace(task, lease_id=lease_id, due_at=due_at, read_at=read_at)
 
     def held_by(self, lease_id: str) -> Task | None:
         """The task that this lease still holds. A worker that has lost its lease finds none."""

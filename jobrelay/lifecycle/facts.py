@@ -128,6 +128,14 @@ class Polled(_OfLease, frozen=True):
     observation: Observation | None
     error: str | None = None
     is_missing: bool = False  # The provider answered that it does not know the job.
+    progress: float | None = None  # From 0 to 1, if the provider shows it.
+    was_followed: bool = False  # The worker has followed the job's status stream from that read until now.
+
+
+class Awaited(_OfJob, frozen=True):
+    """A caller is waiting for the job's end, and counts as waiting for this long."""
+
+    seconds: float
 
 
 class PollRequested(_OfJob, frozen=True):
@@ -238,6 +246,7 @@ class ReviewResolved(_OfJob, frozen=True):
 _OfCreate = CreateAccepted | CreateRefused | CreateNotSent | CreateUncertain | EarlierJobSeen | EarlierJobSuperseded
 _OfFiles = FilesStored | FilesCopied | Swept
 _OfReplay = Replayed | Corrected | Recovered | MayHaveBeenSent | Displaced
+_OfTracking = Observed | Awaited
 _OfCaller = PollRequested | CancelRequested | CallbackRequested | ReviewResolved | Superseded | KeyReused | Erased
 Report = _OfCreate | _OfFiles | LookedUp | Polled | CancelAnswered | CallbackAnswered | ProgressSent | Postponed
-Fact = Report | _OfCaller | Claimed | Observed | AccountRefuses | UserHasRoom | RuleFailed | FilesExpired | _OfReplay
+Fact = Report | _OfCaller | _OfTracking | Claimed | AccountRefuses | UserHasRoom | RuleFailed | FilesExpired | _OfReplay

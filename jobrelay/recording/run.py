@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 
 from jobrelay.adapters.input_files import hand_over
-from jobrelay.lifecycle.rules.tracking import POLL_GROWTH
 from jobrelay.recording.assumptions import last_steps_for
 from jobrelay.recording.listener import taking_webhooks
 from jobrelay.recording.plan import Plan
@@ -29,6 +28,7 @@ from jobrelay.workers.lookup import CLOCK_SKEW
 
 # A person is waiting, so polls are closer together than an installation's.
 POLL_SECONDS_MAX = 10
+POLL_GROWTH = 1.5
 FILE_TRIES = 4
 
 # It is given each masked step, and whether that only repeats the last step of its kind.

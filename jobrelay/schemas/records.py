@@ -211,6 +211,11 @@ class JobRow(PublishedJob, kw_only=True, gc=False):
     cancel_requested_at: datetime | None = None
     corrected_by: str | None = None
     quota: str | None = None  # The model or endpoint under which the provider limits it, if it has such limits.
+    awaited_until: datetime | None = None  # A caller waits for its end, which only a status read can bring.
+    run_seconds: float | None = None  # From its create to the provider's end, as near as is known.
+
+    def is_awaited(self, now: datetime) -> bool:
+        return self.awaited_until is not None and now < self.awaited_until
 
     @property
     def is_retryable(self) -> bool:
@@ -270,6 +275,9 @@ class Task(Struct, frozen=True, kw_only=True, gc=False):
     missing_since: datetime | None = None  # Every try since then was answered, and found no provider job.
     priority: int | None = None
     owner: str | None = None  # The tenant and the user, if the user's jobs in flight are limited.
+    read_at: datetime | None = None  # For a poll: when its latest read began.
+    open_at: datetime | None = None  # For a poll: when the provider job was last known to be open.
+    is_awaited: bool | None = None  # For a poll: a copy of what the job says, so that counting needs no join.
 
 
 class Candidate(Struct, frozen=True):

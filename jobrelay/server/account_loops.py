@@ -1,6 +1,6 @@
 """The workers' loops, by role: those that each provider account needs, and those that all of them share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import partial
 
 from jobrelay.api.facade.services import FacadeServices
@@ -8,6 +8,7 @@ from jobrelay.finalizer.finalizer import Finalizer
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger import groups, parking, signals, usage
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.survey import Outlooks, take_survey
 from jobrelay.operations.reconcile import Reconciler, why_not_listed
 from jobrelay.runtime.loops import Loop
 from jobrelay.streams.adopter import adopt_parked
@@ -37,8 +38,11 @@ class AccountLoops:
         self._intake = intake
         self._notifier = Notifier(ledger.settings, ledger.database, services.predictions, services.live.outputs)
 
-    def loops(self, roles: Collection[str], accounts: Iterable[Account]) -> dict[str, Loop]:
+    def loops(self, roles: Collection[str], accounts: Collection[Account]) -> dict[str, Loop]:
         loops = {name: loop for account in accounts for name, loop in self._account_loops(roles, account).items()}
+        if {"api", "submitter", "poller", "processor"}.intersection(roles):  # These set the time of a status read.
+            name, rates = "The outlook for status reads", {it.name: it.reads.per_second for it in accounts}
+            loops[name] = partial(keep_up, name, Outlooks(self._ledger, rates).renew, self._ledger.signals, None)
         return loops | self._shared_loops(roles)
 
     def _shared_loops(self, roles: Collection[str]) -> dict[str, Loop]:
@@ -47,6 +51,7 @@ class AccountLoops:
             ("submitter", "The release of parked jobs", partial(parking.release_parked, ledger), signals.PARKED),
             ("publisher", "The ending of groups", partial(groups.end_finished, ledger), signals.GROUPS),
             ("publisher", "The summing of usage", partial(usage.fold, ledger.database), None),
+            ("poller", "The survey of run times", partial(take_survey, ledger.database), None),
         ):
             if role in roles:
                 loops[name] = partial(keep_up, name, step, ledger.signals, topic)

@@ -12,6 +12,7 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.signals import JOB_MOVED
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat
+from jobrelay.service.awaited import AwaitedJobs
 
 RECHECK_SECONDS = 1
 
@@ -22,6 +23,7 @@ class Waiter:
         self._waiting: dict[str, dict[asyncio.Event, int | None]] = {}
         self._alarm = Alarm()
         self._pacer = Pacer()
+        self.awaited = AwaitedJobs(ledger)
         self.stopped = False
 
     async def wait(self, job_id: str, seconds: float, after_entry: int | None = None) -> None:
@@ -43,7 +45,10 @@ class Waiter:
 
     async def run(self, stop: asyncio.Event) -> None:
         self._ledger.signals.subscribe(JOB_MOVED, self._alarm)
-        await repeat("The waiter", self._release_ended, self._alarm, stop)
+        async with asyncio.TaskGroup() as group:
+            marking = group.create_task(self.awaited.run(stop))
+            await repeat("The waiter", self._release_ended, self._alarm, stop)
+            marking.cancel()
         self.stopped = True
         self._release([(job_id, True, 0) for job_id in self._waiting])
 
@@ -51,6 +56,7 @@ class Waiter:
         if not self._waiting:
             return IDLE_SECONDS
         self._ledger.signals.want(JOB_MOVED)
+        self.awaited.note(self._waiting)
         await self._pacer.wait()
         self._pacer.count(len(self._waiting))
         self._release(await reads.job_progress(self._ledger.database, list(self._waiting)))

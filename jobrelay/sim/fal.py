@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -85,6 +86,7 @@ class FalSim(Simulator[Request]):
             self.route("POST", STORAGE_PATH, self._storage_token, "keys"),
             self.route("POST", "/files/upload", self._upload, "upload", public=True),
             self.route("GET", REQUEST + "/status", self._status, "read"),
+            self.route("GET", REQUEST + "/status/stream", self._status_stream, "stream"),
             self.route("GET", REQUEST, self._result, "result"),
             self.route("PUT", REQUEST + "/cancel", self._cancel, "cancel"),
             # This route matches every longer path too, so a read that keeps the sub-path gets 405.
@@ -162,6 +164,22 @@ class FalSim(Simulator[Request]):
             line = {"level": "INFO", "source": "user", "timestamp": job.started_at or job.created_at}
             view["logs"] = [{"message": message, **line} for message in job.logs.splitlines()]
         return json_response(view, 200 if job.ended else 202)
+
+    async def _status_stream(self, request: web.Request) -> web.StreamResponse:
+        self.desk.admit("stream")
+        if (job := self._find(request)) is None:
+            raise Refusal(404)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            while True:
+                status, has_ended = job.status, job.ended
+                await response.write(b"data: " + msgspec.json.encode(self.show(job)) + b"\n\n")
+                if has_ended:
+                    break
+                if job.status == status:
+                    await self.lifecycle.changed(job)
+        return response
 
     async def _result(self, request: web.Request) -> web.Response:
         job = self._find(request)

@@ -13,6 +13,7 @@ from jobrelay.ledger import limits
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.limits import Probe, Rate
 from jobrelay.ledger.signals import task_topic
+from jobrelay.lifecycle.facts import PollRequested
 from jobrelay.net.http import CallFailed, NotSent
 from jobrelay.runtime.batching import Batcher
 from jobrelay.schemas.errors import Unavailable
@@ -41,6 +42,7 @@ class Account:
         )
         self.reads = Rate(self.name, "read", adapter.reads_per_second)
         self._failed_in_a_row: set[str] = set()
+        self._apply = ledger.apply
         self._database = ledger.database
         self._signals = ledger.signals
         self._queue_for_creates = asyncio.Lock()
@@ -147,6 +149,9 @@ class Account:
 
     async def read(self, job: ProviderJob) -> Record:
         return await self.paced(lambda: self.adapter.read(job))
+
+    async def poll_now(self, job_id: str) -> None:
+        await self._apply(PollRequested(job_id))
 
     async def read_current(self, job: JobRecord) -> Record:
         return await self.read(self.about(job, job.row.provider_job_id or ""))

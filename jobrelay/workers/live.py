@@ -32,22 +32,28 @@ class LiveOutputs:
         self.accounts = accounts
 
     async def of(self, job: JobRecord, *, fresh_seconds: float = FRESH_SECONDS) -> Live:
-        """Return the live output, mapped by the job's route. If the provider cannot be read, return the last one."""
+        """Return the live output, mapped by the job's route. If the provider cannot be read, return the last one.
+
+        `has_ended` is set if this read was the first to see the end, which a poll is then about to record.
+        """
         row, account = job.row, self.accounts.get(job.row.provider)
         if account is None or not account.adapter.traits.has_live or row.provider_job_id is None or row.finished_at:
             return Live()
         content, age_seconds = await live.latest(self._database, row.job_id)
         if not account.adapter.traits.can_read:
             return _presentable(job, account.adapter.parse_live(content)) if content else Live()
+        has_ended = False
         if age_seconds > fresh_seconds:
             with suppress(JobrelayError, TimeoutError):
                 async with asyncio.timeout(READ_SECONDS):
                     now = await account.if_spare(partial(account.adapter.live, account.about(job, row.provider_job_id)))
                 if now:
-                    now = _presentable(job, now)
+                    if has_ended := now.has_ended and not (row.latch or account.adapter.policy.has_webhooks):
+                        await account.poll_now(row.job_id)
+                    now = _presentable(job, replace(now, has_ended=False))
                     await live.keep(self._database, row.job_id, len(now.output or ""), msgspec.json.encode(now))
                     content, _ = await live.latest(self._database, row.job_id)
-        return msgspec.json.decode(content, type=Live) if content else Live()
+        return replace(msgspec.json.decode(content, type=Live) if content else Live(), has_ended=has_ended)
 
 
 async def whole_output(store: Store, job: JobRecord) -> JsonText | None:

@@ -77,7 +77,7 @@ async def test_at_the_deadline_the_job_fails_and_a_hanging_cancel_has_a_time_lim
 
 async def test_a_slow_start_completes_and_an_endless_one_meets_the_default_deadline(idle_relay):
     relay = idle_relay
-    relay.configure({"public_url": None, "providers.replicate.deadline_seconds": 5})
+    relay.configure({"public_url": None, "timing.poll_first_seconds": None, "providers.replicate.deadline_seconds": 5})
     await relay.start()
     slow, endless = await relay.assert_promises(
         [await relay.submit(it) for it in ({"start_seconds": 2}, {"hold": "starting"})]

@@ -213,6 +213,8 @@ class AnyOrder(RuleBasedStateMachine):
             ],
             "poll": lambda: [
                 facts.Polled(JOB, lease, seen(attempt, report)),
+                facts.Polled(JOB, lease, seen(attempt, report), progress=1, was_followed=True),
+                facts.Awaited(JOB, 15),
                 facts.Polled(JOB, lease, None, "404", is_missing=True),
             ],
             "cancel": lambda: [

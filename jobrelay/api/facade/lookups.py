@@ -32,6 +32,8 @@ from jobrelay.workers.live import LiveOutputs
 
 PAGE_SIZE = 100
 COPY_SECONDS = 10
+# A read that finds the provider's end waits this long for ours, so that an SDK need not come back for it.
+END_SECONDS = 0.5
 
 _JOB_ID = re.compile(JOB_ID_PATTERN)
 _PREDICTION_ID = re.compile(r"[\w-]{1,256}", re.ASCII)
@@ -133,7 +135,9 @@ class Facade:
 
     async def current(self, job: JobRecord, known_as: str) -> Prediction:
         shown = await self._outputs.of(job)
-        if shown == Live() and job.row.provider_job_id and not job.row.finished_at:
+        if shown.has_ended:
+            job = await self._jobs.settled(job, END_SECONDS)
+        elif shown == Live() and job.row.provider_job_id and not job.row.finished_at:
             # The job may have just ended and lost its partial output. An SDK that saw the output shrink would repeat
             # it.
             job = await self._jobs.load(job.row.job_id)

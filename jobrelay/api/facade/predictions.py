@@ -48,6 +48,9 @@ async def list_predictions(
 async def get_prediction(request: Request, prediction_id: str) -> Response:
     services, caller = await tenant_of(request)
     job = await services.facade.find(caller, prediction_id, is_training=_is_training(request))
+    adapter = services.adapters.get(job.row.provider)
+    if adapter and not adapter.traits.has_live:  # Otherwise this request reads the status itself.
+        services.waiter.awaited.note([job.row.job_id])
     view = await while_allowed(request, services.facade.current(job, prediction_id))
     return answer(services.predictions.for_key(view, caller.key_id))
 

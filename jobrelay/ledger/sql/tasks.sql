@@ -1,10 +1,22 @@
 -- name: lock_oldest_due
--- This and the next two also say how soon another task falls due, so that the loop sleeps just that long.
+-- This and the next three also say how soon another task falls due, so that the loop sleeps just that long.
 SELECT ARRAY(
     SELECT t.job_id FROM tasks t JOIN jobs j ON j.job_id = t.job_id
     WHERE t.provider = %(provider)s AND t.kind = %(kind)s AND t.due_at <= now()
     ORDER BY t.due_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
 ), ({seconds_to_next_task})
+
+-- name: lock_due_polls
+-- A caller who waits does not queue behind a backlog. The schedule keeps such reads to a share of the limit.
+SELECT (ARRAY(
+    SELECT t.job_id FROM tasks t JOIN jobs j ON j.job_id = t.job_id
+    WHERE t.provider = %(provider)s AND t.kind = 'poll' AND t.is_awaited AND t.due_at <= now()
+    ORDER BY t.due_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
+) || ARRAY(
+    SELECT t.job_id FROM tasks t JOIN jobs j ON j.job_id = t.job_id
+    WHERE t.provider = %(provider)s AND t.kind = 'poll' AND t.is_awaited IS NOT TRUE AND t.due_at <= now()
+    ORDER BY t.due_at LIMIT %(limit)s FOR NO KEY UPDATE OF j, t SKIP LOCKED
+))[1:%(limit)s], ({seconds_to_next_task})
 
 -- name: lock_due_by_lane
 -- Tenants take turns, in a random order, and so do each one's lanes, so that no backlog starves another.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import Observed
-from jobrelay.lifecycle.rules import billing, callbacks, canceling, erasing, sending, tracking
+from jobrelay.lifecycle.rules import billing, callbacks, canceling, erasing, polling, sending, tracking
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import Candidate, Lead, Operation
 from jobrelay.schemas.states import RANK, Source, is_end
@@ -91,7 +91,7 @@ def bind(job: Draft, attempt: int, seen: Observation, source: Source, proof: str
         job.drop("after", "submit")
         callbacks.note_start(job)
         job.settle_reviews(("no_proof", "several_candidates"), source, "the provider job was found")
-        tracking.schedule_poll(job, tries=0)
+        polling.start(job)
     tracking.track(job, attempt, seen, source)
     for lead in create.leads:
         observe(job, Observed(job.row.job_id, lead.observation, "webhook", attempt))

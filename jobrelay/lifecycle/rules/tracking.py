@@ -8,14 +8,11 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import CancelAnswered, Polled
-from jobrelay.lifecycle.rules import billing, callbacks, canceling, deadlines, sending
-from jobrelay.schemas.backoff import backoff_seconds
+from jobrelay.lifecycle.rules import billing, callbacks, canceling, deadlines, polling, sending
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobError, Latch, Task
 from jobrelay.schemas.states import RANK, EndState, Source, is_end
 
-POLL_GROWTH = 1.5
-WEBHOOK_SLOWDOWN = 2
 # What these sources report is the provider's whole record: a further read would add nothing.
 STATUS_READS: tuple[Source, ...] = ("poll", "lookup", "review")
 
@@ -33,7 +30,7 @@ def track(job: Draft, attempt: int, seen: Observation, source: Source) -> None:
         if is_end(seen.state):
             _confirm(job, attempt, seen, source, "which comes too late to move the job")
     elif seen.partial and source not in STATUS_READS:
-        job.make_due("poll")
+        polling.hinted(job)
     elif sending.is_refetching(job) and (seen.state != "completed" or seen.output_removed):
         sending.pay_again(job, source)  # One that still runs may be the very job that hung.
     elif is_end(seen.state):
@@ -80,6 +77,8 @@ def _confirm(job: Draft, attempt: int, seen: Observation, source: Source, effect
 def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> None:
     job.row.provider_status = seen.status
     _confirm(job, job.row.attempt, seen, source, "and that end stands")
+    if state != "canceled" and seen.status != FORGOTTEN:
+        polling.learn(job, source)
     error = None
     if state == "failed":
         message = seen.error or f"The provider reports {seen.status}."
@@ -108,19 +107,6 @@ def _after_latch(job: Draft, latch: Latch, seen: Observation, source: Source) ->
         job.row.duplicates += 1
 
 
-def schedule_poll(job: Draft, tries: int, error: str | None = None) -> None:
-    timing = job.policy.timing
-    first, longest = timing.poll_first_seconds, timing.poll_interval_seconds_max
-    if job.policy.has_webhooks:
-        first, longest = timing.poll_first_with_webhooks_seconds, longest * WEBHOOK_SLOWDOWN
-    due_at = job.after(backoff_seconds(tries, first, longest, growth=POLL_GROWTH, seed=job.row.job_id))
-    if job.row.deadline_at and (tries == 0 or not job.overdue):
-        due_at = min(due_at, job.row.deadline_at) if job.policy.can_read else job.row.deadline_at
-    elif job.overdue and error:
-        due_at = min(due_at, job.after(timing.end_grace_seconds / 4))
-    job.schedule("poll", due_at, tries, error)
-
-
 def polled(job: Draft, fact: Polled) -> None:
     task, seen = job.held_by(fact.lease_id), fact.observation
     if task is None:
@@ -139,8 +125,10 @@ def polled(job: Draft, fact: Polled) -> None:
     elif (job.overdue or job.row.cancel_requested) and is_end(seen.state) and not (seen.partial or fact.is_missing):
         # The job is about to be ended, so this end cannot wait for its way through Kafka.
         track(job, job.row.attempt, seen, "deadline" if job.overdue else "cancel")
+    elif not (is_end(seen.state) or fact.error):
+        polling.found_open(job, task, fact)
     else:
-        schedule_poll(job, task.tries + 1, fact.error)
+        polling.schedule(job, task.tries + 1, fact.error)
         if fact.is_missing:
             job.tasks["poll"] = replace(job.tasks["poll"], missing_since=task.missing_since)
 
@@ -154,7 +142,7 @@ def _read_failed(job: Draft, task: Task, fact: Polled) -> None:
     if (job.now - failing_since).total_seconds() >= job.policy.unread_seconds_max:
         detail = f"The job's status cannot be read, and its result may expire unseen. Polling goes on: {fact.error}"
         job.open_review("provider_unreachable", "poll", detail, None)
-    schedule_poll(job, task.tries + 1, fact.error)
+    polling.schedule(job, task.tries + 1, fact.error)
     missing_since = (task.missing_since or job.now) if fact.is_missing else None
     job.tasks["poll"] = replace(job.tasks["poll"], failing_since=failing_since, missing_since=missing_since)
 
@@ -164,7 +152,7 @@ def wait_without_reading(job: Draft) -> None:
     if job.overdue:
         deadlines.end_now(job)
     else:
-        schedule_poll(job, tries=0)
+        polling.schedule(job, tries=0)
 
 
 def poll_now(job: Draft) -> None:
