@@ -23,7 +23,8 @@ def main() -> None:
         signal.signal(number, lambda *_: sys.exit("Stopped."))  # Unwinding is what stops the servers.
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     print(f"Scale {options.scale:g}, repeats {options.repeats}")
-    print(f"jobrelay's processes: {' / '.join(','.join(roles) for roles in options.layout)}", flush=True)
+    layout = " / ".join(",".join(roles) for roles in options.layout)
+    print(f"jobrelay runs `serve --workers {options.workers}` as {layout}", flush=True)
     failed = []
     with open_rig(options) as rig:
         for name in options.rows:

@@ -22,12 +22,7 @@ ROWS = (
     "big-ledger",
 )
 SYSTEMS = ("jobrelay", "restate", "dbos", "fastapi", "faust", "quix", "curl")
-LAYOUTS = {
-    1: "all",
-    2: "api,receiver,submitter/rest",
-    3: "api,receiver/submitter,finalizer/rest",
-    4: "api/receiver/submitter,finalizer/rest",
-}
+WORKERS = 2  # As in the deployment guide.
 
 Layout = list[list[str]]
 
@@ -39,6 +34,7 @@ class Options:
     scale: float
     repeats: int
     layout: Layout
+    workers: int
     in_flight: int | None
     profile: Path | None
 
@@ -59,21 +55,24 @@ def parse_options() -> Options:
     add("--only", default=",".join(SYSTEMS), metavar="A,B", help=f"run only these of {', '.join(SYSTEMS)}")
     add("--scale", type=float, default=1, help="multiplies sizes and durations (default 1)")
     add("--repeats", type=int, default=3, help="timed runs behind each median (default 3)")
-    add("--processes", type=int, default=2, choices=LAYOUTS, help="of jobrelay, each with a ready layout (default 2)")
-    add("--layout", help=f"each process's roles instead, such as {LAYOUTS[3]} or all/all")
+    add("--workers", type=int, metavar="N", help=f"of each `jobrelay serve` (default {WORKERS}, or 1 with --layout)")
+    add("--layout", help="the roles of several `jobrelay serve`, such as api,receiver,submitter/rest (default: all)")
     add("--in-flight", type=int, metavar="N", help="jobs in flight at full load, in place of each system's own number")
     add("--profile", type=Path, metavar="DIR", help="write py-spy's collapsed stacks of jobrelay's timed runs here")
     given = parser.parse_args()
-    only, layout = given.only.lower().split(","), parse_layout(given.layout or LAYOUTS[given.processes])
+    only, layout = given.only.lower().split(","), parse_layout(given.layout or "all")
+    workers = given.workers if given.workers is not None else 1 if given.layout else WORKERS
     roles = [role for process in layout for role in process]
     for kind, names, known in (("row", given.rows, ROWS), ("system", only, SYSTEMS), ("role", roles, ROLES)):
         if unknown := [name for name in names if name not in known]:
             parser.error(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
     if set(roles) != set(ROLES) or not all(layout):
         parser.error("--layout must give every role a process, and every process a role")
-    if given.scale <= 0 or given.repeats < 1 or (given.in_flight is not None and given.in_flight < 1):
-        parser.error("--scale, --repeats and --in-flight must be above zero")
-    return Options(given.rows or ROWS, only, given.scale, given.repeats, layout, given.in_flight, given.profile)
+    if given.scale <= 0 or min(given.repeats, workers) < 1 or (given.in_flight is not None and given.in_flight < 1):
+        parser.error("--scale, --repeats, --workers and --in-flight must be above zero")
+    return Options(
+        given.rows or ROWS, only, given.scale, given.repeats, layout, workers, given.in_flight, given.profile
+    )
 
 
 def parse_layout(text: str) -> Layout:

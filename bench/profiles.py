@@ -30,7 +30,8 @@ def profiled(folder: Path | None, label: str, pids: Mapping[str, int]) -> Iterat
             stem = re.sub(r"\W+", "-", f"{label} {name}").strip("-")
             file = next(it for n in itertools.count(1) if not (it := folder.absolute() / f"{stem}.{n}.txt").exists())
             # Pausing the process for each sample would cost too much when every core is busy.
-            command = ["py-spy", "record", "--format", "raw", "--nonblocking", "--pid", pid, "--output", file]
+            command = ["py-spy", "record", "--format", "raw", "--nonblocking", "--subprocesses"]
+            command += ["--pid", pid, "--output", file]
             spies[file] = stack.enter_context(running("py-spy", command, folder))
         yield
         for file, spy in spies.items():

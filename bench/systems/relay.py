@@ -47,6 +47,7 @@ class Relay:
             **{f"providers__replicate__{name}": value for name, value in account.items()},
         }
         self.variables = {f"JOBRELAY_{name.upper()}": str(value) for name, value in values.items()}
+        self.variables["TMPDIR"] = str(setting.space.folder)  # A killed process leaves its temporary files.
         self.command("migrate")
         self.api_key = self.command("keys", "create", "--tenant", "default", "--operator").strip()
         self.variables["JOBRELAY_API_KEY"] = self.api_key
@@ -68,14 +69,19 @@ class Relay:
 
     @contextmanager
     def serving(self, layout: Layout | None = None) -> Iterator[Serving]:
-        """The driver stands in for a load balancer, so any processes may have the API or the receiver."""
-        layout = layout or self.setting.rig.options.layout
+        """The driver stands in for a load balancer, so any processes may have the API or the receiver.
+
+        A row's own `layout` has one worker in each place.
+        """
+        options = self.setting.rig.options
+        layout, workers = (layout, 1) if layout else (options.layout, options.workers)
         ports = [self._port, *(free_port() for _ in layout[1:])]
         with ExitStack() as stack:
             nodes = []
             for number, (roles, port) in enumerate(zip(layout, ports, strict=True), 1):
                 name = f"jobrelay {number} ({','.join(roles[:3])}{',...' if roles[3:] else ''})"
-                nodes.append(stack.enter_context(self.start(name, "serve", "--port", port, "--roles", ",".join(roles))))
+                serve = ("serve", "--port", port, "--roles", ",".join(roles), "--workers", workers)
+                nodes.append(stack.enter_context(self.start(name, *serve)))
             for node in nodes:
                 node.wait_for(lambda log=node.log: b"Listening on" in log.read_bytes(), "listen")
             apis, receivers = (
