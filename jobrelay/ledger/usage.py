@@ -51,9 +51,11 @@ class Changes:
         return iter(self._changes.values())
 
     def add(self, old: JobRow | None, new: JobRow) -> None:
-        if not (new.billing or new.finished_at) or (old and _standing(old) == _standing(new)):
+        if not (new.billing or new.finished_at):
             return
-        if old:
+        if old and (old.billing or old.finished_at):
+            if _standing(old) == _standing(new):
+                return
             self._count(old, -1)
         self._count(new, 1)
 
@@ -75,14 +77,19 @@ class Changes:
                 self._of(row, row.created_at, provider).account_held += sign * billing.held
         if row.finished_at is None:
             return
-        change, billed = self._of(row, row.finished_at, row.provider), billing.billed if billing else ZERO
+        change = self._of(row, row.finished_at, row.provider)
         change.unpriced += sign * (billing is None or billing.cost is None)
-        change.cost += sign * billed
+        if billing:
+            billed = billing.billed
+            change.cost += sign * billed
+            if row.shadow_of:
+                change.shadow_cost += sign * billed
+            else:
+                change.late_cost += sign * (billed - (billing.announced or ZERO))
         if sign > 0:
             change.job_ids.append(row.job_id)
         if row.shadow_of:
             change.shadows += sign
-            change.shadow_cost += sign * billed
             return
         seconds = (row.finished_at - row.created_at).total_seconds()
         change.jobs += sign
@@ -90,8 +97,6 @@ class Changes:
         change.canceled += sign * (row.state == "canceled")
         change.seconds += sign * seconds
         change.seconds_max = max(change.seconds_max, seconds)
-        if billing:
-            change.late_cost += sign * (billed - (billing.announced or ZERO))
 
 
 def _standing(row: JobRow) -> tuple[object, ...]:
