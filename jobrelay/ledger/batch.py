@@ -5,13 +5,17 @@ open job with nothing due. Locks are taken in the order of job ids, so that two 
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from jobrelay.ledger import signals, usage
 from jobrelay.ledger.database import Transaction
+from jobrelay.ledger.statements import PROGRESS
 from jobrelay.lifecycle.decide import decide
 from jobrelay.lifecycle.draft import Changes, Policy
 from jobrelay.lifecycle.facts import Fact, RuleFailed
@@ -123,9 +127,7 @@ class JobBatch:
         )
 
     def write(self) -> None:
-        changed: dict[str, list[Any]] = {
-            name: [] for name in ("jobs", "operations", "tasks", "finished_tasks", "reviews", "assets")
-        }
+        changed: defaultdict[str, list[Any]] = defaultdict(list)  # The rows for each `write_` statement.
         erased, totals = [], usage.Changes()
         for job_id, job in self.jobs.items():
             stored = self._stored[job_id]
@@ -134,7 +136,11 @@ class JobBatch:
             if job.row.erased_at and not stored.row.erased_at:
                 erased.append(job_id)
             if job.row != stored.row:
-                changed["jobs"].append(job.row)
+                progress = {name: getattr(job.row, name) for name in PROGRESS}
+                if replace(stored.row, **progress) == job.row:
+                    changed["progress"].append(progress)
+                else:
+                    changed["jobs"].append(job.row)
             totals.add(self._counted[job_id], job.row)
             changed["operations"] += [new for new in job.operations if new not in stored.operations]
             changed["tasks"] += [new for new in job.tasks if new not in stored.tasks]
@@ -143,9 +149,11 @@ class JobBatch:
             changed["assets"] += job.assets[len(stored.assets) :]
         changed["inputs"] = [{"job_id": job_id, "input": text} for job_id, text in self.new_inputs.items()]
         changed["timeline"] = self.timeline
-        if self._events or any(changed.values()):
-            values = {name: as_json(rows) for name, rows in changed.items()}
-            self.transaction.run("write_changes", outbox=list(self._outbox_rows()), **values)
+        for name, rows in changed.items():
+            if rows:
+                self.transaction.run(f"write_{name}", rows=as_json(rows))
+        if self._events:
+            self.transaction.run("write_outbox", rows=list(self._outbox_rows()))
         if changes := list(totals):
             self.transaction.run("add_usage_changes", changes=as_json(changes))
         if self._parked:
@@ -164,7 +172,8 @@ class JobBatch:
     def signal(self, bus: signals.Signals) -> None:
         """Call after the commit. Unchanged tasks count too: a claim may have skipped them under our lock."""
         now = self.transaction.now
-        soonest: dict[tuple[str, str], float] = {}
+        idle_until = now + timedelta(seconds=IDLE_SECONDS)
+        soonest: dict[tuple[str, str], datetime] = {}
         topics = set()
         for job in self.jobs.values():
             row = job.row
@@ -173,11 +182,10 @@ class JobBatch:
             if row.user and row.tenant in self.policy_of(row.provider).limited_tenants:
                 topics.add(signals.PARKED)
             for task in job.tasks:
-                seconds = (task.due_at - now).total_seconds()
-                if task.lease_id is None and seconds < soonest.get((task.kind, task.provider), IDLE_SECONDS):
-                    soonest[task.kind, task.provider] = seconds
-        for (kind, provider), seconds in soonest.items():
-            bus.emit(signals.task_topic(kind, provider), seconds)
+                if task.lease_id is None and task.due_at < soonest.get((task.kind, task.provider), idle_until):
+                    soonest[task.kind, task.provider] = task.due_at
+        for (kind, provider), due_at in soonest.items():
+            bus.emit(signals.task_topic(kind, provider), (due_at - now).total_seconds())
         for topic in topics:
             bus.emit(topic)
         if self._events:

@@ -5,9 +5,13 @@ from importlib.resources import files
 
 from jobrelay.schemas.records import AssetRow, JobRow, Operation, ReviewRow, Task
 
+# These are all that most of a provider's reports change. Writing only them leaves the row's big values where they are.
+PROGRESS = ("job_id", "state", "provider_job_id", "provider_status", "deadline_at", "duplicates", "latch")
+
 # Each table's row type, and its primary key.
 _TABLES = {
     "jobs": (JobRow.__struct_fields__, {"job_id"}),
+    "progress": (PROGRESS, {"job_id"}),
     "operations": (Operation.__struct_fields__, {"job_id", "kind", "attempt"}),
     "tasks": (Task.__struct_fields__, {"job_id", "kind"}),
     "reviews": (ReviewRow.__struct_fields__, {"review_id"}),

@@ -16,6 +16,7 @@ from jobrelay.kafka import transactions
 from jobrelay.kafka.producer import AsyncProducer
 from jobrelay.ledger import claims
 from jobrelay.ledger.database import Database, Transaction
+from jobrelay.ledger.statements import SQL
 from jobrelay.lifecycle import facts
 from jobrelay.net.http import GuardedClient
 from jobrelay.storage.directory import _FileUpload
@@ -23,7 +24,7 @@ from jobrelay.streams import publisher
 from jobrelay.streams.processor import Processor
 from jobrelay.workers.submitter import Submitter
 
-WRITES = {"write_changes", "move_publisher_position"}
+WRITES = {"move_publisher_position", *(name for name in SQL if name.startswith("write_"))}
 
 
 def die_if(condition):

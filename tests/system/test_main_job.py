@@ -1,6 +1,7 @@
 import asyncio
 import hashlib
 import io
+import secrets
 
 import orjson
 import pytest
@@ -47,6 +48,20 @@ async def test_each_state_is_recorded_once_with_the_source_that_won(relay):
         return (await relay.timeline(job)).duplicates_dropped == len(relay.sim.deliveries) - 2 >= 3
 
     await eventually(all_counted)
+
+
+async def test_a_repeated_webhook_is_counted_without_writing_a_jobs_big_values_again(relay):
+    job = await relay.run(metadata={"notes": secrets.token_urlsafe(10_000)})
+    [(big_values,)] = await relay.sql("SELECT reltoastrelid::regclass::text FROM pg_class WHERE oid = 'jobs'::regclass")
+    stored = await relay.sql(f"SELECT DISTINCT chunk_id FROM {big_values}")
+    for _ in range(10):
+        await relay.post_webhook({"id": job.provider_job_id, "status": "succeeded"})
+
+    async def all_counted():
+        return (await relay.timeline(job)).duplicates_dropped >= 10
+
+    await eventually(all_counted)
+    assert await relay.sql(f"SELECT DISTINCT chunk_id FROM {big_values}") == stored != []
 
 
 async def test_all_three_create_routes(relay):

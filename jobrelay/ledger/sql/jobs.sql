@@ -23,37 +23,48 @@ SELECT job_id, input FROM (
     FROM unnest(%(job_ids)b::text[]) WITH ORDINALITY n(job_id, place) LEFT JOIN job_inputs USING (job_id)
 ) sized WHERE coalesce(bytes_before, 0) < %(bytes_max)s
 
--- name: write_changes
--- Everything that a batch of decisions changed, and its events, in one round trip.
-WITH changed_jobs AS (
-    UPDATE jobs j SET {jobs_updates}
-    FROM json_populate_recordset(NULL::jobs, %(jobs)b::json) excluded WHERE j.job_id = excluded.job_id
-), new_inputs AS (
-    INSERT INTO job_inputs (job_id, input)
-    SELECT job_id, input FROM json_populate_recordset(NULL::job_inputs, %(inputs)b::json)
-), changed_operations AS (
-    INSERT INTO operations ({operations_columns})
-    SELECT {operations_columns} FROM json_populate_recordset(NULL::operations, %(operations)b::json)
-    ON CONFLICT (job_id, kind, attempt) DO UPDATE SET {operations_updates}
-), changed_tasks AS (
-    INSERT INTO tasks ({tasks_columns})
-    SELECT {tasks_columns} FROM json_populate_recordset(NULL::tasks, %(tasks)b::json)
-    ON CONFLICT (job_id, kind) DO UPDATE SET {tasks_updates}
-), finished_tasks AS (
-    DELETE FROM tasks t USING json_to_recordset(%(finished_tasks)b::json) n(job_id text, kind text)
-    WHERE t.job_id = n.job_id AND t.kind = n.kind
-), changed_reviews AS (
-    INSERT INTO reviews ({reviews_columns})
-    SELECT {reviews_columns} FROM json_populate_recordset(NULL::reviews, %(reviews)b::json)
-    ON CONFLICT (review_id) DO UPDATE SET {reviews_updates}
-), new_assets AS (
-    INSERT INTO assets ({assets_columns})
-    SELECT {assets_columns} FROM json_populate_recordset(NULL::assets, %(assets)b::json)
-), new_entries AS (
-    INSERT INTO timeline (job_id, at, kind, state, source, detail)
-    SELECT job_id, at, kind, state, source, detail FROM json_populate_recordset(NULL::timeline, %(timeline)b::json)
-)
-INSERT INTO outbox (events) SELECT unnest(%(outbox)b::bytea[])
+-- name: write_jobs
+-- A batch sends those of the `write_` statements that it has rows for, together with its commit.
+UPDATE jobs j SET {jobs_updates}
+FROM json_populate_recordset(NULL::jobs, %(rows)b::json) excluded WHERE j.job_id = excluded.job_id
+
+-- name: write_progress
+UPDATE jobs j SET {progress_updates}
+FROM json_populate_recordset(NULL::jobs, %(rows)b::json) excluded WHERE j.job_id = excluded.job_id
+
+-- name: write_inputs
+INSERT INTO job_inputs (job_id, input)
+SELECT job_id, input FROM json_populate_recordset(NULL::job_inputs, %(rows)b::json)
+
+-- name: write_operations
+INSERT INTO operations ({operations_columns})
+SELECT {operations_columns} FROM json_populate_recordset(NULL::operations, %(rows)b::json)
+ON CONFLICT (job_id, kind, attempt) DO UPDATE SET {operations_updates}
+
+-- name: write_tasks
+INSERT INTO tasks ({tasks_columns})
+SELECT {tasks_columns} FROM json_populate_recordset(NULL::tasks, %(rows)b::json)
+ON CONFLICT (job_id, kind) DO UPDATE SET {tasks_updates}
+
+-- name: write_finished_tasks
+DELETE FROM tasks t USING json_to_recordset(%(rows)b::json) n(job_id text, kind text)
+WHERE t.job_id = n.job_id AND t.kind = n.kind
+
+-- name: write_reviews
+INSERT INTO reviews ({reviews_columns})
+SELECT {reviews_columns} FROM json_populate_recordset(NULL::reviews, %(rows)b::json)
+ON CONFLICT (review_id) DO UPDATE SET {reviews_updates}
+
+-- name: write_assets
+INSERT INTO assets ({assets_columns})
+SELECT {assets_columns} FROM json_populate_recordset(NULL::assets, %(rows)b::json)
+
+-- name: write_timeline
+INSERT INTO timeline (job_id, at, kind, state, source, detail)
+SELECT job_id, at, kind, state, source, detail FROM json_populate_recordset(NULL::timeline, %(rows)b::json)
+
+-- name: write_outbox
+INSERT INTO outbox (events) SELECT unnest(%(rows)b::bytea[])
 
 -- name: insert_jobs
 -- A key that another transaction is inserting makes this wait, then skip. Key order prevents deadlocks.
