@@ -101,7 +101,7 @@ async def test_the_client_is_light_and_runs_a_job_from_an_empty_project(tenant, 
     access = {"JOBRELAY_URL": tenant.url, "JOBRELAY_API_KEY": tenant.api_key}
     assert await asyncio.to_thread(run, python, "-c", APPLICATION, cwd=tmp_path, **access) == "completed PNG\n" * 2
     assert len((await tenant.client.send(calls.jobs(state="completed"))).items) == 2
-    with pytest.raises(AssertionError, match="No module named 'confluent_kafka'"):
+    with pytest.raises(AssertionError, match="JobrelayError: Subscriber needs the client's `kafka` extra"):
         run(python, "-c", SUBSCRIBER, tenant.settings.kafka.bootstrap_servers, "completions", cwd=tmp_path)
 
 

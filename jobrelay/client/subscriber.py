@@ -35,10 +35,16 @@ class Subscriber:
         kafka: Mapping[str, Any] | None = None,
         **security: Any,
     ) -> None:
-        from confluent_kafka import Consumer, KafkaException
+        try:
+            from confluent_kafka import Consumer, KafkaException
 
-        from jobrelay.schemas.kafka_security import KEEP_ALIVE, read_security
-        from jobrelay.schemas.kafka_tokens import lasting_refusal, note_login, token_options
+            from jobrelay.schemas.kafka_security import KEEP_ALIVE, read_security
+            from jobrelay.schemas.kafka_tokens import lasting_refusal, note_login, token_options
+        except ModuleNotFoundError as error:
+            raise JobrelayError(
+                f"Subscriber needs the client's `kafka` extra, and {error.name} is missing. "
+                "Install the client again, with [kafka] after its name or path."
+            ) from None
 
         self._refusals: list[str] = []
         refusals, login = self._refusals, read_security(security, os.environ)

@@ -74,6 +74,12 @@ async def test_a_copy_outlasts_reloads_and_new_hosts_hold_for_the_next_job(idle_
     assert [path for path, _, _ in host.requests] == ["/first.png", "/second.png"]
 
 
+async def test_a_process_that_cannot_wire_new_settings_goes_on_with_the_old(relay):
+    reload(relay, {"facade.provider": "gone", "providers.replicate.api_key": "r8_wrong"})
+    assert (await relay.run()).state == "completed" and (await scrape(relay.http)).total("settings_refused") == 1
+    reload(relay, {"facade.provider": None, "providers.replicate.api_key": relay.sim.api_key})
+
+
 async def test_no_job_is_lost_or_paid_twice_while_reloads_come_under_traffic(relay):
     relay.sim.faults.update({"slow_create": 0.3, "slow_seconds": 0.3})
     jobs = []
