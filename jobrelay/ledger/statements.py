@@ -6,7 +6,16 @@ from importlib.resources import files
 from jobrelay.schemas.records import AssetRow, JobRow, Operation, ReviewRow, Task
 
 # These are all that most of a provider's reports change. Writing only them leaves the row's big values where they are.
-PROGRESS = ("job_id", "state", "provider_job_id", "provider_status", "deadline_at", "duplicates", "latch")
+PROGRESS = (
+    "job_id",
+    "state",
+    "provider_job_id",
+    "provider_status",
+    "deadline_at",
+    "duplicates",
+    "latch",
+    "run_seconds",
+)
 
 # Each table's row type, and its primary key.
 _TABLES = {
