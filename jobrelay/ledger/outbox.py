@@ -55,8 +55,12 @@ async def sealed_events(database: Database, batch: int) -> list[Outgoing]:
 async def next_batch(database: Database, holder: str, committed: Marker, routing: Routing) -> SealedBatch | None:
     """Retire up to Kafka's marker, and return the batch after it. The marker chooses, never a flag of ours."""
     async with database.transaction() as transaction:
-        (row,) = await transaction.rows("lock_publisher_position")
-        before, (lease_holder, has_waiting), has_more = _position(row), row[5:], False
+        # Sealing comes before the check, to save a round trip. A failed check rolls it back.
+        transaction.run("lock_publisher_position")
+        found = await transaction.rows(
+            "retire_and_seal", retired=committed.batch, rows_max=BATCH_ROWS_MAX, bytes_max=BATCH_BYTES
+        )
+        before, (lease_holder, has_waiting), has_more = _position(found[0]), found[0][5:7], False
         if lease_holder != holder or mismatch(committed, before, before):
             raise OutOfStep
         sealed = before.sealed
@@ -65,10 +69,7 @@ async def next_batch(database: Database, holder: str, committed: Marker, routing
             # Kafka lacks this batch, and nobody else has held the lease since we read the marker. So it may change.
             rows, _ = waiting.divert(transaction, rows, routing.private_topic_of, routing.closed)
         else:
-            rows = await transaction.rows(
-                "retire_and_seal", retired=committed.batch, rows_max=BATCH_ROWS_MAX, bytes_max=BATCH_BYTES
-            )
-            rows.sort()
+            rows = sorted(row[7:] for row in found if row[7] is not None)
             if has_waiting or routing.closed:
                 rows, has_more = await waiting.exchange(transaction, rows, routing, committed.batch + 1)
             sealed = _chain(committed, rows) if rows else committed
