@@ -13,6 +13,7 @@ ROWS = (
     "webhooks",
     "replay",
     "live",
+    "publisher",
     "s3",
     "large-file",
     "takeover",
