@@ -9,7 +9,8 @@ so a publisher that was only paused cannot commit after the marker has been read
 
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -63,23 +64,25 @@ class TransactionalWriter:
 
     def commit(self, events: Sequence[Outgoing], marker: Marker) -> None:
         """Write events and their marker together. An error leaves the outcome unknown."""
-        producer, kafka, note = self._producer, self._kafka, partial(_note_refusal, self.refusals)
+        producer, address = self._producer, cache(self._address)
         try:
             producer.begin_transaction()
             for event in events:
-                headers = {
-                    "tenant": event.tenant,
-                    "type": event.type,
-                    "content-type": _CONTENT_TYPES.get(event.stream, "application/json"),
-                }
-                private = event.stream == COMPLETIONS and private_topic(self._settings, event.tenant, event.route)
-                name, report = (private, note) if private else (topic(kafka, event.stream), None)
-                producer.produce(name, event.value, event.job_id, headers=headers, on_delivery=report)  # type: ignore[arg-type]
-            producer.produce(topic(kafka, MARKERS), msgspec.json.encode(marker), b"marker", partition=0)
+                name, headers, report = address(event.stream, event.tenant, event.type, event.route)
+                producer.produce(name, event.value, event.job_id, headers=headers, on_delivery=report)
+            producer.produce(topic(self._kafka, MARKERS), msgspec.json.encode(marker), b"marker", partition=0)
             producer.commit_transaction(CALL_SECONDS)
         except KafkaException as error:
             producer.purge(blocking=False)
             raise unavailable(error) from None
+
+    def _address(self, stream: str, tenant: str, event_type: str, route: str | None) -> tuple[str, Any, Any]:
+        """Return an event's topic, its headers, and what to call with its delivery report."""
+        headers = {"tenant": tenant, "type": event_type, "content-type": _CONTENT_TYPES.get(stream, "application/json")}
+        encoded = [(name, value.encode()) for name, value in headers.items()]
+        if stream == COMPLETIONS and (private := private_topic(self._settings, tenant, route)):
+            return private, encoded, partial(_note_refusal, self.refusals)
+        return topic(self._kafka, stream), encoded, None
 
 
 def _note_refusal(refusals: dict[str, str], error: KafkaError | None, message: Message) -> None:
