@@ -53,6 +53,7 @@ class FileCopier:
         self._adapter = adapter
         self._writer = writer
         self._held = held
+        self._claim = claim
         self._row = claim.job.row
         self._key_start = f"{job_prefix(self._row.tenant, claim.job_id)}{claim.lease_id}"
         self._numbers = itertools.count()
@@ -125,13 +126,15 @@ class FileCopier:
 
     async def _put(self, chunks: AsyncIterator[bytes], type_of: Callable[[bytes], str]) -> Stored:
         try:
-            return await self._writer.write(self._next_key(), chunks, type_of)
+            # Nothing would sweep an object of a lease that is never committed.
+            return await self._writer.write(self._next_key(), chunks, type_of, self._claim.commit)
         except Unavailable:
             self.has_orphans = True
             raise
 
     async def put_document(self, document: bytes) -> AssetRow:
         """Store an output that is too big for the ledger. It is our own JSON, so it needs no checks."""
+        await self._claim.committed()
         stored = await self._writer.write_unchecked(self._next_key(), one_chunk(document), "application/json")
         return self._asset(stored, "output.json")
 

@@ -1,7 +1,8 @@
 """Copies the files of a job's latched output into the store, and reports the result for each file.
 
-No transaction is open during a copy. A worker whose lease has passed to another does no harm: its object keys hold its
-own lease id, and the ledger refuses its report.
+A download may start while its lease commits, and no transaction is open once a file is being stored. A worker
+whose lease has passed to another does no harm: its object keys hold its own lease id, and the ledger refuses its
+report.
 """
 
 import asyncio
@@ -54,6 +55,7 @@ class Finalizer:
         if latch is None or task is None:
             raise RuntimeError(f"{claim.job_id} has a copy task and no latched end")
         if task.tries:
+            await claim.committed()
             await self._delete_orphans(claim)
         try:
             held = await self._held_files(job, latch) if job.row.key_kind == "correction" else {}

@@ -83,7 +83,13 @@ class FileWriter:
         self._files = settings.files
         self._large_places = asyncio.Semaphore(LARGE_FILES_MAX)
 
-    async def write(self, key: str, chunks: AsyncIterator[bytes], type_of: Callable[[bytes], str]) -> Stored:
+    async def write(
+        self,
+        key: str,
+        chunks: AsyncIterator[bytes],
+        type_of: Callable[[bytes], str],
+        not_before: asyncio.Event | None = None,
+    ) -> Stored:
         """`type_of` sees the first bytes before anything is written. A refused file leaves nothing behind."""
         head = b""
         async for chunk in chunks:
@@ -93,6 +99,8 @@ class FileWriter:
         content_type, allowed = type_of(head[:HEAD_BYTES]), self._files.allowed_types
         if allowed is not None and not any(fnmatchcase(content_type, pattern) for pattern in allowed):
             raise FileRefused(f"A file is {content_type}, which is not among files.allowed_types.")
+        if not_before:
+            await not_before.wait()
         whole = preceded_by(head, chunks)
         async with aclosing(scanned(whole, self._files) if self._files.scan_command else whole) as checked:
             return await self.write_unchecked(key, checked, content_type)

@@ -134,6 +134,11 @@ class LeaseLoop:
         self._is_caught_up &= not left_some
         self._start(claims)
 
+    def abandon(self, commit: asyncio.Event) -> None:
+        for task, (claim, _) in self._active.items():
+            if claim.commit is commit:
+                task.cancel()
+
     def _start(self, claims: Sequence[Claim]) -> None:
         claimed_at = time.monotonic()
         if self._handle:
@@ -179,6 +184,7 @@ class LeaseLoop:
         except Exception as error:
             log.exception("The %s of %s failed", self.name, claim.job_id)
             report = Postponed(claim.job_id, claim.lease_id, f"internal error ({type(error).__name__}); see the log")
+        await claim.committed()
         try:
             await self._commit(report)
         except BadData as error:

@@ -39,6 +39,33 @@ async def test_our_links_outlive_the_providers_and_a_lost_output_is_explicit(idl
     assert sha256((await idle.http.get(kept.output[0])).content) == kept.output_assets[0].sha256
 
 
+FAIL_NEXT_COPY_LEASE = """
+CREATE SEQUENCE tries;
+CREATE FUNCTION fail_once() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    IF nextval('tries') = 1 THEN
+        PERFORM pg_advisory_xact_lock(1);
+        RAISE lock_not_available;
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER fail_once BEFORE INSERT ON tasks FOR EACH ROW WHEN (NEW.kind = 'copy') EXECUTE FUNCTION fail_once()
+"""
+
+
+async def test_a_download_starts_while_its_end_commits_and_stores_nothing_if_that_fails(idle_relay):
+    relay = idle_relay
+    await relay.start()
+    first = await relay.run()  # From now on the finalizer has no backlog.
+    before = await relay.objects(), len(relay.calls("download"))
+    await relay.sql(FAIL_NEXT_COPY_LEASE)
+    async with relay.holding_locks("SELECT pg_advisory_xact_lock(1)"):
+        second = await relay.submit()
+        await eventually(lambda: len(relay.calls("download")) > before[1])
+        assert await relay.objects() == before[0]
+
+    assert [job.state for job in await relay.assert_promises([first, second])] == ["completed"] * 2
+
+
 async def test_inline_files_are_stored_and_stay_off_the_topic(relay):
     webp, png = image("WEBP", 1000), image("PNG")
     output = {
