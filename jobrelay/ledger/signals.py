@@ -26,7 +26,10 @@ GROUPS = "groups"
 GROUP_CALLBACKS = "group-callbacks"
 PARKED = "parked"
 
-NOTIFY_GAP_SECONDS = 0.02
+# Topics that are due this soon share a NOTIFY.
+SOON_SECONDS = 0.02
+# A completion may be waiting behind this gap, for a publisher in another process.
+NOTIFY_GAP_SECONDS = 0.002
 TOPICS_PER_NOTIFY = 100
 WANT_SECONDS = 5
 TABLE_POLL_SECONDS = 0.05
@@ -94,7 +97,7 @@ class Signals:
 
     async def _notify(self) -> float:
         """NOTIFY takes a global lock until its commit, so it stays out of write transactions."""
-        soon = time.monotonic() + NOTIFY_GAP_SECONDS
+        soon = time.monotonic() + SOON_SECONDS
         if topics := [topic for topic, due in self._unsent.items() if due <= soon][:TOPICS_PER_NOTIFY]:
             for topic in topics:
                 del self._unsent[topic]
