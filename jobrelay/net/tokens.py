@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from jobrelay.schemas.names import JOB_ID_PATTERN, ULID_PATTERN
+from jobrelay.schemas.signing import hmac_sha256
 from jobrelay.settings import Settings
 
 # The receiver answers and drops a webhook whose token names this job. `jobrelay doctor` uses it as a probe.
@@ -54,7 +55,7 @@ class Signer:
         return claim if claim.isascii() and self.has_signed(claim, signature) else None
 
     def _signature(self, key: bytes, claim: str) -> str:
-        return hmac.digest(key, claim.encode(), "sha256")[:16].hex()
+        return hmac_sha256(key, claim.encode())[:16].hex()
 
 
 class WebhookTokens:

@@ -3,6 +3,7 @@
 import binascii
 import hmac
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 HEADERS = ("webhook-id", "webhook-timestamp", "webhook-signature")
 
@@ -15,8 +16,20 @@ def signing_key(secret: str) -> bytes:
     return key
 
 
+@lru_cache(maxsize=256)
+def _keyed(key: bytes) -> hmac.HMAC:
+    return hmac.new(key, digestmod="sha256")
+
+
+def hmac_sha256(key: bytes, message: bytes) -> bytes:
+    """`hmac.digest` would set the key up each time, and would hand the interpreter to any thread that waits for it."""
+    state = _keyed(key).copy()
+    state.update(message)
+    return state.digest()
+
+
 def sign(key: bytes, message_id: bytes, timestamp: bytes, body: bytes) -> bytes:
-    digest = hmac.digest(key, b"%b.%b.%b" % (message_id, timestamp, body), "sha256")
+    digest = hmac_sha256(key, b"%b.%b.%b" % (message_id, timestamp, body))
     return b"v1," + binascii.b2a_base64(digest, newline=False)
 
 
