@@ -130,11 +130,9 @@ async def replay(
             batches = (
                 _from_file(source, progress) if isinstance(source, Path) else _from_log(settings, source, progress)
             )
-            async for records in in_thread(batches):
+            async for batch in replayer.replay_all(in_thread(batches), mode):
                 report.add(
-                    it
-                    for _, it in await replayer.replay(records, mode)
-                    if not (correct and it.reason == "replay_differs" and it.job_id in correctable)
+                    it for it in batch if not (correct and it.reason == "replay_differs" and it.job_id in correctable)
                 )
             # Corrections come last, because a later event may hold the end that one needs.
             if correct and correctable:

@@ -24,6 +24,10 @@ def _hash(identity: object) -> bytes:
     return hashlib.sha256(msgspec.json.encode(identity)).digest()
 
 
+async def exist(database: Database) -> bool:
+    return bool(await database.rows("any_discarded_events"))
+
+
 async def among(database: Database, fingerprints: Collection[bytes]) -> set[bytes]:
     rows = await database.rows("discarded_events", fingerprints=list(fingerprints)) if fingerprints else []
     return {fingerprint for (fingerprint,) in rows}

@@ -23,8 +23,8 @@ from jobrelay.schemas.observation import Adoption, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRecord, TimelineEntry
 
 ADOPT = "adopt"
-SHARE_EVENTS_MIN = 400
-SHARES_MAX = 4
+SHARE_EVENTS = 500
+SHARES_AT_ONCE = 4
 ProviderId = tuple[str, str]
 Replay = Literal["report", "apply"]
 Seen = tuple[ProviderEvent, Observation]
@@ -47,25 +47,35 @@ class Outcome(Struct, frozen=True, gc=False):
     entries: list[TimelineEntry]
 
 
-async def apply_events(ledger: Ledger, events: list[Seen], replay: Replay | None = None) -> list[Outcome | Exception]:
-    """Apply events in order, live or replayed. An exception in the result is one that will always recur."""
-    if len(events) < 2 * SHARE_EVENTS_MIN:
+# None stands for an event of which there is nothing to report. An exception is one that will always recur.
+Outcomes = list[Outcome | Exception | None]
+
+
+async def apply_events(ledger: Ledger, events: list[Seen], replay: Replay | None = None) -> Outcomes:
+    """Apply events in order, live or replayed."""
+    if len(events) < 2 * SHARE_EVENTS:
         return await isolating_bad_data(partial(_apply, ledger, replay), events) if events else []
     # Side by side, so that PostgreSQL writes one share while we decide another. A provider job's events stay together.
-    count = min(SHARES_MAX, len(events) // SHARE_EVENTS_MIN)
-    places = [hash(seen.provider_job_id) % count for _, seen in events]
-    shares = [[event for event, place in zip(events, places, strict=True) if place == it] for it in range(count)]
-    writes = (isolating_bad_data(partial(_apply, ledger, replay), share) for share in shares)
+    shares: list[list[Seen]] = [[] for _ in range(len(events) // SHARE_EVENTS)]
+    places = [hash(seen.provider_job_id) % len(shares) for _, seen in events]
+    for event, place in zip(events, places, strict=True):
+        shares[place].append(event)
+    turns = asyncio.Semaphore(SHARES_AT_ONCE)
+
+    async def write(share: list[Seen]) -> Outcomes:
+        async with turns:
+            return await isolating_bad_data(partial(_apply, ledger, replay), share) if share else []
+
     outcomes = []
-    for result in await asyncio.gather(*writes, return_exceptions=True):
+    for result in await asyncio.gather(*map(write, shares), return_exceptions=True):
         if isinstance(result, BaseException):
             raise result
         outcomes.append(iter(result))
     return [next(outcomes[place]) for place in places]
 
 
-async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> list[Outcome | Exception]:
-    outcomes: list[Outcome | Exception] = []
+async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> Outcomes:
+    outcomes: Outcomes = []
     unmatched: set[str] = set()
     dry_run = replay == "report"
     # An event that latches an end may start its download with this commit.
@@ -80,13 +90,19 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> l
                 unmatched.add(event.provider)
                 outcomes.append(Outcome(None, None, []))
                 continue
-            told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
             start = len(batch.timeline)
-            then = event.observation.output if event.observation else None
-            is_recovery = bool(ledger.writer)
-            fact = Replayed(*told, output_changed(event, seen), then, is_recovery) if replay else Observed(*told)
-            now = batch.apply(fact)
-            outcomes.append(batch.rule_errors.pop() if batch.rule_errors else Outcome(job, now, batch.timeline[start:]))
+            if replay:
+                told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
+                then = event.observation.output if event.observation else None
+                now = batch.apply(Replayed(*told, output_changed(event, seen), then, bool(ledger.writer)))
+            else:
+                now = batch.apply(Observed(job.row.job_id, seen, event.source, event.attempt, event.echoed))
+            if batch.rule_errors:
+                outcomes.append(batch.rule_errors.pop())
+            elif replay and (now.reviews or len(batch.timeline) > start):
+                outcomes.append(Outcome(job, now, batch.timeline[start:]))
+            else:
+                outcomes.append(None)
     for provider in unmatched:
         ledger.signals.emit(task_topic(ADOPT, provider))
     return outcomes

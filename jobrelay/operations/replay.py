@@ -21,9 +21,12 @@ from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import ReviewReason, is_end
 from jobrelay.storage.base import ObjectMissing, Store, read_whole
 from jobrelay.streams.intake import PAYLOAD_BYTES_MAX, observation_of, put_in_inbox
-from jobrelay.streams.processor import NotAnEvent, decode_event
+from jobrelay.streams.processor import WINDOW_BYTES, NotAnEvent, decode_event
 
 Batch = TypeVar("Batch")
+
+# After this many records, the writes that are under way get a turn of the event loop.
+RECORDS_PER_TURN = 100
 
 
 class Selection(Struct, frozen=True, kw_only=True):
@@ -89,22 +92,59 @@ class Replayer:
 
     async def replay(self, records: Sequence[bytes], mode: Replay) -> list[tuple[bytes, Difference]]:
         """Return each difference with its record. Safe to repeat: applying an event twice changes nothing more."""
-        chosen, unread = await self._choose(*await self._reread(records, mode))
+        return await self._apply(*await self._reread(records, mode), mode)
+
+    async def replay_all(self, batches: AsyncIterator[list[bytes]], mode: Replay) -> AsyncIterator[list[Difference]]:
+        """Replay a log in order. Its next window is read while PostgreSQL works on this one."""
+        applying: asyncio.Task[list[tuple[bytes, Difference]]] | None = None
+        try:
+            async for read, unread in self._windows(batches, mode):
+                found = await applying if applying else []
+                applying = asyncio.create_task(self._apply(read, unread, mode))
+                yield [difference for _, difference in found]
+            if applying:
+                yield [difference for _, difference in await applying]
+        finally:
+            if applying:
+                applying.cancel()
+
+    async def _windows(
+        self, batches: AsyncIterator[list[bytes]], mode: Replay
+    ) -> AsyncIterator[tuple[list[_Read], list[_Unread]]]:
+        read, unread, size = list[_Read](), list[_Unread](), 0
+        async for records in batches:
+            for start in range(0, len(records), RECORDS_PER_TURN):
+                more_read, more_unread = await self._reread(records[start : start + RECORDS_PER_TURN], mode)
+                read += more_read
+                unread += more_unread
+                await asyncio.sleep(0)
+            size += sum(map(len, records))
+            if size >= WINDOW_BYTES:
+                yield read, unread
+                read, unread, size = [], [], 0
+        yield read, unread
+
+    async def _apply(self, read: list[_Read], unread: list[_Unread], mode: Replay) -> list[tuple[bytes, Difference]]:
+        chosen, unread = await self._choose(read, unread)
         self.counts["chosen"] += len(chosen)
         unsettled = [(it, job) for it, job in chosen if not _agrees((it.event, it.seen), job)]
         wanted, unread = await self._without_discarded(unsettled, unread)
         found = [(it.record, Difference("unreadable", it.job_id, it.problem)) for it in unread]
-        applied = {it.record for it, _ in chosen if it.event.observation is None}
+        applied = [it.record for it, _ in chosen if it.event.observation is None]
+        failed: set[bytes] = set()
         outcomes = await apply_events(self.ledger, [(it.event, it.seen) for it in wanted], mode)
         for it, outcome in zip(wanted, outcomes, strict=True):
+            applied.append(it.record)
+            if outcome is None:
+                continue
             found += [(it.record, difference) for difference in _differences(it, outcome, mode)]
             if isinstance(outcome, Exception):
-                applied.discard(it.record)
+                failed.add(it.record)
             else:
-                applied.add(it.record)
                 self._note_correctable(it, outcome)
-        if mode == "apply":
-            await dead_letters.remove(self.ledger.database, applied)
+        # Finding a record's dead letter takes two hashes of it, and most ledgers have none.
+        if mode == "apply" and applied and await dead_letters.ids(self.ledger.database, limit=1):
+            await dead_letters.remove(self.ledger.database, set(applied) - failed)
         return found
 
     def _note_correctable(self, read: _Read, outcome: Outcome) -> None:
@@ -184,6 +224,8 @@ class Replayer:
         self, read: list[tuple[_Read, Standing | None]], unread: list[_Unread]
     ) -> tuple[list[_Read], list[_Unread]]:
         """An event that was discarded as unmatched counts again once it has a job."""
+        if not (read or unread) or not await discards.exist(self.ledger.database):
+            return [it for it, _ in read], unread
         marks = {it.record: {discards.of_letter(it.record, it.event)} for it in unread}
         for it, job in read:
             marks[it.record] = {discards.of_letter(it.record, it.event)}

@@ -12,7 +12,6 @@ import asyncio
 import logging
 import tempfile
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -32,11 +31,9 @@ from jobrelay.kafka.topics import EVENTS, topic
 from jobrelay.runtime.batching import Pacer
 from jobrelay.runtime.loops import despite_outages
 from jobrelay.schemas.errors import JobrelayError, Unavailable
-from jobrelay.settings import MIB, KafkaSettings
-from jobrelay.streams.processor import LogRecord, RecordsSkipped
+from jobrelay.settings import KafkaSettings
+from jobrelay.streams.processor import WINDOW_BYTES, LogRecord, RecordsSkipped
 
-BATCH_RECORDS = 1000
-BACKLOG_BYTES = 4 * MIB
 STOP_SECONDS = 4
 SILENT_SESSIONS_MAX = 4
 
@@ -65,13 +62,16 @@ class _Backlog:
         self.has_room = asyncio.Event()
         self.has_room.set()
         self.polled_at = time.monotonic()
-        self._events: deque[Any] = deque()
+        self._events: list[Any] = []
         self._has_events = asyncio.Event()
         self._bytes = 0
 
     def add(self, event: Any) -> None:
         self._events.append(event)
-        self._count(event, 1)
+        self._has_events.set()
+        self._bytes += sum(len(value) + 100 for _, _, value in event.message.value)
+        if self._bytes >= WINDOW_BYTES:
+            self.has_room.clear()
 
     async def write_to(self, write: Write) -> None:
         """Write events in batches. Faust's own batching either waits a fixed time or wakes that often while idle."""
@@ -79,21 +79,14 @@ class _Backlog:
         while True:
             await self._has_events.wait()
             await pacer.wait()
-            events: list[Any] = []
-            records: list[LogRecord] = []
-            while self._events and len(records) < BATCH_RECORDS:
-                events.append(self._events.popleft())
-                records += events[-1].message.value
-                self._count(events[-1], -1)
-            pacer.count(len(records), full=bool(self._events))
+            events, self._events, self._bytes = self._events, [], 0
+            records: list[LogRecord] = [record for event in events for record in event.message.value]
+            pacer.count(len(records), full=not self.has_room.is_set())
+            self._has_events.clear()
+            self.has_room.set()
             await despite_outages("The processor", partial(write, records))
             for event in events:
                 event.ack()
-
-    def _count(self, event: Any, sign: int) -> None:
-        self._bytes += sign * sum(len(value) + 100 for _, _, value in event.message.value)
-        for flag, holds in ((self.has_room, self._bytes < BACKLOG_BYTES), (self._has_events, bool(self._events))):
-            flag.set() if holds else flag.clear()
 
 
 class _RunConsumer(Consumer):

@@ -25,10 +25,13 @@ from jobrelay.lifecycle.facts import PollRequested
 from jobrelay.runtime.loops import pause
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.schemas.observation import SCHEMA_VERSION, ProviderEvent
+from jobrelay.settings import MIB
 
 log = logging.getLogger(__name__)
 
 GENERATION_SECONDS = 2
+# This much of a backlog is applied together, since a job is written once for all its events in there.
+WINDOW_BYTES = 16 * MIB
 
 LogRecord = tuple[int, int, bytes]  # Partition, offset and value.
 

@@ -7,7 +7,9 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from jobrelay.adapters import payloads, replicate
+from jobrelay.adapters.registry import open_adapters
 from jobrelay.client import calls
+from jobrelay.operations.replay import Replayer, Selection
 from jobrelay.workers import account
 from tests.support.relay import without
 from tests.support.waiting import eventually
@@ -61,6 +63,33 @@ async def test_replaying_everything_twice_beside_live_traffic_adds_nothing(idle_
     await replaying
     await relay.assert_promises(jobs)
     assert await replay(relay) == [] and await relay.reviews() == []
+
+
+async def test_a_log_of_many_windows_and_shares_advances_each_job_once(idle_relay, monkeypatch):
+    relay = idle_relay
+    monkeypatch.setattr("jobrelay.operations.replay.WINDOW_BYTES", 1)
+    monkeypatch.setattr("jobrelay.operations.replay.RECORDS_PER_TURN", 3)
+    monkeypatch.setattr("jobrelay.ledger.events.SHARE_EVENTS", 1)
+    node = await relay.start(without("processor", "poller"))
+    jobs = await relay.submit_many(12)
+    await asyncio.gather(*(relay.when(job, lambda it: it.provider_job_id) for job in jobs))
+
+    async def whole_log():
+        events = await relay.events("provider-events")
+        ended = {it["job_id"] for it in events if it["observation"]["state"] == "completed"}
+        return len(ended) == len(jobs) and [json.dumps(it).encode() for it in events]
+
+    async def batches(records):
+        for start in range(0, len(records), 7):
+            yield records[start : start + 7]
+
+    records = await eventually(whole_log)
+    replayer = Replayer(node.process.ledger, relay.store(), open_adapters(relay.settings), Selection())
+    found = [it async for window in replayer.replay_all(batches(records), "apply") for it in window]
+
+    assert sorted(it.job_id for it in found if "that end stands" in it.detail) == ids(jobs)
+    assert replayer.counts["chosen"] == len(records)
+    assert {job.state for job in await relay.assert_promises(jobs)} == {"completed"}
 
 
 async def test_jobs_that_piled_up_behind_a_broken_status_map_end_after_a_replay(unpolled, monkeypatch):
