@@ -12,9 +12,9 @@ from bench.systems.quix import QUIX, deduplicating
 from bench.tables import Runs, print_memory, print_rates, print_ratios
 from jobrelay.local.ports import free_port
 
-EVENTS = 160_000
+EVENTS = 320_000
 # Enough for several commits, whatever the scale.
-EVENTS_LEAST = 50_000
+EVENTS_LEAST = 100_000
 SECONDS_MAX = 1800
 COMMIT_SECONDS = 1  # As jobrelay's processor commits.
 FAUST = "Faust (does nothing)"
@@ -30,7 +30,7 @@ def run(rig: Rig) -> None:
                     consume(backlog, results.setdefault(name, Runs()))
     print_rates("Events a second", results)
     print_memory(results)
-    print_ratios(results, {("jobrelay", FAUST): 0.5, ("jobrelay", QUIX): None})
+    print_ratios(results, {("jobrelay", FAUST): 0.5, ("jobrelay", QUIX): 1})
 
 
 def _jobrelay(backlog: Backlog, runs: Runs) -> None:

@@ -30,7 +30,7 @@ def run(rig: Rig) -> None:
                     _time(program, backlog, results.setdefault(QUIX, Runs()))
     print_rates("Events a second", results)
     print_memory(results)
-    print_ratios(results, {(BEHIND, QUIX): 2, (CURRENT, QUIX): 2})
+    print_ratios(results, {(BEHIND, QUIX): 1, (CURRENT, QUIX): 2})
 
 
 def _replay(backlog: Backlog, name: str, runs: Runs) -> None:

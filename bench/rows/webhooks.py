@@ -42,7 +42,7 @@ def run(rig: Rig) -> None:
                 results["FastAPI"] = _measure("FastAPI", setting, serving, urls, topic)
     print_rates("Webhooks a second", results)
     print_costs("CPU µs a webhook", results)
-    print_ratios(results, {("jobrelay", "FastAPI"): 3})
+    print_ratios(results, {("jobrelay", "FastAPI"): 2})
 
 
 @contextmanager
