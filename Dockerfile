@@ -2,7 +2,7 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/jobrelay \
-    && /opt/jobrelay/bin/pip install --no-cache-dir -c constraints.txt .
+    && /opt/jobrelay/bin/pip install --no-cache-dir -c constraints.txt '.[msk,traces]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/jobrelay /opt/jobrelay
