@@ -1,7 +1,6 @@
 """fal's queue. A status call says that a request is over, and only a second call says how it went."""
 
 import base64
-import hashlib
 import math
 import re
 import time
@@ -32,7 +31,7 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.net.hosts import HostRules, host_of
+from jobrelay.net.hosts import host_of
 from jobrelay.net.http import CallFailed, Reply, same_origin
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.observation import Observation
@@ -124,8 +123,7 @@ class FalAdapter(Adapter):
                 f"providers.{name}.user_id is missing. All of fal's customers share its signing keys, "
                 "so only the user id shows that a webhook at the bare URL is this account's."
             )
-        key_server = self.client(HostRules.only_host_of(account.keys_url), signatures.KEY_SET_TIMEOUT_SECONDS)
-        self._keys = signatures.published_keys(key_server, account.keys_url)
+        self._keys = signatures.published_keys(self.client, account.keys_url)
 
     def check_model(self, model: str) -> None:
         if not _MODEL.fullmatch(model):
@@ -251,7 +249,7 @@ class FalAdapter(Adapter):
         )
         age_seconds_max = self.limits.signature_age_seconds_max
         timestamp = signatures.fresh_timestamp(headers, "X-Fal-Webhook-Timestamp", time.time(), age_seconds_max)
-        message = b"\n".join([request_id, user_id, timestamp, hashlib.sha256(body).hexdigest().encode()])
+        message = signatures.fal_message(request_id, user_id, timestamp, body)
         offered = signatures.signature_bytes(signature, "hex")
         await self._keys.check(lambda keys: signatures.is_signed_ed25519(keys, offered, message))
         if not (has_token if self._user_id is None else user_id == self._user_id.encode()):

@@ -4,9 +4,7 @@ Where the provider signs with a secret that we share, the new signature is the o
 signs with a private key, we sign with our own, which `key_set` publishes beside the provider's.
 """
 
-import hashlib
 import hmac
-import re
 import time
 from base64 import b64encode, urlsafe_b64encode
 
@@ -15,7 +13,6 @@ from msgspec.structs import replace
 
 from jobrelay.adapters import signatures, standard_webhooks
 from jobrelay.adapters.base import Adapter
-from jobrelay.net.hosts import HostRules
 from jobrelay.net.sealing import Webhook
 from jobrelay.net.tokens import derived_keys, receiver_keys
 from jobrelay.schemas.errors import Refusal
@@ -32,10 +29,7 @@ class Resigner:
         account = adapter.account
         self._scheme = account.webhook if isinstance(account, HttpProviderSettings) else None
         keys_url = account.keys_url if isinstance(account, FalSettings) else self._scheme and self._scheme.keys_url
-        self._published = None
-        if keys_url:
-            key_server = adapter.client(HostRules.only_host_of(keys_url), signatures.KEY_SET_TIMEOUT_SECONDS)
-            self._published = signatures.published_keys(key_server, keys_url)
+        self._published = signatures.published_keys(adapter.client, keys_url) if keys_url else None
 
     async def for_try(self, webhook: Webhook, tries: int) -> Webhook:
         """Our own key signs only every second try.
@@ -49,8 +43,8 @@ class Resigner:
     async def _new_headers(self, webhook: Webhook, now: str) -> dict[str, str]:
         headers, body, scheme = webhook.headers, webhook.body, self._scheme
         if isinstance(self._adapter.account, FalSettings):
-            ids = (headers.get(f"x-fal-webhook-{name}", "") for name in ("request-id", "user-id"))
-            message = "\n".join([*ids, now, hashlib.sha256(body).hexdigest()]).encode()
+            request_id, user_id = (headers.get(f"x-fal-webhook-{it}-id", "").encode() for it in ("request", "user"))
+            message = signatures.fal_message(request_id, user_id, now.encode(), body)
             return {"x-fal-webhook-timestamp": now, "x-fal-webhook-signature": self._own_keys[0].sign(message).hex()}
         if scheme and scheme.scheme != "standard":
             return self._as_configured(scheme, webhook, now)
@@ -63,8 +57,7 @@ class Resigner:
         if not (scheme.header and scheme.timestamp_header):
             return {}
         message_id = webhook.headers.get((scheme.id_header or "").lower(), "")
-        parts = {b"{body}": webhook.body, b"{timestamp}": now.encode(), b"{id}": message_id.encode()}
-        message = re.sub(rb"\{\w+\}", lambda it: parts[it[0]], scheme.message.encode())
+        message = signatures.message_by_template(scheme.message, message_id.encode(), now.encode(), webhook.body)
         if scheme.scheme == "hmac":
             secret = self._adapter.account.webhook_secret[0].get_secret_value()
             signature = hmac.digest(secret.encode(), message, "sha256")

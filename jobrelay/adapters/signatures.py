@@ -1,14 +1,17 @@
-"""What every signature scheme needs: its headers, a fresh timestamp, and keys that may have to be fetched."""
+"""What signature schemes share: headers, a fresh timestamp, the signed message, and keys that may be fetched."""
 
 import asyncio
 import base64
+import hashlib
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 import msgspec
 
+from jobrelay.net.hosts import HostRules
 from jobrelay.net.http import CallFailed, GuardedClient
 from jobrelay.schemas.errors import Refusal, Unavailable
 
@@ -39,6 +42,15 @@ def fresh_timestamp(headers: Mapping[bytes, bytes], name: str, now: float, age_s
             f"over limits.signature_age_seconds_max ({age_seconds_max:g}).",
         )
     return timestamp
+
+
+def fal_message(request_id: bytes, user_id: bytes, timestamp: bytes, body: bytes) -> bytes:
+    return b"\n".join([request_id, user_id, timestamp, hashlib.sha256(body).hexdigest().encode()])
+
+
+def message_by_template(template: str, message_id: bytes, timestamp: bytes, body: bytes) -> bytes:
+    parts = {b"{id}": message_id, b"{timestamp}": timestamp, b"{body}": body}
+    return re.sub(rb"\{\w+\}", lambda it: parts[it[0]], template.encode())
 
 
 def signature_bytes(text: bytes, encoding: str) -> bytes:
@@ -115,8 +127,9 @@ class _KeySet(msgspec.Struct):
     keys: list[_Key]
 
 
-def published_keys(client: GuardedClient, url: str) -> Keys:
+def published_keys(make_client: Callable[[HostRules, float], GuardedClient], url: str) -> Keys:
     """The Ed25519 keys of a JSON Web Key Set."""
+    client = make_client(HostRules.only_host_of(url), KEY_SET_TIMEOUT_SECONDS)
 
     async def fetch() -> list[bytes]:
         reply = await client.call("GET", url, {}, bytes_max=KEY_SET_BYTES_MAX)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 
 from jobrelay.adapters import signatures, standard_webhooks
 from jobrelay.adapters.base import Adapter
-from jobrelay.net.hosts import HostRules
 from jobrelay.settings import Settings
 from jobrelay.settings.http_provider import WebhookSettings
 
@@ -21,8 +20,7 @@ class HttpProviderVerifier:
         self._age_seconds_max = settings.limits.signature_age_seconds_max
         self._standard = standard_webhooks.Verifier(adapter.name, settings) if webhook.scheme == "standard" else None
         if webhook.scheme == "ed25519" and webhook.keys_url:
-            key_server = adapter.client(HostRules.only_host_of(webhook.keys_url), signatures.KEY_SET_TIMEOUT_SECONDS)
-            self.keys = signatures.published_keys(key_server, webhook.keys_url)
+            self.keys = signatures.published_keys(adapter.client, webhook.keys_url)
         else:
             secrets = [secret.get_secret_value().encode() for secret in adapter.account.webhook_secret]
             self.keys = signatures.Keys(f"the webhook_secret of {adapter.name}", secrets)
@@ -30,7 +28,7 @@ class HttpProviderVerifier:
     async def verify(self, headers: Mapping[bytes, bytes], body: bytes) -> None:
         if self._standard:
             return await self._standard.verify(headers, body)
-        webhook, parts = self._webhook, {b"{body}": body}
+        webhook, timestamp = self._webhook, b""
         entries = re.split(
             rb"[ ,]+(?=%b)" % re.escape(webhook.prefix.encode()), signatures.required(headers, webhook.header or "")
         )
@@ -39,12 +37,11 @@ class HttpProviderVerifier:
             for it in entries[:SIGNATURES_MAX]
         ]
         if webhook.timestamp_header:
-            parts[b"{timestamp}"] = signatures.fresh_timestamp(
+            timestamp = signatures.fresh_timestamp(
                 headers, webhook.timestamp_header, time.time(), self._age_seconds_max
             )
-        if webhook.id_header:
-            parts[b"{id}"] = signatures.required(headers, webhook.id_header)
-        message = re.sub(rb"\{\w+\}", lambda it: parts[it[0]], webhook.message.encode())
+        message_id = signatures.required(headers, webhook.id_header) if webhook.id_header else b""
+        message = signatures.message_by_template(webhook.message, message_id, timestamp, body)
         is_signed = _is_signed_hmac if webhook.scheme == "hmac" else signatures.is_signed_ed25519
         return await self.keys.check(lambda keys: any(is_signed(keys, signature, message) for signature in offered))
 
