@@ -58,6 +58,7 @@ NOT_RUN = {
     "adapters#writing-an-adapter": "installs a package; test_conformance.py runs that plugin",
     "deployment#first-start": "serves on the default port",
     "deployment#hanging-transactions": "names a broker; test_hanging_transactions.py runs that command",
+    "deployment#kubernetes": "needs a cluster; test_chart.py installs the chart",
     "deployment#tls-and-sasl": "names a broker with TLS",
     "facade#the-replicate-facade": "names a public host",
     "first-webhook#1-open-a-tunnel": "opens a tunnel",
