@@ -41,6 +41,7 @@ class Addresses:
     def __init__(self, settings: Settings, adapter: Adapter) -> None:
         self._adapter = adapter
         self._account = adapter.account
+        self._takes_model = adapter.traits.reads_under_model
         self._signer = Signer(derived_keys(receiver_keys(settings), f"addresses of {adapter.name}"))
         self._path = PATH + adapter.name
         self._bare_url = (settings.public_url or settings.api_url) + self._path
@@ -88,7 +89,7 @@ class Addresses:
     def _model(self, parameters: dict[str, str], record: Record | None) -> str | None:
         if record and record.observation.model:
             return None
-        named, path = parameters.get("model") if self._account.reads_under_model else None, self._account.adopt_model
+        named, path = parameters.get("model") if self._takes_model else None, self._account.adopt_model
         if not named and record and path and is_path(path):
             named = select(path, payloads.value_of(msgspec.Raw(record.payload)))
         if not (model := payloads.label(named, MODEL_CHARS_MAX)):

@@ -72,6 +72,7 @@ class Adapter(ABC):
             account.deadline_seconds or traits.deadline_seconds,
             has_webhooks=is_set_up and settings.public_url is not None,
             can_read=traits.can_read,
+            reads_under_model=traits.reads_under_model,
             longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
             keeps_seconds=traits.keeps_seconds,
             tenants=settings.tenants,

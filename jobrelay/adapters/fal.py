@@ -94,6 +94,7 @@ class FalAdapter(Adapter):
         asset_hosts=FILE_HOSTS,
         creates_per_second=20,
         reads_per_second=50,  # This reads 10,000 open jobs within the time that a result lasts.
+        reads_under_model=True,
         has_live=True,
         keeps_seconds=360,
         run_seconds=("inference_time", 1),

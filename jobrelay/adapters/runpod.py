@@ -62,6 +62,7 @@ class RunpodAdapter(Adapter):
         reads_per_second=50,
         deadline_seconds=90_000,  # Runpod itself deletes a job after a day.
         webhooks_are_hints=True,
+        reads_under_model=True,
         has_live=True,
         limits_per_model=True,
         keeps_seconds=1800,

@@ -110,6 +110,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     # Its webhooks are unsigned or hold no result, so each only triggers a status read.
     webhooks_are_hints: bool = False
     can_read: bool = True
+    reads_under_model: bool = False  # A status read needs the job's model, which its webhooks do not name.
     has_live: bool = False
     limits_per_model: bool = False  # A 429 is about one model or endpoint.
     list_is_complete: bool = False  # Every job is listed, open ones too, with the time of its creation.

@@ -149,7 +149,7 @@ async def settle_parked(
     """
     account = ledger.settings.providers.get(provider)
     default_model = account.default_model if account else None
-    needs_model = bool(account and account.reads_under_model and not default_model)
+    needs_model = ledger.policy_of(provider).reads_under_model and not default_model
     async with ledger.batch() as batch:
         rows = await batch.transaction.rows(
             "take_parked_events",

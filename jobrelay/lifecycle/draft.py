@@ -42,6 +42,7 @@ class Policy(Struct, frozen=True):
     deadline_seconds: float
     has_webhooks: bool
     can_read: bool = True
+    reads_under_model: bool = False
     longer_deadlines: tuple[tuple[str, float], ...] = ()  # For models whose names start so.
     keeps_seconds: float | None = None  # The shortest that a result lasts after its job's end.
     tenants: Mapping[str, TenantSettings] = field(default_factory=dict)

@@ -58,7 +58,7 @@ class Providers:
             raise Refusal(400, "invalid_request", f"No job of {adapter.title} can be adopted by a webhook.")
         if traits.webhooks_are_hints:
             require_adopter(caller, account.adopt_into)  # Its holder may be able to name any job of the account.
-        if model and not account.reads_under_model:
+        if model and not traits.reads_under_model:
             raise Refusal(400, "invalid_request", f"A webhook URL for {adapter.title} takes no `model`.")
         if model:
             adapter.check_model(model)

@@ -60,11 +60,6 @@ class ProviderSettings(Section):
     def default_model(self) -> str | None:
         return None if is_path(self.adopt_model) else self.adopt_model
 
-    @property
-    def reads_under_model(self) -> bool:
-        """Whether a job can be read only under its model, which the provider's webhooks do not name."""
-        return self.kind in ("fal", "runpod")
-
     def serves(self, tenant: str) -> bool:
         return self.tenants is None or tenant in self.tenants
 
