@@ -86,7 +86,7 @@ async def test_a_process_that_only_downloads_gets_a_token_too(tmp_path):
         described(tmp_path, CLIENT, Provider()) as (adapter, server),
         adapter.api_downloads.download(f"{server.url}/file", {}, adapter.key_headers) as response,
     ):
-        assert response.status_code == 200
+        assert response.status == 200
 
 
 @pytest.mark.parametrize(
