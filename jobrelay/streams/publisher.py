@@ -40,10 +40,6 @@ SAVE_OFFSETS_SECONDS = 10
 WATCH_SECONDS = 3
 # A private topic that has refused a record is tried again after this long. Each failure costs the others a new writer.
 REFUSED_SECONDS = 30
-# Kafka answers a commit before it has closed the transaction. It refuses the next one until then, and librdkafka
-# sleeps 20 ms before it asks again. So we give it this share of the time that the commit took.
-CLOSING_SHARE = 0.5
-CLOSING_SECONDS_MAX = 0.01
 
 
 class Session(NamedTuple):
@@ -126,7 +122,7 @@ class Publisher:
             return IDLE_SECONDS
         # Unless the commit plainly succeeds, this producer is never used again:
         # its delayed commit request could land on a later transaction.
-        self._session, began = None, time.monotonic()
+        self._session = None
         try:
             await asyncio.to_thread(session.writer.commit, batch.events, batch.marker)
         finally:
@@ -137,10 +133,7 @@ class Publisher:
         self._has_news = True
         note_endings(batch.events, self._tracer)
         self._pacer.count(len(batch.events), full=batch.is_full)
-        if batch.is_full:
-            return 0
-        await asyncio.sleep(min(CLOSING_SHARE * (time.monotonic() - began), CLOSING_SECONDS_MAX))
-        return IDLE_SECONDS
+        return 0 if batch.is_full else IDLE_SECONDS
 
     def _routing(self, session: Session) -> Routing:
         refusing = {name for name, until in self._refused_until.items() if until > time.monotonic()}
