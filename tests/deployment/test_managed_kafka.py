@@ -14,6 +14,7 @@ from jobrelay.kafka.hanging import commit_hanging
 from jobrelay.kafka.producer import AsyncProducer
 from jobrelay.kafka.topic_faults import DAY_MS, read_configs
 from jobrelay.kafka.topics import EVENTS, create_topics, topic, topic_faults
+from jobrelay.runtime.loops import despite_outages
 from jobrelay.schemas.errors import JobrelayError, SettingsError, Unavailable
 from jobrelay.schemas.stats import HangingTransaction
 from jobrelay.settings import KafkaSettings
@@ -60,7 +61,8 @@ async def every_client_logs_in(relay, fields):
     kafka = relay.settings.kafka
     hanging = [HangingTransaction(topic(kafka, "transitions"), 0, 0, 0, 0)]
     subscriber = asyncio.create_task(asyncio.to_thread(subjects, relay, fields, 1))
-    await asyncio.gather(relay.start(), commit_hanging(kafka, "another-ledger", hanging))
+    committing = despite_outages("The commit", lambda: commit_hanging(kafka, "another-ledger", hanging))
+    await asyncio.gather(relay.start(), committing)
     job = await relay.run()
     assert (job.state, await subscriber) == ("completed", {job.job_id})
 
