@@ -1,11 +1,8 @@
 """Makes one try at copying one file. A failure is returned as a result, so that it cannot stop the other files."""
 
 import itertools
-import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing
-
-import msgspec
 
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.inline import decode_inline
@@ -19,22 +16,13 @@ from jobrelay.net.http import CallFailed, HostRefused
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.file_names import type_by_name
 from jobrelay.schemas.names import job_prefix, new_id
+from jobrelay.schemas.paths import json_path
 from jobrelay.schemas.records import AssetRow, FileCopy, Trouble
 from jobrelay.schemas.text import clean_message
 from jobrelay.storage.base import ObjectMissing, one_chunk
 
 DETAIL_CHARS_MAX = 400
 LINK_CHARS_MAX = 2000
-
-_PLAIN_KEY = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-
-
-def json_path(path: Path) -> str:
-    steps = (
-        f".{step}" if isinstance(step, str) and _PLAIN_KEY.fullmatch(step) else msgspec.json.encode([step]).decode()
-        for step in path
-    )
-    return "$" + "".join(steps)
 
 
 def not_kept(file: OutputFile, trouble: Trouble, detail: str, *, stays: bool = False) -> FileCopy:

@@ -11,8 +11,8 @@ import msgspec
 
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.outputs import Path, values_in
-from jobrelay.finalizer.file_copy import json_path
 from jobrelay.lifecycle.routing import mapped_output
+from jobrelay.schemas.paths import json_path
 from jobrelay.schemas.records import AssetRow, JobRecord, JobRow
 from jobrelay.schemas.text import JsonText, parse_leniently
 from jobrelay.storage.base import ObjectMissing, Store, read_whole

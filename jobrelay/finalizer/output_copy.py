@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.outputs import OutputFile, Path, replace_at
-from jobrelay.finalizer.file_copy import LINK_CHARS_MAX, FileCopier, json_path, not_kept
+from jobrelay.finalizer.file_copy import LINK_CHARS_MAX, FileCopier, not_kept
 from jobrelay.ledger.claims import Claim
 from jobrelay.lifecycle.facts import FilesCopied, FilesStored
 from jobrelay.lifecycle.routing import mapped_output
@@ -26,6 +26,7 @@ from jobrelay.runtime.loops import pause
 from jobrelay.schemas.backoff import backoff_seconds
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.events import INLINE_BYTES_MAX
+from jobrelay.schemas.paths import json_path
 from jobrelay.schemas.records import Copied, FileCopy
 from jobrelay.schemas.render import absolute_links, asset_path
 from jobrelay.schemas.text import clean_message

@@ -128,13 +128,15 @@ class JobBatch:
 
     def write(self) -> None:
         changed: defaultdict[str, list[Any]] = defaultdict(list)  # The rows for each `write_` statement.
-        erased, totals = [], usage.Changes()
+        erased, fileless, totals = [], [], usage.Changes()
         for job_id, job in self.jobs.items():
             stored = self._stored[job_id]
             if job is stored:
                 continue
             if job.row.erased_at and not stored.row.erased_at:
                 erased.append(job_id)
+            elif stored.assets and not job.assets:
+                fileless.append(job_id)
             if job.row != stored.row:
                 progress = {name: getattr(job.row, name) for name in PROGRESS}
                 if replace(stored.row, **progress) == job.row:
@@ -160,6 +162,8 @@ class JobBatch:
             self.transaction.run("park_events", events=as_json(self._parked))
         if erased:
             self.transaction.run("erase_contents", job_ids=erased)
+        if fileless:
+            self.transaction.run("drop_assets", job_ids=fileless)
 
     def _outbox_rows(self) -> Iterator[bytes]:
         start = size = 0

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.ledger import actions
 from jobrelay.ledger.batch import JobBatch, as_json
+from jobrelay.ledger.database import Transaction
 from jobrelay.lifecycle.decide import adopt, begin
 from jobrelay.lifecycle.draft import Changes
 from jobrelay.lifecycle.facts import Corrected, Erased, KeyReused, Superseded
@@ -61,7 +62,7 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
     if has_versions:
         transaction.run("lock_sources", jobs=versioned)
 
-    inserted = {job_id for (job_id,) in await transaction.rows("insert_jobs", jobs=as_json(rows))}
+    inserted = await _insert(transaction, rows)
     holders = {key_of(row): row.job_id for row in rows if row.job_id in inserted}
     originals = {key: begun[key].job.row.retry_of or begun[key].job.row.shadow_of for key in holders}
     if repeats := [row for row in rows if row.job_id not in inserted]:
@@ -84,14 +85,25 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
         elif original_id and begun[key].job.row.key_kind == "correction":
             batch.apply(Corrected(original_id, holders[key]))
     for job_id, highest in superseded:
-        batch.apply(Superseded(job_id, highest))
+        if job_id in batch.jobs:  # It may have been reduced just now.
+            batch.apply(Superseded(job_id, highest))
     created = []
     for job in jobs:
-        holder = batch.jobs[holders[key_of(job.row)]]
-        if holder.row.request_hash != job.row.request_hash:
+        holder = batch.jobs.get(holder_id := holders[key_of(job.row)])
+        if holder is None:  # It has been reduced, and answers as any erased job does.
+            holder = JobRecord(replace(job.row, job_id=holder_id, erased_at=transaction.now))
+        elif holder.row.request_hash != job.row.request_hash:
             holder = batch.apply(KeyReused(holder.row.job_id, job.row.request_hash))
         created.append(Created(holder, is_new=holder.row.job_id == job.row.job_id))
     return created
+
+
+async def _insert(transaction: Transaction, rows: list[JobRow]) -> set[str]:
+    """Return the ids of those whose keys were free. A reduced job's key is known for sure only after the insert."""
+    is_free: dict[str, bool] = dict(await transaction.rows("insert_jobs", jobs=as_json(rows)))
+    if not all(is_free.values()):
+        transaction.run("take_back_jobs", job_ids=[job_id for job_id in is_free if not is_free[job_id]])
+    return set(filter(is_free.get, is_free))
 
 
 def _begin(batch: JobBatch, job: NewJob) -> Changes:

@@ -39,10 +39,6 @@ async def jobs_of(ledger: Ledger, tenant: str, source_id: str | None, user: str 
     return [job_id for (job_id,) in rows]
 
 
-async def erase_old_jobs(ledger: Ledger, days: float) -> int:
-    await ledger.database.rows("drop_events_past_retention", days=days)
-    rows = await ledger.database.rows("jobs_past_retention", days=days, limit=JOBS_AT_ONCE)
-    if rows:
-        async with ledger.batch() as batch:
-            await _erase(batch, "shadows_of", [job_id for (job_id,) in rows], "retention", "retention.jobs_days")
-    return len(rows)
+async def erase_old_jobs(ledger: Ledger, job_ids: list[str]) -> None:
+    async with ledger.batch() as batch:
+        await _erase(batch, "shadows_of", job_ids, "retention", "retention")

@@ -15,10 +15,12 @@ from jobrelay.ledger.batch import Origin
 from jobrelay.ledger.creation import NewJob, create_jobs
 from jobrelay.ledger.database import Database, Transaction, isolating_bad_data
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.reduction import reduced_among
 from jobrelay.ledger.signals import task_topic
 from jobrelay.lifecycle.facts import Observed, Replayed
 from jobrelay.schemas.actions import Action
 from jobrelay.schemas.identity import adopted_row
+from jobrelay.schemas.names import inbox_prefix
 from jobrelay.schemas.observation import Adoption, Observation, ProviderEvent
 from jobrelay.schemas.records import JobRecord, TimelineEntry
 
@@ -81,8 +83,15 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> O
     # An event that latches an end may start its download with this commit.
     async with ledger.batch(dry_run=dry_run, hand_over=True) as batch:
         job_ids = await job_ids_of(batch.transaction, events)
-        await (batch.load if dry_run else batch.lock)({job_id for job_id in job_ids if job_id})
+        await (batch.load if dry_run else batch.lock)(named := {job_id for job_id in job_ids if job_id})
+        reduced = await reduced_among(batch.transaction, named - batch.jobs.keys())
         for job_id, (event, seen) in zip(job_ids, events, strict=True):
+            if job_id in reduced:
+                if event.payload_key and not dry_run:
+                    folder = inbox_prefix(event.provider, seen.provider_job_id)
+                    batch.transaction.run("set_garbage_due", prefix=folder, seconds=0.0)
+                outcomes.append(None)
+                continue
             job = batch.jobs.get(job_id) if job_id else None
             if job is None or job.row.provider != event.provider:
                 origin: Origin = "orphan" if event.job_id else "foreign" if event.foreign else "unknown"
@@ -177,7 +186,8 @@ async def settle_parked(
         else:
             await batch.lock(to_lock)
         for job_id, it in known:
-            batch.apply(Observed(job_id, it.seen, it.source))
+            if job_id in batch.jobs:  # A reduced job takes no event.
+                batch.apply(Observed(job_id, it.seen, it.source))
         actions.record(batch.transaction, action, len(rows))
     return len(rows)
 

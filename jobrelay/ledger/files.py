@@ -72,9 +72,8 @@ async def erase_uploads(
     asset_id: str | None = None,
     tenant: str | None = None,
     user: str | None = None,
-    days: float | None = None,
 ) -> int:
-    chosen = {"asset_id": asset_id, "tenant": tenant, "user": user, "days": days}
+    chosen = {"asset_id": asset_id, "tenant": tenant, "user": user}
     return len(await actions.change(database, action, "erase_uploads", limit=limit, **chosen))
 
 

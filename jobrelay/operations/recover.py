@@ -31,6 +31,7 @@ from jobrelay.kafka.topics import (
 from jobrelay.kafka.transactions import TransactionalWriter, read_marker
 from jobrelay.ledger import fit, forwards, groups, outbox, recovery
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.reduction import reduced_among
 from jobrelay.operations.replay import Replayer, Selection, in_thread
 from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.groups import GroupTransition
@@ -104,7 +105,9 @@ async def recover(
     imported: set[str] = set()
     async for records in gap(TRANSITIONS, "Importing jobs"):
         transitions = list(map(_decode, records))
-        imported |= await recovery.import_transitions(ledger, transitions, private_topic_of)
+        reduced = await reduced_among(database, {it.job_id for it in transitions})
+        wanted = [it for it in transitions if it.job_id not in reduced]
+        imported |= await recovery.import_transitions(ledger, wanted, private_topic_of)
         published |= {it.job_id: RANK[it.state] for it in transitions if it.job_id in published}
     async for records in gap(GROUP_TRANSITIONS, "Importing groups"):
         of_groups = list(map(_decode_group, records))

@@ -212,12 +212,16 @@ class Replayer:
         self, read: list[_Read], unread: list[_Unread]
     ) -> tuple[list[tuple[_Read, Standing | None]], list[_Unread]]:
         job_ids = await job_ids_of(self.ledger.database, [(it.event, it.seen) for it in read])
-        jobs = await standings(self.ledger.database, {it for it in (*job_ids, *(it.job_id for it in unread)) if it})
+        # Erasure deletes a large payload, and the event then names its job only by what was first read of it.
+        logged = {it.record: (it.event, it.event.observation) for it in unread if it.event and it.event.observation}
+        owners = {it.record: it.job_id for it in unread}
+        owners.update(zip(logged, await job_ids_of(self.ledger.database, list(logged.values())), strict=True))
+        jobs = await standings(self.ledger.database, {it for it in (*job_ids, *owners.values()) if it})
         takes = self._selection.takes
         paired = zip(read, (jobs.get(job_id or "") for job_id in job_ids), strict=True)
         return (
             [(it, job) for it, job in paired if takes(job)],
-            [it for it in unread if takes(jobs.get(it.job_id or ""))],
+            [it for it in unread if takes(jobs.get(owners[it.record] or ""))],
         )
 
     async def _without_discarded(

@@ -12,13 +12,14 @@ from jobrelay.adapters.input_files import hand_over
 from jobrelay.adapters.outputs import OutputFile
 from jobrelay.adapters.runpod import RunpodAdapter
 from jobrelay.adapters.types import InputFile, NoSuchJob, NotNow, Order, ProviderJob, Record, Rejected, Unreadable
-from jobrelay.finalizer.file_copy import FileCopier, json_path
+from jobrelay.finalizer.file_copy import FileCopier
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.claims import Claim
 from jobrelay.net.http import CallFailed, NotSent
 from jobrelay.recording.masking import INLINE_FILE
 from jobrelay.recording.records import Recording, Step
 from jobrelay.schemas.errors import JobrelayError, Refusal
+from jobrelay.schemas.paths import json_path
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText, parse_leniently

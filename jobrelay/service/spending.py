@@ -78,5 +78,6 @@ class Spending:
         jobs = await reads.load_jobs(self._database, [job_id for _, job_id in page])
         if page:
             cursor = f"{(page[-1][0] - _EPOCH) // _TICK}-{page[-1][1]}"
-        items = [render_job(jobs[it], self._settings.api_url) for it in dict.fromkeys(job_id for _, job_id in page)]
+        kept = dict.fromkeys(job_id for _, job_id in page if job_id in jobs)  # The others have been reduced.
+        items = [render_job(jobs[it], self._settings.api_url) for it in kept]
         return Export(items, cursor, has_more=len(places) > limit)

@@ -17,6 +17,7 @@ from jobrelay.ledger.database import BadData, Database
 from jobrelay.ledger.events import jobs_by_provider_id, parked_adoption
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reads import JobFilter
+from jobrelay.ledger.reduction import reduced_among
 from jobrelay.lifecycle.routing import choose_targets, shadow_for
 from jobrelay.lifecycle.rules.sending import result_to_refetch
 from jobrelay.schemas.actions import Action
@@ -97,11 +98,11 @@ class Submission:
         self, row: JobRow, job_input: JsonText, if_uncertain: IfUncertain | None = None, action: Action | None = None
     ) -> Created:
         try:
+            settings = self._ledger.settings  # A reload may replace them at any await.
             if row.route:
                 row.targets = self._targets(row.route, row)
                 row.provider, row.model = row.targets[0].provider, row.targets[0].model
             await check_sendable(self._ledger, self._providers, row, job_input)
-            settings = self._ledger.settings
             of_route = settings.routes[row.route].if_uncertain if row.route else None
             row.if_uncertain = (
                 row.if_uncertain or of_route or settings.providers[row.provider].if_uncertain or if_uncertain
@@ -122,9 +123,8 @@ class Submission:
 
     async def _shadow(self, row: JobRow, job_input: JsonText, shadow_safe: bool | None) -> None:
         """A shadow that cannot be made is left out: it must never cost the caller its own job."""
-        database, route = self._ledger.database, self._ledger.settings.routes[row.route or ""]
-        twin = shadow_for(row, route, shadow_safe)
-        if twin is None or route.shadow is None:
+        database, route = self._ledger.database, self._ledger.settings.routes.get(row.route or "")
+        if route is None or route.shadow is None or (twin := shadow_for(row, route, shadow_safe)) is None:
             return
         try:
             await check_sendable(self._ledger, self._providers, twin, job_input)
@@ -143,7 +143,9 @@ class Submission:
     async def _as_corrected(self, job: JobRecord) -> JobRecord:
         """A correction stands in for its job, even once retention has erased that job."""
         while job_id := job.row.corrected_by:
-            job = (await reads.load_jobs(self._ledger.database, [job_id]))[job_id]
+            if not (found := await reads.load_jobs(self._ledger.database, [job_id])):
+                raise erased(job_id)
+            job = found[job_id]
         return job
 
     async def _adopt(self, caller: ApiKey, account: Account, row: JobRow, provider_job_id: str) -> Created:
@@ -179,11 +181,13 @@ class Submission:
         job_ids = list((await jobs_by_provider_id(database, [(provider, provider_job_id)])).values())
         if not job_ids:
             return None
-        job = await self._as_corrected((await reads.load_jobs(database, job_ids))[job_ids[0]])
-        if not may_see(caller, job.row.tenant):
+        job = (await reads.load_jobs(database, job_ids)).get(job_ids[0])
+        tenant = job.row.tenant if job else (await reduced_among(database, job_ids))[job_ids[0]]
+        if not may_see(caller, tenant):
             raise Refusal(409, "provider_job_taken", "This provider job belongs to another tenant's job.")
-        if job.row.erased_at:
-            raise erased(job.row.job_id)
+        job = job and await self._as_corrected(job)
+        if job is None or job.row.erased_at:
+            raise erased(job.row.job_id if job else job_ids[0])
         return Created(job, is_new=False)
 
     async def retry(self, job: JobRecord, caller: ApiKey | None = None) -> Created:

@@ -1,8 +1,8 @@
 """Limits, timings, and what happens to files and callbacks."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from jobrelay.settings.fields import (
     MIB,
@@ -58,9 +58,29 @@ class FileSettings(Section):
     cache_seconds: Annotated[int, Field(ge=0)] = 300
 
 
+Days = Annotated[Positive, Field(le=36_500)]
+
+
 class RetentionSettings(Section):
-    jobs_days: Annotated[Positive, Field(le=36_500)] | None = None
-    uploads_days: Annotated[Positive, Field(le=36_500)] | None = None
+    files_days: Days | None = None
+    jobs_days: Days | None = None
+    history_days: Days | None = None
+    uploads_days: Days | None = None
+
+    @model_validator(mode="after")
+    def _keeps_files_as_asked(self) -> Self:
+        if self.contents_days and (self.files_days or 0) > self.contents_days:
+            raise ValueError("needs a jobs_days of at least its files_days, as files go with their job")
+        return self
+
+    @property
+    def contents_days(self) -> float | None:
+        """When a job is erased. Only an erased job is reduced, so a longer `jobs_days` outlasts `history_days`."""
+        return self.jobs_days or self.history_days
+
+    def over(self, usual: "RetentionSettings") -> "RetentionSettings":
+        """A tenant's own periods, and the installation's for the rest."""
+        return usual.model_copy(update=self.model_dump(exclude_none=True))
 
 
 class CallbackSettings(Section):
@@ -73,3 +93,4 @@ class TenantSettings(Section):
     callback_url: SecretStr | None = None  # Such a URL often holds a token.
     budget: BudgetSettings | None = None
     user_jobs_in_flight_max: Count | None = None
+    retention: RetentionSettings = RetentionSettings()

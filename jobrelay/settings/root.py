@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, SecretStr, field_validator
+from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
 
 from jobrelay.settings.behaviour import (
     CallbackSettings,
@@ -105,6 +105,20 @@ class Settings(Section):
     def secret_keys(self) -> tuple[str, ...]:
         """The first signs and seals. What any of them made is accepted."""
         return tuple(dict.fromkeys(key.get_secret_value() for key in (self.secret_key, *self.secret_key_fallbacks)))
+
+    @field_validator("tenants")
+    @classmethod
+    def _keep_files_as_asked(
+        cls, tenants: dict[str, TenantSettings], info: ValidationInfo
+    ) -> dict[str, TenantSettings]:
+        for name, tenant in tenants.items():
+            erased_after = tenant.retention.over(info.data.get("retention", RetentionSettings())).contents_days
+            if erased_after and (tenant.retention.files_days or 0) > erased_after:
+                raise ValueError(f"must give {name} a jobs_days of at least its files_days, as files go with their job")
+        return tenants
+
+    def retention_of(self, tenant: str) -> RetentionSettings:
+        return self.tenants[tenant].retention.over(self.retention) if tenant in self.tenants else self.retention
 
     @property
     def user_limits(self) -> dict[str, int]:

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Collection
 
-from jobrelay.ledger import erasure, files, live
+from jobrelay.ledger import files, live
 from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.ledger.retention import Retention
 from jobrelay.ledger.signals import GARBAGE
 from jobrelay.lifecycle.facts import Report, Swept
 from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat
@@ -39,6 +40,7 @@ class Housekeeper:
     def __init__(self, ledger: Ledger, store: Store) -> None:
         self._ledger = ledger
         self._store = store
+        self._retention = Retention(ledger)
 
     async def run(self, stop: asyncio.Event) -> None:
         alarm = Alarm()
@@ -46,16 +48,12 @@ class Housekeeper:
         await repeat("The sweeper", self.run_once, alarm, stop)
 
     async def run_once(self) -> float:
-        database, retention = self._ledger.database, self._ledger.settings.retention
-        erased = 0
-        if retention.jobs_days:
-            erased += await erasure.erase_old_jobs(self._ledger, retention.jobs_days)
-        if retention.uploads_days:
-            erased += await files.erase_uploads(database, erasure.JOBS_AT_ONCE, days=retention.uploads_days)
+        database = self._ledger.database
+        has_more = await self._retention.step()
         await live.drop_ended(database)
-        erased += await give_up_on_old(self._ledger, self._store)
+        given_up = await give_up_on_old(self._ledger, self._store)
         folders = await files.claim_garbage(database, FOLDERS_AT_ONCE)
         for prefix, sweeps in folders:
             await clear_folder(self._store, prefix)
             await files.garbage_swept(database, prefix, sweeps)
-        return 0 if erased or folders else IDLE_SECONDS
+        return 0 if has_more or given_up or folders else IDLE_SECONDS

@@ -75,7 +75,7 @@ async def delete_file(request: Request, file_id: str) -> Response:
 
 
 def _view(services: FacadeServices, file: LabelledFile) -> dict[str, Any]:
-    asset, days = file.asset, services.settings.retention.uploads_days
+    asset, days = file.asset, services.settings.retention_of(file.asset.tenant).uploads_days
     return {
         "id": asset.asset_id,
         "name": file.name or file_name(asset),

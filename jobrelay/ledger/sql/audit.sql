@@ -33,6 +33,8 @@ SELECT tenant, sum(counted), sum(billed) FROM (
     UNION ALL
     SELECT tenant, cost, 0 FROM usage_changes
     UNION ALL
+    SELECT tenant, 0, billed FROM reduced_totals
+    UNION ALL
     SELECT tenant, 0, (bill ->> 'amount')::numeric FROM jobs, json_array_elements(billing -> 'bills') bill
     WHERE finished_at IS NOT NULL
 ) sums GROUP BY tenant HAVING sum(counted) <> coalesce(sum(billed), 0)

@@ -45,18 +45,16 @@ INSERT INTO spent_tokens (token_id) VALUES (%(token_id)s) ON CONFLICT DO NOTHING
 SELECT true FROM spent_tokens WHERE token_id = %(token_id)s
 
 -- name: erase_uploads
--- What retention erases is not listed as a revocation: after a restore, retention erases it again.
 WITH erased AS (
     DELETE FROM assets WHERE asset_id IN (
         SELECT asset_id FROM assets
         WHERE job_id IS NULL AND (%(asset_id)s::text IS NULL OR asset_id = %(asset_id)s)
           AND (%(tenant)s::text IS NULL OR tenant = %(tenant)s)
           AND (%(user)s::text IS NULL OR "user" = %(user)s)
-          AND (%(days)s::float8 IS NULL OR uploaded_at < now() - %(days)s * interval '1 day')
         LIMIT %(limit)s)
     RETURNING asset_id, key
 ), listed AS (
-    {add_revocations} SELECT 'upload', asset_id, 0, now() FROM erased WHERE %(days)s::float8 IS NULL ON CONFLICT DO NOTHING
+    {add_revocations} SELECT 'upload', asset_id, 0, now() FROM erased ON CONFLICT DO NOTHING
 )
 {discard_erased_uploads} RETURNING true
 
@@ -81,14 +79,3 @@ SELECT job_id FROM jobs
 WHERE tenant = %(tenant)s AND erased_at IS NULL AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
   AND (%(user)s::text IS NULL OR "user" = %(user)s)
 LIMIT %(limit)s
-
--- name: jobs_past_retention
--- A job stays while its correction may still copy its files.
-SELECT job_id FROM jobs j
-WHERE finished_at < now() - %(days)s * interval '1 day' AND erased_at IS NULL AND (SELECT halted IS NULL FROM publisher)
-  AND (corrected_by IS NULL OR (SELECT finished_at IS NOT NULL FROM jobs c WHERE c.job_id = j.corrected_by))
-ORDER BY finished_at LIMIT %(limit)s
-
--- name: drop_events_past_retention
-WITH letters AS (DELETE FROM dead_letters WHERE created_at < now() - %(days)s * interval '1 day')
-DELETE FROM unmatched_events WHERE parked_at < now() - %(days)s * interval '1 day'

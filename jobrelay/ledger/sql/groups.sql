@@ -14,14 +14,24 @@ SELECT key FROM groups WHERE key = ANY(%(keys)b::text[])
 -- name: group_row
 SELECT closed_at, ended_at, callback_url, callback_outcome FROM groups WHERE key = %(key)s
 
+-- name: figures_of_jobs
+count(*) AS jobs, count(billing ->> 'cost') AS priced, coalesce(sum((billing ->> 'cost')::numeric), 0) AS cost,
+min(billing ->> 'currency') AS currency, bool_and(strpos(billing::text, '"basis":"provider"') > 0) AS is_stated
+
 -- name: group_figures
-SELECT state, count(*), count(billing ->> 'cost'), sum((billing ->> 'cost')::numeric), min(billing ->> 'currency'),
-       bool_and(strpos(billing::text, '"basis":"provider"') > 0)
-FROM jobs WHERE "group" = %(name)s AND tenant = %(tenant)s GROUP BY state
+SELECT state, sum(jobs)::bigint, sum(priced)::bigint, sum(cost), min(currency), bool_and(is_stated) FROM (
+    SELECT state, {figures_of_jobs} FROM jobs WHERE "group" = %(name)s AND tenant = %(tenant)s GROUP BY state
+    UNION ALL
+    SELECT state, jobs, priced, cost, currency, is_stated FROM reduced_totals WHERE "group" = %(name)s AND tenant = %(tenant)s
+) parts GROUP BY state
 
 -- name: group_members
+-- Its reduced jobs stand as one erased member, under the group's own key.
 SELECT job_id, request_key, retry_of, CASE WHEN erased_at IS NULL THEN state END
-FROM jobs WHERE "group" = %(name)s AND tenant = %(tenant)s ORDER BY job_id
+FROM jobs WHERE "group" = %(name)s AND tenant = %(tenant)s
+UNION ALL
+SELECT DISTINCT tenant || '/' || "group", '', NULL, NULL FROM reduced_totals WHERE "group" = %(name)s AND tenant = %(tenant)s
+ORDER BY job_id
 
 -- name: group_users
 SELECT DISTINCT "user" FROM jobs WHERE "group" = %(name)s AND tenant = %(tenant)s

@@ -69,16 +69,20 @@ INSERT INTO outbox (events) SELECT unnest(%(rows)b::bytea[])
 -- name: insert_jobs
 -- A key that another transaction is inserting makes this wait, then skip. Key order prevents deadlocks.
 -- A halted ledger takes no job: it may have forgotten that a key was already paid for.
-INSERT INTO jobs ({jobs_columns})
+INSERT INTO jobs AS n ({jobs_columns})
 SELECT {jobs_columns} FROM json_populate_recordset(NULL::jobs, %(jobs)b::json)
 WHERE (SELECT halted IS NULL FROM publisher) ORDER BY tenant, key_kind, request_key
 ON CONFLICT ON CONSTRAINT one_job_per_key DO NOTHING
-RETURNING job_id
+RETURNING job_id, {holder_of_key} IS NULL
 
 -- name: jobs_by_key
-SELECT j.tenant, j.key_kind, j.request_key, j.job_id
-FROM json_to_recordset(%(jobs)b::json) n(tenant text, key_kind text, request_key text)
-JOIN jobs j ON j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key
+WITH keys AS MATERIALIZED (
+    SELECT n.tenant, n.key_kind, n.request_key, coalesce(j.job_id, {holder_of_key}) AS job_id
+    FROM json_to_recordset(%(jobs)b::json)
+        n(tenant text, key_kind text, request_key text, source_id text, action text, source_version bigint)
+    LEFT JOIN jobs j ON j.tenant = n.tenant AND j.key_kind = n.key_kind AND j.request_key = n.request_key
+)
+SELECT * FROM keys WHERE job_id IS NOT NULL
 
 -- name: lock_sources
 -- Two versions submitted at once must see each other, or both would stay current.
@@ -90,7 +94,10 @@ SELECT pg_advisory_xact_lock(lock) FROM (
 -- name: newly_superseded
 SELECT job_id, highest FROM (
     SELECT j.job_id, j.source_version,
-           max(j.source_version) OVER (PARTITION BY j.tenant, j.source_id, j.action) AS highest
+           greatest(max(j.source_version) OVER (PARTITION BY j.tenant, j.source_id, j.action), (
+               SELECT max(r.source_version) FROM reduced_jobs r
+               WHERE r.key_digest = source_digest(j.tenant, j.source_id, j.action) AND r.source_version IS NOT NULL
+           )) AS highest
     FROM (SELECT DISTINCT * FROM json_to_recordset(%(jobs)b::json) n(tenant text, source_id text, action text)) n
     JOIN jobs j ON j.tenant = n.tenant AND j.source_id = n.source_id AND j.action = n.action AND NOT j.superseded
 ) versions WHERE source_version < highest
@@ -99,6 +106,10 @@ SELECT job_id, highest FROM (
 SELECT o.provider, o.resource_id, o.job_id
 FROM unnest(%(providers)b::text[], %(provider_job_ids)b::text[]) n(provider, resource_id)
 JOIN operations o ON o.provider = n.provider AND o.resource_id = n.resource_id AND o.kind = 'create' AND NOT o.borrowed
+UNION ALL
+SELECT n.provider, n.resource_id, r.job_id
+FROM unnest(%(providers)b::text[], %(provider_job_ids)b::text[]) n(provider, resource_id)
+JOIN reduced_jobs r ON r.provider_digest = provider_digest(n.provider, n.resource_id)
 
 -- name: erase_contents
 -- What `decide` does not load. A dead letter that names no job is found by the provider's id in its bytes.

@@ -61,5 +61,7 @@ SELECT named.id FROM unnest(%(ids)b::text[]) named (id)
 WHERE %(tenant)s <> coalesce(
     (SELECT tenant FROM operations o JOIN jobs USING (job_id)
      WHERE o.resource_id = named.id COLLATE "C" AND o.kind = 'create' AND NOT o.borrowed LIMIT 1),
+    (SELECT (array_agg(tenant ORDER BY provider_digest = provider_digest('', named.id), job_id))[1] FROM reduced_jobs
+     WHERE provider_digest BETWEEN (hex_digest(named.id, 24) || '00000000')::uuid AND (hex_digest(named.id, 24) || 'ffffffff')::uuid),
     (SELECT (array_agg(tenant ORDER BY job_id))[1] FROM jobs WHERE resources @> ARRAY[named.id]))
 LIMIT 1

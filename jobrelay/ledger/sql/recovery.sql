@@ -10,6 +10,8 @@ UPDATE tasks SET due_at = least(due_at, now()) WHERE (job_id, kind) IN (
 -- Enough to tell which replayed events could change anything, at a fraction of the cost of whole jobs.
 SELECT job_id, tenant, provider_job_id, provider_status, latch ->> 'state', erased_at IS NOT NULL
 FROM jobs WHERE job_id = ANY(%(job_ids)b::text[])
+UNION ALL
+SELECT job_id, tenant, NULL, NULL, NULL, true FROM ({reduced_among}) reduced
 
 -- name: begin_recovery
 -- From here on the ledger is open only to the writer that has this name.
