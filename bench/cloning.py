@@ -58,15 +58,19 @@ def scattered_name(number: int) -> str:
     return hashlib.md5(str(number).encode(), usedforsecurity=False).hexdigest()[:NAME_LENGTH]
 
 
-def fill(relay: Relay, wanted: Sequence[Copies]) -> None:
-    """With no process running. Open jobs get no poll for a day, so that they stay as they are."""
+def fill(relay: Relay, wanted: Sequence[Copies], only: Sequence[str] = ()) -> None:
+    """With no process running. Open jobs get no poll for a day, so that they stay as they are.
+
+    With `only`, the copies get rows in these tables alone.
+    """
     tables: dict[str, dict[str, str]] = {}
     for table, column, kind in relay.sql(_COLUMNS):
-        tables.setdefault(table, {})[column] = kind
+        if table in only or not only:
+            tables.setdefault(table, {})[column] = kind
     relay.sql("UPDATE tasks SET due_at = now() + interval '1 day'")
     # The longest first, so that both connections have work until the end.
     names = sorted(tables, key=lambda table: relay.sql(f"SELECT count(*) FROM {table}")[0][0], reverse=True)
-    with _without_indexes(relay, names):
+    with without_indexes(relay, names):
         _two_at_once(relay, ["; ".join(_insert(relay, it, name, tables[name]) for it in wanted) for name in names])
     # As a ledger that grew over weeks would be, and so that neither happens during a timed run.
     with ThreadPoolExecutor(2) as pool:
@@ -96,7 +100,7 @@ def _insert(relay: Relay, copies: Copies, table: str, columns: dict[str, str]) -
 
 
 @contextmanager
-def _without_indexes(relay: Relay, tables: list[str]) -> Iterator[None]:
+def without_indexes(relay: Relay, tables: list[str]) -> Iterator[None]:
     """Building an index afterwards is several times faster than growing it."""
     indexes = relay.sql(_INDEXES, tables)
     relay.sql("; ".join(drop for drop, _ in indexes))

@@ -21,6 +21,8 @@ ROWS = (
     "calls",
     "usage",
     "big-ledger",
+    "upgrade",
+    "year",
 )
 SYSTEMS = ("jobrelay", "restate", "dbos", "fastapi", "faust", "quix", "curl")
 WORKERS = 2  # As in the deployment guide.

@@ -3,7 +3,7 @@
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -23,7 +23,8 @@ CALLS_PER_SECOND = 100_000
 class Relay:
     """A migrated installation with an operator's key, and no process yet."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, program: Sequence[str] = COMMAND) -> None:
+        self.program = program
         self.setting, self.secret_key, self._port = setting, secrets.token_hex(16), free_port()
         self.events_topic = f"{setting.space.name}.provider-events"
         self.url = f"http://{LOOPBACK}:{self._port}"
@@ -54,13 +55,13 @@ class Relay:
 
     def command(self, *arguments: str, status: int = 0) -> str:
         folder, variables = self.setting.space.folder, environment(self.variables)
-        done = subprocess.run([*COMMAND, *arguments], cwd=folder, env=variables, capture_output=True, text=True)
+        done = subprocess.run([*self.program, *arguments], cwd=folder, env=variables, capture_output=True, text=True)
         if done.returncode != status:
             raise Failed(f"`jobrelay {' '.join(arguments)}` exited with {done.returncode}:\n{done.stderr[-3000:]}")
         return done.stdout
 
     def start(self, name: str, *arguments: str | int, **options: Any) -> AbstractContextManager[Program]:
-        return running(name, [*COMMAND, *arguments], self.setting.space.folder, self.variables, **options)
+        return running(name, [*self.program, *arguments], self.setting.space.folder, self.variables, **options)
 
     def sql(self, query: str, *values: object) -> list[tuple[Any, ...]]:
         with psycopg.connect(self.setting.space.database_url, autocommit=True) as connection:
