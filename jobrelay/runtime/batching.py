@@ -13,8 +13,10 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# The gap grows with the fourth power of the rate, and is longest from this many jobs a second on.
-BUSY_JOBS_PER_SECOND = 400
+# The gap is longest from this many jobs a second on. Workers that share the load must each reach it before their cores
+# are full. It grows with this power of the rate, so that it stays under a millisecond up to 100 jobs a second.
+BUSY_JOBS_PER_SECOND = 250
+GAP_POWER = 6
 GAP_SECONDS_MAX = 0.120
 CALLER_GAP_SECONDS = 0.050  # This is the longest gap while a caller waits for its answer.
 RATE_WINDOW_SECONDS = 0.5
@@ -30,7 +32,7 @@ class Pacer:
         self._started_at = self._counted_at = time.monotonic()
 
     async def wait(self) -> None:
-        gap = self._gap_seconds_max * min(1, self._items_per_second / self._busy_rate) ** 4
+        gap = self._gap_seconds_max * min(1, self._items_per_second / self._busy_rate) ** GAP_POWER
         left = self._started_at + gap - time.monotonic()
         if left > 0.001:
             await asyncio.sleep(left)
