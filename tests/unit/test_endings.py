@@ -152,6 +152,14 @@ def test_what_records_cannot_settle_follows_if_uncertain(if_uncertain, outcome):
     assert job.task("lookup") and not any(review.recommended for review in job.reviews)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_review_keeps_its_candidates_through_a_search_that_fails(count):
+    candidates = (Candidate("a", "succeeded", "alike"), Candidate("b", "succeeded", "alike"))[:count]
+    story = Story().in_review(candidates=candidates).look_up(error="503", is_outage=True)
+    assert [(it.candidates, it.resolution) for it in story.job.reviews] == [(candidates, None)]
+    assert story.look_up().job.reviews[-1].candidates == ()
+
+
 def test_the_grace_time_stands_still_during_an_outage_and_a_review_closes_itself():
     story = Story().uncertain()
     story.look_up_until(lambda _: story.seconds > 600, is_outage=True, error="503")

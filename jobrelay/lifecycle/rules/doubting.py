@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import Finding, LookedUp
 from jobrelay.lifecycle.rules import binding, sending
-from jobrelay.schemas.records import BACKGROUND, JobError, Operation, Task
+from jobrelay.schemas.records import BACKGROUND, Candidate, JobError, Operation, Task
 from jobrelay.schemas.states import RESENDS_MAX, ReviewAction, ReviewReason, Source
 
 # This many times `proof_grace_seconds` bounds the wait for an outage to pass, and the search for an abandoned create.
@@ -127,7 +127,8 @@ def _open_review(job: Draft, finding: Finding, said: str) -> None:
     """It never recommends `resend`: where that is safe, the job has been sent again already."""
     if job.create.state != "needs_review":
         job.mark(job.create, "needs_review", "lookup", "no proof within the grace time")
-    count = len(finding.candidates)
+    candidates = finding.candidates or (_known_candidates(job) if finding.error else ())
+    count = len(candidates)
     recommended: ReviewAction | None = "bind" if count and not finding.error else None
     detail = "The provider may have created this job, and no record proves it. "
     if finding.error:
@@ -140,9 +141,13 @@ def _open_review(job: Draft, finding: Finding, said: str) -> None:
         detail += "Its list shows no such job, but is not known to be complete for that time. The search goes on."
     job.settle_reviews(("no_proof",) if count > 1 else ("several_candidates",), "lookup", "the candidates changed")
     reason: ReviewReason = "several_candidates" if count > 1 else "no_proof"
-    job.open_review(
-        reason, "lookup", detail if finding.error else detail + said, recommended, candidates=finding.candidates
-    )
+    job.open_review(reason, "lookup", detail if finding.error else detail + said, recommended, candidates=candidates)
+
+
+def _known_candidates(job: Draft) -> tuple[Candidate, ...]:
+    """A search that failed takes nothing away from what an earlier one found."""
+    reviews = (it for it in job.reviews if it.resolution is None and it.reason in ("no_proof", "several_candidates"))
+    return next((it.candidates for it in reviews), ())
 
 
 def _look_again(job: Draft, task: Task, findings: tuple[Finding, ...]) -> None:
