@@ -333,7 +333,8 @@ class AnyOrder(RuleBasedStateMachine):
         moving = {task.kind for task in job.tasks} & {"after", "submit", "lookup", "poll", "copy"}
         blocked = [review for review in job.reviews if not review.resolution and review.reason in BLOCKING]
         if job.row.finished_at:
-            assert moving <= {"lookup"} and not blocked
+            has_bills = job.row.billing and job.row.billing.bills  # Their amounts are read after the end too.
+            assert moving <= ({"lookup", "poll"} if has_bills else {"lookup"}) and not blocked
         else:
             assert moving or blocked
         assert (render_job(job, "http://x").waiting is None) == bool(job.row.finished_at)
