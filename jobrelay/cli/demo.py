@@ -12,7 +12,7 @@ def demo(
         bool, typer.Option("--keep", help="Keep running afterwards, and print a link to the console.")
     ] = False,
 ) -> None:
-    """Run jobs against a faulty simulated provider, then audit the promises. Exits with 1 if one broke."""
+    """Run jobs through simulated faults and an outage, then audit the promises. Exits with 1 if one broke."""
     from jobrelay.cli.demo_run import run_demo
 
     if not run_demo(jobs, seed, keep):

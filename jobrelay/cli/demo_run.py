@@ -1,4 +1,4 @@
-"""The demo: local servers, a faulty provider, a careless application, and an audit from outside."""
+"""The demo: local servers, two faulty providers, a careless application, and an audit from outside."""
 
 import asyncio
 import os
@@ -8,7 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jobrelay.cli.demo_exhibits import MODEL, stage_trouble, trickle
+from jobrelay.cli.demo_exhibits import keep_busy, stage_trouble
+from jobrelay.cli.demo_outage import ride_out
+from jobrelay.cli.demo_settings import MODEL, settings_text
 from jobrelay.cli.explain import print_job
 from jobrelay.cli.output import print_table, progress_bar, tell
 from jobrelay.client import AsyncClient, Job, calls
@@ -21,12 +23,12 @@ from jobrelay.server.process import Process, run_to_end, stop_on_signals
 from jobrelay.service.access import Authenticator
 from jobrelay.service.logins import LINK_SECONDS, Logins
 from jobrelay.sim import audit
+from jobrelay.sim.fal import FalSim
 from jobrelay.sim.faults import Faults
 from jobrelay.sim.replicate import ReplicateSim
-from jobrelay.sim.traffic import later_jobs
+from jobrelay.sim.traffic import JOB_SECONDS_MAX, later_jobs
 
 JOBS_AT_ONCE = 200
-JOB_SECONDS_MAX = 90
 
 FAULTS: dict[str, Any] = {
     "lost_create_reply": 0.08,
@@ -45,53 +47,29 @@ FAULTS: dict[str, Any] = {
     "file_5xx": 0.05,
     "file_lifetime_seconds": 60,
 }
-# Waits are cut from minutes to seconds. Nothing else differs from a real installation.
-SETTINGS = """\
-public_url = "http://127.0.0.1:{port}"
-log_level = "error"
-
-[timing]
-poll_first_with_webhooks_seconds = 1
-proof_grace_seconds = 3
-
-[providers.replicate]
-kind = "replicate"
-api_key = "{sim.api_key}"
-base_url = "http://127.0.0.1:{sim_port}/v1"
-asset_hosts = ["127.0.0.1"]
-creates_per_second = 200
-reads_per_second = 200
-
-[routes.image]
-shadow_safe = true
-shadow = {{ provider = "replicate", model = "stability-ai/sdxl", share = 0.4, jobs_per_day_max = 1000 }}
-targets = [
-    {{ provider = "replicate", model = "black-forest-labs/flux-schnell", weight = 75 }},
-    {{ provider = "replicate", model = "black-forest-labs/flux-dev", weight = 25 }},
-]
-"""
 
 
 def run_demo(count: int, seed: int, keep: bool) -> bool:
-    port, sim_port = free_port(), free_port()
-    sim = ReplicateSim(Faults(**FAULTS), seed, sim_port, run_seconds=0.5)
+    port, sim_port, fal_port = free_port(), free_port(), free_port()
+    sim, fal = ReplicateSim(Faults(**FAULTS), seed, sim_port, run_seconds=0.5), FalSim(None, seed, fal_port, 0.5)
     with tempfile.TemporaryDirectory(prefix="jobrelay-demo-") as folder:
         config = Path(folder, "jobrelay.toml")
-        config.write_text(SETTINGS.format(port=port, sim_port=sim_port, sim=sim))
+        config.write_text(settings_text(port, sim_port, fal_port))
         with local_installation(config, Path(folder), port, {}, tell) as installation:
-            return run_to_end(_run(installation, sim, count, seed, keep))
+            return run_to_end(_run(installation, sim, fal, count, seed, keep))
 
 
-async def _run(installation: Installation, sim: ReplicateSim, count: int, seed: int, keep: bool) -> bool:
+async def _run(installation: Installation, sim: ReplicateSim, fal: FalSim, count: int, seed: int, keep: bool) -> bool:
     stop, settings = stop_on_signals(), installation.settings
     async with (
         sim,
+        fal,
         Process(settings) as process,
         AsyncClient(settings.api_url, installation.api_key) as client,
     ):
         serving = asyncio.create_task(process.run(installation.listener, stop, installation.write_env_file))
         serving.add_done_callback(lambda _: stop.set())
-        showing = asyncio.create_task(_show(process, client, sim, count))
+        showing = asyncio.create_task(_show(process, client, sim, fal, count))
         try:
             if not await until_stopped(showing, stop):
                 raise JobrelayError("The demo was stopped before its audit.")
@@ -110,11 +88,10 @@ async def _keep_running(
     await stage_trouble(client, sim, f"{settings.api_url}/webhooks/replicate")
     operator = await Authenticator(database).caller(f"Bearer {installation.api_key}")
     link = login_url(settings.api_url, Logins(settings, database).link(operator.key_id))
-    tell("\nStill running, with a trickle of jobs and some trouble to look into. Ctrl-C stops it.")
+    tell("\nStill running, with a trickle of jobs, short outages, and some trouble to look into. Ctrl-C stops it.")
     tell(f"The console, by a link that works once within {LINK_SECONDS // 60} minutes:\n  {link}")
     tell(f"Or in another shell:\n  . {shlex.quote(os.fspath(installation.env_file))}\n  jobrelay jobs list")
-    await trickle(client, seed)
-    await asyncio.Event().wait()
+    await keep_busy(client, sim, seed)
 
 
 def _input(number: int) -> dict[str, Any]:
@@ -133,7 +110,7 @@ async def _at_rest(client: AsyncClient, job: Job) -> Job:
     return await client.get(job.job_id)
 
 
-async def _show(process: Process, client: AsyncClient, sim: ReplicateSim, count: int) -> bool:
+async def _show(process: Process, client: AsyncClient, sim: ReplicateSim, fal: FalSim, count: int) -> bool:
     tell(f"Submitting {count} jobs, each twice at once, to a provider that fails on purpose")
     jobs: list[Job] = []
     numbers = iter(range(count))
@@ -159,8 +136,10 @@ async def _show(process: Process, client: AsyncClient, sim: ReplicateSim, count:
     print(f"\nJobs added while a create was uncertain, since only a later job can prove it absent: {len(later)}")
 
     findings = await audit.from_outside(sim, process.settings.kafka, process.store, jobs)
-    findings = sorted([*findings, await audit.human_decisions(client, len(jobs))])
-    print("\nAudit, from the provider's bills, the completions topic and the store")
+    sim.faults.update({name: getattr(Faults(), name) for name in FAULTS})
+    more_jobs, of_outage = await ride_out(client, {"replicate": sim, "fal": fal})
+    findings = sorted([*findings, of_outage, await audit.human_decisions(client, len(jobs) + len(more_jobs))])
+    print("\nAudit, from the providers' bills, the completions topic and the store")
     print_table((), [("BROKEN" if it.breaches else "ok", it.promise, it.summary) for it in findings], indent="  ")
     for breach in [breach for finding in findings for breach in finding.breaches][:20]:
         print(f"  {breach}")

@@ -10,7 +10,7 @@ JOB_SECONDS_MAX = 90
 
 
 @asynccontextmanager
-async def later_jobs(client: AsyncClient, provider: str, model: str) -> AsyncIterator[list[Job]]:
+async def later_jobs(client: AsyncClient, provider: str, model: str, name: str = "later") -> AsyncIterator[list[Job]]:
     """Submit an ordinary job each second while some create is uncertain. Yields the list of those jobs."""
     jobs: list[Job] = []
     done = asyncio.Event()
@@ -19,7 +19,7 @@ async def later_jobs(client: AsyncClient, provider: str, model: str) -> AsyncIte
         while not done.is_set():
             creating = [job async for job in client.each(calls.jobs(state="creating"))]
             if any(job.waiting and job.waiting.on in ("lookup", "review") for job in creating):
-                key = f"later-{len(jobs)}"
+                key = f"{name}-{len(jobs)}"
                 jobs.append(await client.submit(provider, model, {"prompt": key}, key=key))
             await asyncio.sleep(1)
 

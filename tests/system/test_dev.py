@@ -224,11 +224,38 @@ def audit_verdicts(demo):
 
 async def test_the_demo_passes_and_keep_leaves_it_running_until_ctrl_c(desk):
     demo = await desk.open("demo", "--jobs", 25, "--keep").says("jobrelay jobs list")
-    assert audit_verdicts(demo) == {"ok"}, demo.stdout
+    assert audit_verdicts(demo) == {"ok"} and "24 jobs through an outage, 24 bills" in demo.stdout, demo.stdout
+    assert re.search(r"fal +fal-ai/flux/schnell +\d+ +0\.\d+ USD", demo.stdout)
     desk.env_file = Path(shlex.split(re.search(r"^ +\. (.+)", demo.stderr, re.MULTILINE)[1])[0])
     assert len(await desk.run("jobs", "list", "--json")) >= 28 and "/console/enter?token=" in demo.stderr
     await demo.interrupt()
     assert not desk.env_file.parent.exists()
+
+
+@pytest.mark.long
+async def test_what_keep_stages_outlasts_an_outage_that_heals(desk):
+    demo = await desk.open("demo", "--jobs", 1, "--keep").says("jobrelay jobs list")
+    desk.env_file = next(desk.folder.glob("jobrelay-demo-*/env"))
+
+    async def replicate_is(status):
+        await asyncio.sleep(1)
+        return (await desk.run("providers", "list", "--json"))[0]["status"] == status
+
+    async def staged_reviews():
+        reviews = await desk.run("review", "list", "--json")
+        return len(reviews) == 2 and reviews
+
+    for status in ("held", "active"):
+        await eventually(lambda status=status: replicate_is(status), 300)
+    review, _ = await eventually(staged_reviews, 60)
+    (event,) = await desk.run("unmatched", "list", "--json")
+    bind = ("review", "resolve", review["review_id"], "--action", "bind", "--reason", "seen", "--json")
+    await desk.run(*bind, "--provider-job-id", review["candidates"][0]["provider_job_id"])
+    adopt = ("jobs", "submit", "--provider", "replicate", "--key", "adopted", "--wait", "--json")
+    (adopted,) = await desk.run(*adopt, "--provider-job-id", event["provider_job_id"])
+    (bound,) = await desk.run("jobs", "poll", review["job_id"], "--wait", "--json")
+    assert [(job["state"], len(job["output_assets"])) for job in (adopted, bound)] == [("completed", 1)] * 2
+    await demo.interrupt()
 
 
 @pytest.mark.long
