@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jobrelay.cli.options import Json, Tenant, parse_time
+from jobrelay.schemas.thresholds import DEFAULTS, Thresholds
 
 if TYPE_CHECKING:
     from jobrelay.schemas.comparisons import Arm, Comparison
@@ -16,11 +17,21 @@ def compare(
     ] = None,
     since: Annotated[str, typer.Option(metavar="TIME", help="Only jobs made since a time, or an age.")] = "1d",
     tenant: Tenant = None,
-    jobs_min: Annotated[int, typer.Option(min=1, help="Ended jobs that a canary or a shadow needs.")] = 20,
-    agreement_min: Annotated[float, typer.Option(min=0, max=1, help="Share of shadow pairs that must agree.")] = 0.95,
-    failure_gap_max: Annotated[float, typer.Option(min=0, max=1, help="How much higher a failure rate may be.")] = 0.02,
-    latency_ratio_max: Annotated[float, typer.Option(min=0, help="For the 95th percentile of a job's time.")] = 2,
-    size_ratio_max: Annotated[float, typer.Option(min=1, help="For a job's bytes and its files, either way.")] = 2,
+    jobs_min: Annotated[
+        int, typer.Option(min=1, help="Ended jobs that a canary or a shadow needs.")
+    ] = DEFAULTS.jobs_min,
+    agreement_min: Annotated[
+        float, typer.Option(min=0, max=1, help="Share of shadow pairs that must agree.")
+    ] = DEFAULTS.agreement_min,
+    failure_gap_max: Annotated[
+        float, typer.Option(min=0, max=1, help="How much higher a failure rate may be.")
+    ] = DEFAULTS.failure_gap_max,
+    latency_ratio_max: Annotated[
+        float, typer.Option(min=0, help="For the 95th percentile of a job's time.")
+    ] = DEFAULTS.latency_ratio_max,
+    size_ratio_max: Annotated[
+        float, typer.Option(min=1, help="For a job's bytes and its files, either way.")
+    ] = DEFAULTS.size_ratio_max,
     as_json: Json = False,
 ) -> None:
     """Compare a route's canary targets and shadows with its busiest target. Exits with 1 past a threshold."""
@@ -29,7 +40,7 @@ def compare(
     from jobrelay.cli.output import plain, print_json, tell
     from jobrelay.cli.remote import connect
     from jobrelay.client import calls
-    from jobrelay.schemas.comparisons import Thresholds, breaches
+    from jobrelay.schemas.comparisons import breaches
     from jobrelay.schemas.errors import JobrelayError
 
     limits = Thresholds(
@@ -43,7 +54,7 @@ def compare(
     found = connect().send(calls.comparisons(route=route, since=start and start.isoformat(), tenant=tenant)).items
     if not found:
         raise JobrelayError("No route is set up.")
-    comparable = [it for it in found if len(it.arms) > 1 or it.shadows]
+    comparable = [it for it in found if it.has_rivals]
     judged = [(it, list(breaches(it, limits))) for it in comparable or found]
     for comparison, problems in judged:
         if as_json:
@@ -60,19 +71,20 @@ def _print(comparison: "Comparison") -> None:
     from jobrelay.cli.output import plain, print_table
 
     print(f"{plain(comparison.route)}, since {plain(comparison.since)}")
-    rows = [_row("canary" if place else "busiest", arm) for place, arm in enumerate(comparison.arms)]
+    rows = [_row("other" if place else "busiest", arm) for place, arm in enumerate(comparison.arms)]
     for pairs in comparison.shadows:
         shares = (pairs.states_agree, pairs.file_counts_agree, pairs.file_types_agree)
         agreement = "ends {}, counts {}, types {}".format(*(_shown(share, ".0%") for share in shares))
         rows += [_row("shadowed", pairs.original), _row("shadow", pairs.shadow, agreement)]
-    columns = ("", "provider", "model", "jobs", "failed", "p50 s", "p95 s", "p99 s", "files", "bytes", "types", "agree")
-    print_table(columns, rows, indent="  ")
+    columns = ("", "provider", "model", "jobs", "failed", "hung", "p50 s", "p95 s", "p99 s", "files", "bytes", "types")
+    print_table((*columns, "agree"), rows, indent="  ")
 
 
 def _row(role: str, arm: "Arm", agreement: str = "") -> tuple[object, ...]:
     seconds = (_shown(it, ".2f") for it in (arm.seconds_p50, arm.seconds_p95, arm.seconds_p99))
     files = (_shown(arm.files_per_job, ".2f"), _shown(arm.bytes_per_job, ".0f"), ", ".join(arm.file_types))
-    return role, arm.provider, arm.model, arm.jobs, _shown(arm.failure_rate, ".1%"), *seconds, *files, agreement
+    jobs = (arm.jobs, _shown(arm.failure_rate, ".1%"), arm.hung_jobs)
+    return role, arm.provider, arm.model, *jobs, *seconds, *files, agreement
 
 
 def _shown(value: float | None, form: str) -> str:

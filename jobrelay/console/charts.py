@@ -1,9 +1,11 @@
-"""The geometry of the overview's charts. Positions are percentages, so text keeps its size at any width."""
+"""The geometry of the charts. Positions are percentages, so text keeps its size at any width."""
 
 from collections.abc import Callable
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 from typing import NamedTuple
 
-from jobrelay.console.templating import duration
+from jobrelay.console.templating import amount, duration
 from jobrelay.ledger.browsing import Ends
 from jobrelay.service.trends import STEPS, Trend
 
@@ -20,12 +22,21 @@ class Mark(NamedTuple):
     y_end: float | None
 
 
+class Tip(NamedTuple):
+    """What one step of a chart shows, and the span in which its jobs ended."""
+
+    x: float
+    text: str
+    since: datetime
+    until: datetime
+
+
 class Chart(NamedTuple):
     bars: list[Mark]
     points: list[Mark]
     levels: list[tuple[float, str]]
     ticks: list[tuple[float, str]]
-    tips: list[tuple[float, str]]
+    tips: list[Tip]
     step_width: float = STEP_WIDTH
 
 
@@ -44,7 +55,11 @@ def _frame(trend: Trend, top: float, label: Callable[[float], str], tip: Callabl
         points=[],
         levels=[(100 - 100 * share, label(top * share)) for share in (0, 0.5, 1)],
         ticks=[(step * STEP_WIDTH, times[step]) for step in _TICKS],
-        tips=[(step * STEP_WIDTH, f"{times[step]} UTC: {tip(it)}") for step, it in enumerate(trend.steps) if it.total],
+        tips=[
+            Tip(step * STEP_WIDTH, f"{times[step]} UTC: {tip(it)}", trend.start_of(step), trend.start_of(step + 1))
+            for step, it in enumerate(trend.steps)
+            if it.total
+        ],
     )
 
 
@@ -76,4 +91,18 @@ def latency(trend: Trend) -> Chart:
             if y is not None:
                 chart.points.append(Mark(series, (step + 0.5) * STEP_WIDTH, y, before))
             before = y
+    return chart
+
+
+def spend(costs: dict[date, Decimal], currency: str) -> Chart:
+    top, width = _round_above(float(max(costs.values())), least=0.01), 100 / len(costs)
+    levels = [(100 - 100 * share, amount(f"{top * share:.2f}").removesuffix(".00")) for share in (0, 0.5, 1)]
+    chart = Chart(bars=[], points=[], levels=levels, ticks=[], tips=[], step_width=width)
+    for place, (day, cost) in enumerate(costs.items()):
+        x, start = place * width, datetime.combine(day, time(), UTC)
+        if (len(costs) - place) % (len(costs) // 4 + 1) == 1:
+            chart.ticks.append((x + 0.4 * width, f"{day:%b %d}"))
+        if cost:
+            chart.bars.append(Mark("cost", x, 100 - 100 * float(cost) / top, 100))
+            chart.tips.append(Tip(x, f"{day:%b %d}: {amount(cost, currency)}", start, start + timedelta(days=1)))
     return chart

@@ -1,23 +1,22 @@
-"""A route's canary arms, and its jobs beside their shadows."""
+"""A route's targets and shadows side by side, with the verdict of `jobrelay compare`."""
 
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from msgspec import Struct
 from starlette.responses import Response
 
 from jobrelay.console.context import Context
-from jobrelay.console.job_list import Span
+from jobrelay.console.filters import Span
 from jobrelay.console.templating import SPANS
 from jobrelay.ledger.browsing import Selection
-from jobrelay.ledger.reads import JobFilter
-from jobrelay.schemas.comparisons import Arm
-from jobrelay.schemas.names import first_id_at
+from jobrelay.schemas.comparisons import Arm, Comparison, breaches
 from jobrelay.schemas.requests import Label
-from jobrelay.schemas.views import Job
+from jobrelay.schemas.thresholds import DEFAULTS
+from jobrelay.settings.routes import RouteSettings
 
 JOBS_MAX = 10_000
 PAIRS = 10
-SAMPLES_FROM = 50
 
 
 class Choice(Struct, frozen=True):
@@ -25,10 +24,24 @@ class Choice(Struct, frozen=True):
     last: Span = "24h"
 
 
-async def _newest_of(context: Context, route: str, arm: Arm) -> Job | None:
-    wanted = JobFilter(route=route, provider=arm.provider, states=["completed"])
-    jobs = await context.services.jobs.list_jobs(context.caller, wanted, None, SAMPLES_FROM)
-    return next((job for job in jobs.items if job.model == arm.model and not job.erased_at), None)
+class Row(NamedTuple):
+    arm: Arm
+    role: str
+    is_shadow: bool = False
+
+
+def _role(route: RouteSettings, arm: Arm) -> str:
+    """Say what the settings give this target. Its count of jobs cannot tell an old target from a new one."""
+    target = next((it for it in route.targets if (it.provider, it.model) == (arm.provider, arm.model)), None)
+    if target is None or not (target.weight or target.fallback):
+        return "no longer a target"
+    share = f"{100 * target.weight / sum(it.weight for it in route.targets):.3g}% of new jobs"
+    return "fallback only" if not target.weight else f"{share}, and fallback" if target.fallback else share
+
+
+def _rows(route: RouteSettings, comparison: Comparison) -> list[Row]:
+    shadows = [Row(arm, "shadow", is_shadow=True) for arm in comparison.shadow_arms]
+    return [*(Row(arm, _role(route, arm)) for arm in comparison.arms), *shadows]
 
 
 async def show(context: Context) -> Response:
@@ -36,19 +49,22 @@ async def show(context: Context) -> Response:
     route = choice.route or next(iter(comparisons.route_names(caller)), None)
     if route is None:
         return await context.page("routes", route=None, last=choice.last)
-    since = datetime.now(UTC) - timedelta(seconds=SPANS[choice.last])
-    edge = await context.browsing.nth_newest(
-        caller, Selection(route=route, first_id=first_id_at("job", since)), JOBS_MAX
-    )
+    since, browsing = datetime.now(UTC) - timedelta(seconds=SPANS[choice.last]), context.browsing
+    edge = await browsing.nth_newest(caller, Selection(route=route, since=since), JOBS_MAX)
     (comparison,) = await comparisons.compare(caller, route, edge or since)
     pairs = await comparisons.recent_pairs(caller, route, PAIRS)
+    results = [
+        Selection(route=route, provider=arm.provider, model=arm.model, states=["completed"], since=comparison.since)
+        for arm in comparison.arms
+    ]
     return await context.page(
         "routes",
         route=route,
         last=choice.last,
         comparison=comparison,
+        breaches=list(breaches(comparison, DEFAULTS)),
         cut_to=edge and JOBS_MAX,
-        roles=[(arm, "canary" if number else "main") for number, arm in enumerate(comparison.arms)],
-        samples=[await _newest_of(context, route, arm) for arm in comparison.arms] if len(comparison.arms) > 1 else [],
-        pairs=[(await context.services.jobs.explain(pair), await context.browsing.input_of(pair[0])) for pair in pairs],
+        rows=_rows(context.services.settings.routes[route], comparison),
+        samples=[await browsing.newest(caller, it) for it in results] if len(results) > 1 else [],
+        pairs=[(await context.services.jobs.explain(pair), await browsing.input_of(pair[0])) for pair in pairs],
     )

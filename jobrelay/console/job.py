@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from jobrelay.console.context import Context, go_to
+from jobrelay.console.context import Context
+from jobrelay.console.notices import Notice, unchanged
 from jobrelay.console.templating import command
 from jobrelay.lifecycle.draft import callback_url_of
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ASSET_ID_PATTERN
-from jobrelay.schemas.records import AssetRow, JobRecord
+from jobrelay.schemas.records import AssetRow, JobRecord, JobRow
 from jobrelay.schemas.views import JobEvent
+from jobrelay.service.browsing import EXCERPT_CHARS
 
 PREVIEWS_MAX = 24
 _DECISION = re.compile(r"(\w+ \(attempt \d+\)) \w+: (.*)", re.DOTALL)
@@ -113,23 +115,50 @@ async def show_events(context: Context, job_id: str) -> Response:
     return await context.page("job_events", row=record.row, evidence=evidence)
 
 
+async def show_logs(context: Context, job_id: str) -> Response:
+    """Show a running job's logs. They load separately, since they are read from the provider."""
+    record = await context.services.jobs.get(context.caller, job_id)
+    live = await context.services.live.now(record)
+    return await context.page(
+        "job_logs", row=record.row, logs=(live.logs or "")[-EXCERPT_CHARS:], progress=live.progress
+    )
+
+
 async def act(context: Context, job_id: str, verb: str) -> Response:
-    services = context.services
-    job = await services.jobs.get(context.caller, job_id)
+    """The page may be out of date, so each notice follows from the job as the action found and left it."""
+    services, caller = context.services, context.caller
+    job = await services.jobs.get(caller, job_id)
     match verb:
         case "poll":
-            await services.jobs.poll(job)
+            is_polled = (await services.jobs.poll(job, caller)).task("poll") is not None
+            notice = Notice("You asked for a status read.") if is_polled else unchanged("it was no longer being polled")
         case "cancel":
-            await services.jobs.cancel(job)
+            notice = _canceled(job.row, (await services.jobs.cancel(job, caller)).row)
         case "resend-callback":
-            await services.jobs.resend_callback(job)
+            await services.jobs.resend_callback(job, caller)
+            notice = Notice("You asked for the callback to be sent again.")
         case "retry":
-            job = (await services.submission.retry(job)).job
+            created = await services.submission.retry(job, caller)
+            job_id, notice = created.job.row.job_id, Notice(f"You retried {job_id}. This is the new job.")
+            notice = notice if created.is_new else unchanged("it already had this job as its retry or correction")
         case "erase":
-            await services.erasure.erase_job(context.caller, job)
+            erased = (await services.erasure.erase_job(caller, job)).jobs_erased
+            notice = Notice("You erased the job. Its key stays used.") if erased else unchanged("it was already erased")
         case _:
             raise Refusal(404, "not_found", "A job has no such action.")
-    return go_to("jobs", job.row.job_id, done=verb)
+    return context.done(notice, "jobs", job_id)
+
+
+def _canceled(before: JobRow, after: JobRow) -> Notice:
+    if after.state == "canceled" and after.cancel_requested and not before.finished_at:
+        return Notice("You canceled the job.")
+    if after.finished_at:
+        return unchanged(f"the job had already ended as {after.state}")
+    if before.cancel_requested:
+        return unchanged("its cancel had already been requested")
+    if after.latch:
+        return Notice(f"The cancel came too late: the provider had already ended it as {after.latch.state}.", "warn")
+    return Notice("You asked to cancel the job. A provider that finishes first still bills it, and the result is kept.")
 
 
 async def send_file(context: Context, asset_id: str) -> Response:

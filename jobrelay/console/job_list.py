@@ -1,129 +1,69 @@
-"""Lists of jobs: filtered, searched, and retried in bulk."""
+"""Lists of jobs, filtered or searched. A list of one user's or one group's jobs leads with that user or group."""
 
-import asyncio
-from collections import Counter
-from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from contextlib import suppress
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 from starlette.responses import Response
 
-from jobrelay.console.context import Context, go_to
-from jobrelay.console.templating import SPANS
-from jobrelay.ledger import reads
-from jobrelay.ledger.browsing import Selection
+from jobrelay.console.context import Context
+from jobrelay.console.filters import Filters, Paging
 from jobrelay.schemas.errors import Refusal
-from jobrelay.schemas.names import first_id_at
 from jobrelay.schemas.records import AssetRow
-from jobrelay.schemas.requests import Label
-from jobrelay.schemas.states import State
-from jobrelay.service.access import require_writer
-from jobrelay.service.browsing import RETRIES_MAX
-
-Span = Literal["5m", "1h", "24h", "7d"]
-
-
-class Filters(Struct, frozen=True):
-    state: State | None = None
-    provider: Label | None = None
-    route: Label | None = None
-    tenant: Label | None = None
-    last: Span | None = None
-    since: str | None = None
-    until: str | None = None
-
-    def selection(self) -> Selection:
-        starts = [_moment(self.since)] if self.since else []
-        if self.last:
-            starts.append(datetime.now(UTC) - timedelta(seconds=SPANS[self.last]))
-        return Selection(
-            tenant=self.tenant,
-            provider=self.provider,
-            route=self.route,
-            state=self.state,
-            first_id=first_id_at("job", max(starts)) if starts else None,
-            end_id=first_id_at("job", _moment(self.until)) if self.until else None,
-        )
-
-
-class Paging(Struct, frozen=True):
-    cursor: Label | None = None
+from jobrelay.schemas.views import Job
+from jobrelay.service.access import visible_tenant
 
 
 class Search(Struct, frozen=True):
-    q: Annotated[str, Meta(max_length=1024)] = ""
-
-
-def _moment(text: str) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise Refusal(400, "invalid_request", f"{text[:80]!r} is not a time such as 2026-03-01T14:30.") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    q: Annotated[str, Meta(max_length=1024, pattern=r"^[^\x00]*$")] = ""
 
 
 async def show(context: Context) -> Response:
     filters, cursor = context.query(Filters), context.query(Paging).cursor
     selection, settings, caller = filters.selection(), context.services.settings, context.caller
+    jobs = await context.browsing.page(caller, selection, cursor)
     return await context.page(
         "jobs",
-        jobs=await context.browsing.page(caller, selection, cursor),
+        jobs=jobs,
         counts=await context.browsing.counts(caller, selection),
         filters=asdict(filters),
+        selection=selection,
         cursor=cursor,
         providers=[name for name, it in settings.providers.items() if caller.operator or it.serves(caller.tenant)],
+        **await _owners(context, filters, jobs.items),
     )
+
+
+async def _owners(context: Context, filters: Filters, jobs: list[Job]) -> dict[str, Any]:
+    """A name means a user or a group only within a tenant, so the filter or the listed jobs must settle on one."""
+    services, found = context.services, dict[str, Any](group=None, user=None, budget=None, spent=None)
+    tenants = {it} if (it := visible_tenant(context.caller, filters.tenant)) else {job.tenant for job in jobs}
+    if len(tenants) != 1:
+        return found
+    (tenant,) = tenants
+    if filters.group:
+        with suppress(Refusal):  # No job has it.
+            found["group"] = await services.groups.get(tenant, filters.group)
+    if filters.user:
+        found["user"] = {"tenant": tenant, "user": filters.user}
+        found["spent"] = next(iter((await services.spending.report((), None, None, tenant, filters.user)).items), None)
+        with suppress(Refusal):  # The user has none.
+            found["budget"] = await services.spending.budget(tenant, filters.user)
+    return found
 
 
 async def search(context: Context) -> Response:
-    text = context.query(Search).q.strip()
+    text, site = context.query(Search).q.strip(), context.site
     if not text:
-        return go_to("jobs")
+        return site.go_to("jobs")
     found = await context.browsing.search(context.caller, text)
     if isinstance(found, AssetRow):
         return await context.page("search", text=text, jobs=[], upload=found)
+    for field in ("user", "group"):
+        if found and all(getattr(job, field) == text for job in found):
+            return site.go_to("jobs", **{field: text})
     if len(found) == 1:
-        return (
-            go_to("reviews", text) if text.startswith(f"rev_{found[0].job_id[4:]}") else go_to("jobs", found[0].job_id)
-        )
+        job_id = found[0].job_id
+        return site.go_to("reviews", text) if text.startswith(f"rev_{job_id[4:]}") else site.go_to("jobs", job_id)
     return await context.page("search", text=text, jobs=found, upload=None)
-
-
-async def preview_retry(context: Context) -> Response:
-    """Show what a bulk retry would do. The form lists each job, so jobs that fail later are not retried with them."""
-    require_writer(context.caller)
-    filters, chosen = context.query(Filters), context.request.query_params.getlist("job")
-    job_ids = await context.browsing.retryable(context.caller, filters.selection(), chosen or None)
-    jobs = await reads.load_jobs(context.services.ledger.database, job_ids[:RETRIES_MAX])
-    rows = [job.row for job in jobs.values()]
-    groups = Counter((row.provider, row.model, row.error.code if row.error else row.state) for row in rows)
-    return await context.page(
-        "retry",
-        job_ids=list(jobs),
-        groups=groups.most_common(),
-        has_more=len(job_ids) > RETRIES_MAX,
-        left_out=len(set(chosen) - set(job_ids)),
-        filters=asdict(filters),
-    )
-
-
-async def retry(context: Context) -> Response:
-    job_ids = list(dict.fromkeys(context.form.getlist("job")))
-    if len(job_ids) > RETRIES_MAX:
-        raise Refusal(400, "invalid_request", f"At most {RETRIES_MAX} jobs are retried at once.")
-    refused: dict[str, str] = {}
-    # A retry first reads its job's input, which may be large.
-    turns = asyncio.Semaphore(8)
-
-    async def retry_one(job_id: str) -> bool:
-        try:
-            async with turns:
-                job = await context.services.jobs.get(context.caller, job_id)
-                return (await context.services.submission.retry(job)).is_new
-        except Refusal as refusal:
-            refused[job_id] = str(refusal)
-            return False
-
-    made = sum(await asyncio.gather(*map(retry_one, job_ids)))
-    return await context.page("retried", made=made, repeats=len(job_ids) - made - len(refused), refused=refused)

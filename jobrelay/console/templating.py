@@ -3,12 +3,14 @@
 import hashlib
 import shlex
 from datetime import UTC, datetime
+from decimal import Decimal
 from importlib.resources import files
-from urllib.parse import quote, urlencode
 
 import jinja2
 import msgspec
 
+from jobrelay.schemas.bills import money
+from jobrelay.schemas.records import JobRow
 from jobrelay.service.browsing import COUNT_MAX, EXCERPT_CHARS
 
 ROOT = "/console"
@@ -16,18 +18,6 @@ STATIC = {path.name: path.read_bytes() for path in files(__package__).joinpath("
 _STATIC_VERSION = hashlib.sha256(b"".join(STATIC[name] for name in sorted(STATIC))).hexdigest()[:12]
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86_400, "7d": 7 * 86_400}
-# A URL can only pick one of these notices, so a link cannot put its own words on a page.
-NOTICES = {
-    "cancel": "The cancel is requested. If the provider finishes first, the job completes.",
-    "poll": "A status read is due now.",
-    "retry": "This is the retry: a new job with the same input.",
-    "resend-callback": "The callback is due again.",
-    "erase": "The job is erased. Its key stays used.",
-    "resolve": "The review is resolved.",
-    "adopt": "The provider's job is adopted.",
-    "pause": "The account is paused. Jobs in flight go on.",
-    "resume": "The account sends creates again.",
-}
 WAITS = {
     "earlier_job": "an earlier job",
     "submit": "its turn",
@@ -39,16 +29,8 @@ WAITS = {
     "cancel": "its cancel",
     "files": "the copy of its files",
 }
+PERIODS = {"day": "a day", "month": "a month", "total": "in all"}
 _INDENTED_CHARS_MAX = 4 * EXCERPT_CHARS
-
-
-def url(*path: str, **query: object) -> str:
-    given = urlencode({name: value for name, value in query.items() if value})
-    return "/".join([ROOT, *(quote(part, safe="") for part in path)]) + (f"?{given}" if given else "")
-
-
-def static(name: str) -> str:
-    return url("static", name, v=_STATIC_VERSION)
 
 
 def duration(seconds: float | None) -> str:
@@ -82,6 +64,22 @@ def percent(share: float | None) -> str:
     return "\N{EN DASH}" if share is None else f"{share:.1%}"
 
 
+def amount(value: Decimal | str | int | None, currency: str = "") -> str:
+    """Show at least cents, and up to six decimals where a small price needs them."""
+    if value is None:
+        return "\N{EN DASH}"
+    number = Decimal(value)
+    decimals = 2 if number >= 100 else len(money(round(number, 6)).partition(".")[2])
+    return f"{number:,.{max(decimals, 2)}f}\N{NO-BREAK SPACE}{currency}".rstrip()
+
+
+def price(rows: list[JobRow]) -> Decimal | None:
+    """What sending these jobs again would cost, with one file each. None unless every price is known beforehand."""
+    quotes = [row.billing and row.billing.quote(row.provider, row.model) for row in rows]
+    known = [it.fixed + it.per_file for it in quotes if it and it.fixed is not None and not it.per_usage]
+    return sum(known, Decimal(0)) if len(known) == len(rows) else None
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -110,7 +108,9 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.globals |= {"url": url, "static": static, "command": command, "SPANS": SPANS, "WAITS": WAITS}
+TEMPLATES.globals |= {"STATIC_VERSION": _STATIC_VERSION, "command": command, "SPANS": SPANS, "WAITS": WAITS}
+TEMPLATES.globals |= {"PERIODS": PERIODS, "COUNT_MAX": COUNT_MAX}
 TEMPLATES.filters |= {"duration": duration, "relative": relative, "utc": utc, "capped": count, "excerpt": excerpt}
-TEMPLATES.filters |= {"of": counted, "percent": percent, "total": lambda counts: sum(counts.values())}
+TEMPLATES.filters |= {"of": counted, "percent": percent}
+TEMPLATES.filters |= {"amount": amount, "price": price}
 TEMPLATES.filters |= {"number": "{:,}".format, "words": lambda name: name.replace("_", " ")}

@@ -1,22 +1,68 @@
 """The console's questions. Each reads a bounded number of rows, and takes no lock."""
 
+from collections.abc import Sequence
 from datetime import datetime
+from decimal import Decimal
+from typing import Any, NamedTuple, get_args
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from jobrelay.ledger.budgets import Limit
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.dead_letters import DeadLetter
-from jobrelay.schemas.states import State
+from jobrelay.ledger.facade import CLOCK_GAP_MAX
+from jobrelay.schemas.health import LATEST_ENDS, ModelHealth
+from jobrelay.schemas.names import first_id_at
+from jobrelay.schemas.states import State, is_end
 
 
 class Selection(Struct, frozen=True, kw_only=True):
+    """Erased jobs are never selected."""
+
     tenant: str | None = None
     provider: str | None = None
+    model: str | None = None
     route: str | None = None
-    state: State | None = None
-    first_id: str | None = None
-    end_id: str | None = None  # The first id that is left out.
+    user: str | None = None
+    group: str | None = None
+    states: Sequence[State] = get_args(State)
+    since: datetime | None = None  # Created at this time or later.
+    until: datetime | None = None
+    ended_since: datetime | None = None
+    ended_until: datetime | None = None
+    shadows: bool | None = False  # Only shadows, or none of them. None takes both.
+    erring: bool = False  # Only open jobs whose last call failed.
+
+    def values(self, state: State | None) -> dict[str, Any]:
+        """Each state has its own best index, so a statement takes one at a time."""
+        return asdict(self) | {
+            "state": state,
+            "is_end": is_end(state),
+            "first_id": self.since and first_id_at("job", self.since),
+            "end_id": self.until and first_id_at("job", self.until + CLOCK_GAP_MAX),
+        }
+
+
+class Span(NamedTuple):
+    tenant: str | None
+    since: datetime
+    until: datetime
+
+
+class GroupSummary(NamedTuple):
+    tenant: str
+    name: str
+    newest_id: str
+    closed_at: datetime | None
+    ended_at: datetime | None
+    jobs: int
+    open: int
+    completed: int
+    failed: int
+    cost: Decimal | None
+    last_created_at: datetime | None
 
 
 class Ends(Struct, frozen=True):
@@ -33,18 +79,30 @@ class Ends(Struct, frozen=True):
         return self.completed + self.failed + self.canceled
 
 
-async def count_jobs(database: Database, selection: Selection, limit: int) -> int:
-    return int((await database.rows("count_browsed_jobs", limit=limit, **asdict(selection)))[0][0])
+async def _newest(database: Database, statement: str, selection: Selection, limit: int, **more: Any) -> list[str]:
+    rows = []
+    for state in selection.states:
+        rows += await database.rows(statement, limit=limit, **selection.values(state), **more)
+    return [job_id for job_id, _ in sorted(rows, key=lambda row: (row[1], row[0]), reverse=True)[:limit]]
+
+
+async def job_ids(database: Database, selection: Selection, cursor: str | None, limit: int) -> list[str]:
+    return await _newest(database, "list_browsed_jobs", selection, limit, cursor=cursor)
+
+
+async def retryable(
+    database: Database, selection: Selection, chosen: list[str] | None, are_retries: bool | None, limit: int
+) -> list[str]:
+    return await _newest(database, "retryable_jobs", selection, limit, job_ids=chosen, are_retries=are_retries)
+
+
+async def count_jobs(database: Database, selection: Selection, state: State, limit: int) -> int:
+    return int((await database.rows("count_browsed_jobs", limit=limit, **selection.values(state)))[0][0])
 
 
 async def nth_newest(database: Database, selection: Selection, count: int) -> datetime | None:
-    rows = await database.rows("nth_browsed_job", count=count, **asdict(selection))
+    rows = await database.rows("nth_browsed_job", count=count, **selection.values(None))
     return rows[0][0] if rows else None
-
-
-async def retryable(database: Database, selection: Selection, job_ids: list[str] | None, limit: int) -> list[str]:
-    rows = await database.rows("retryable_jobs", job_ids=job_ids, limit=limit, **asdict(selection))
-    return [job_id for (job_id,) in rows]
 
 
 async def successors(database: Database, job_id: str) -> dict[str, str]:
@@ -66,13 +124,29 @@ async def newest_dead_letters(database: Database, before: int | None, limit: int
     return [DeadLetter(*row) for row in rows]
 
 
-async def nth_newest_end(database: Database, tenant: str | None, since: datetime, count: int) -> datetime | None:
-    rows = await database.rows("nth_newest_end", tenant=tenant, since=since, count=count)
+async def recent_groups(
+    database: Database, tenant: str | None, cursor: str | None, limit: int, *, jobs_read: int, count_max: int
+) -> list[GroupSummary]:
+    bounds = {"limit": limit, "jobs_read": jobs_read, "count_max": count_max}
+    return [GroupSummary(*row) for row in await database.rows("recent_groups", tenant=tenant, cursor=cursor, **bounds)]
+
+
+async def budgets_of(database: Database, users: Sequence[tuple[str, str]]) -> list[Limit]:
+    """The budgets of those of these users, each given with its tenant, that have one."""
+    rows = await database.rows("budgets_of_users", tenants=[it[0] for it in users], users=[it[1] for it in users])
+    return [Limit(*row) for row in rows]
+
+
+async def nth_newest_end(database: Database, span: Span, count: int) -> datetime | None:
+    rows = await database.rows("nth_newest_end", count=count, **span._asdict())
     return rows[0][0] if rows else None
 
 
-async def ends_by_step(
-    database: Database, tenant: str | None, since: datetime, step_seconds: int
-) -> dict[int | None, Ends]:
-    rows = await database.rows("ends_by_step", tenant=tenant, since=since, step_seconds=step_seconds)
+async def ends_by_step(database: Database, span: Span, step_seconds: int) -> dict[int | None, Ends]:
+    rows = await database.rows("ends_by_step", step_seconds=step_seconds, **span._asdict())
     return {step: Ends(*rest) for step, *rest in rows}
+
+
+async def model_health(database: Database, span: Span) -> list[ModelHealth]:
+    ((text,),) = await database.rows("model_health", latest=LATEST_ENDS, **span._asdict())
+    return msgspec.json.decode(text, type=list[ModelHealth])

@@ -5,9 +5,11 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from jobrelay.schemas.thresholds import Thresholds
+
 
 class Arm(Struct, kw_only=True):
-    """The ended jobs of one provider and model, but for canceled ones. Times and files are of completed jobs."""
+    """One provider and model. `jobs` counts those that completed or failed. Times and files are of completed jobs."""
 
     provider: str
     model: str
@@ -19,6 +21,16 @@ class Arm(Struct, kw_only=True):
     files_per_job: float | None
     bytes_per_job: float | None  # The median.
     file_types: list[str]
+    open_jobs: int = 0
+    hung_jobs: int = 0  # Open jobs that were created before the comparison's `hung_before`.
+
+    @property
+    def failed(self) -> int:
+        return round(self.jobs * self.failure_rate)
+
+    @property
+    def hung_share(self) -> float:
+        return self.hung_jobs / (self.jobs + self.open_jobs)
 
 
 class Pairs(Struct, kw_only=True):
@@ -36,21 +48,19 @@ class Comparison(Struct, kw_only=True):
     since: datetime
     arms: list[Arm]  # The busiest comes first, and the others are compared with it.
     shadows: list[Pairs]
+    shadow_arms: list[Arm] = []  # Every shadow, whether or not its pair has ended.
+    hung_before: datetime | None = None
 
-
-class Thresholds(Struct, frozen=True, kw_only=True):
-    jobs_min: int
-    agreement_min: float
-    failure_gap_max: float
-    latency_ratio_max: float
-    size_ratio_max: float
+    @property
+    def has_rivals(self) -> bool:
+        return len(self.arms) > 1 or bool(self.shadow_arms)
 
 
 def breaches(comparison: Comparison, limits: Thresholds) -> Iterator[str]:
     if len(comparison.arms) < 2 and not comparison.shadows:
         yield "There is nothing to compare: no second target and no shadow has ended a job."
     for arm in comparison.arms[1:]:
-        base, name = comparison.arms[0], f"The canary on {arm.provider}"
+        base, name = comparison.arms[0], _named(arm)
         yield from (f"{name} {problem}" for problem in _worse(base, arm, limits))
         if arm.file_types != base.file_types and None not in (arm.files_per_job, base.files_per_job):
             made, expected = (", ".join(it.file_types) or "no files" for it in (arm, base))
@@ -58,7 +68,7 @@ def breaches(comparison: Comparison, limits: Thresholds) -> Iterator[str]:
         if _ratio(arm.files_per_job, base.files_per_job) > limits.size_ratio_max:
             yield f"{name} makes {arm.files_per_job:.2f} files a job, against {base.files_per_job:.2f}."
     for pairs in comparison.shadows:
-        name = f"The shadow on {pairs.shadow.provider}"
+        name = f"As the shadow of {_named(pairs.original)}, {_named(pairs.shadow)}"
         yield from (f"{name} {problem}" for problem in _worse(pairs.original, pairs.shadow, limits))
         shares = {
             "end states": pairs.states_agree,
@@ -68,6 +78,14 @@ def breaches(comparison: Comparison, limits: Thresholds) -> Iterator[str]:
         for what, share in shares.items():
             if share is not None and share < limits.agreement_min:
                 yield f"{name} agrees on {what} in {share:.1%} of pairs, under {limits.agreement_min:.1%}."
+    usual = comparison.arms[0].hung_share if comparison.arms else 0
+    for arm in (*comparison.arms[1:], *comparison.shadow_arms):
+        if arm.hung_share - usual > limits.failure_gap_max:
+            yield f"{_named(arm)} leaves {arm.hung_share:.1%} of jobs hanging, against {usual:.1%}."
+
+
+def _named(arm: Arm) -> str:
+    return f"{arm.model} at {arm.provider}"
 
 
 def _worse(base: Arm, arm: Arm, limits: Thresholds) -> Iterator[str]:

@@ -1,27 +1,32 @@
 """Finding and counting jobs for a person, within the caller's tenant scope."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import get_args
 
 from msgspec.structs import replace
 
-from jobrelay.ledger import browsing
-from jobrelay.ledger.browsing import Selection
+from jobrelay.ledger import browsing, budgets, reads
+from jobrelay.ledger.browsing import GroupSummary, Selection
+from jobrelay.ledger.budgets import Limit, Use
 from jobrelay.ledger.dead_letters import DeadLetter
+from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.reads import JobFilter
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ULID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord
 from jobrelay.schemas.states import State
-from jobrelay.schemas.views import ApiKey, Job, Page
-from jobrelay.service.access import require_operator, visible_tenant
+from jobrelay.schemas.views import ApiKey, Job, Page, Review
+from jobrelay.service.access import may_see, require_operator, visible_tenant
 from jobrelay.service.services import Services
 
 COUNT_MAX = 10_000
 RETRIES_MAX = 500
 PAGE = 50
+GROUPS = 20
+GROUPED_JOBS_READ_MAX = 50_000
 # How much of an input, a payload or a record is shown.
 EXCERPT_CHARS = 20_000
 
@@ -39,20 +44,22 @@ class Browsing:
         self._database = services.ledger.database
 
     async def page(self, caller: ApiKey, selection: Selection, cursor: str | None) -> Page[Job]:
-        states = [selection.state] if selection.state else []
-        wanted = JobFilter(tenant=selection.tenant, provider=selection.provider, route=selection.route, states=states)
-        before = min(filter(None, (cursor, selection.end_id)), default=None)
-        page = await self._services.jobs.list_jobs(caller, wanted, before, PAGE + 1)
-        jobs = [job for job in page.items if job.job_id >= (selection.first_id or "")]
-        return Page(jobs[:PAGE], jobs[PAGE - 1].job_id if len(jobs) > PAGE else None)
+        job_ids = await browsing.job_ids(self._database, _scoped(caller, selection), cursor, PAGE + 1)
+        jobs = await self._services.jobs.explain(await self._load(job_ids[:PAGE]))
+        return Page(jobs, job_ids[PAGE - 1] if len(job_ids) > PAGE else None)
+
+    async def _load(self, job_ids: list[str]) -> list[JobRecord]:
+        found = await reads.load_jobs(self._database, job_ids)
+        return [found[job_id] for job_id in job_ids if job_id in found]
+
+    async def newest(self, caller: ApiKey, selection: Selection) -> Job | None:
+        job_ids = await browsing.job_ids(self._database, _scoped(caller, selection), None, 1)
+        return next(map(self._services.jobs.render, await self._load(job_ids)), None)
 
     async def counts(self, caller: ApiKey, selection: Selection) -> dict[State, int]:
-        """A count above `COUNT_MAX` means only that there are more than that."""
+        """Count the jobs of every state. A count above `COUNT_MAX` means only that there are more than that."""
         selection = _scoped(caller, selection)
-        return {
-            state: await browsing.count_jobs(self._database, replace(selection, state=state), COUNT_MAX + 1)
-            for state in get_args(State)
-        }
+        return {it: await browsing.count_jobs(self._database, selection, it, COUNT_MAX + 1) for it in get_args(State)}
 
     async def nth_newest(self, caller: ApiKey, selection: Selection, count: int) -> datetime | None:
         """Return the creation time of the job that has `count` newer ones."""
@@ -67,13 +74,36 @@ class Browsing:
             asset = await self._services.assets.get(caller, text)
             return await jobs.explain([await jobs.get(caller, asset.job_id)]) if asset.job_id else asset
         found: dict[str, Job] = {}
-        for wanted in (JobFilter(provider_job_id=text), JobFilter(request_key=text), JobFilter(source_id=text)):
+        for field in ("provider_job_id", "request_key", "source_id", "user", "group"):
+            wanted = replace(JobFilter(), **{field: text})
             found |= {job.job_id: job for job in (await jobs.list_jobs(caller, wanted, None, PAGE)).items}
         return [found[job_id] for job_id in sorted(found, reverse=True)]
 
-    async def retryable(self, caller: ApiKey, selection: Selection, job_ids: list[str] | None) -> list[str]:
+    async def retryable(
+        self, caller: ApiKey, selection: Selection, chosen: list[str] | None, *, are_retries: bool | None
+    ) -> list[JobRecord]:
         """List the jobs that can be retried and have no retry yet, newest first, up to `RETRIES_MAX` + 1."""
-        return await browsing.retryable(self._database, _scoped(caller, selection), job_ids, RETRIES_MAX + 1)
+        selection = _scoped(caller, selection)
+        return await self._load(
+            await browsing.retryable(self._database, selection, chosen, are_retries, RETRIES_MAX + 1)
+        )
+
+    async def groups(self, caller: ApiKey, cursor: str | None) -> Page[GroupSummary]:
+        """List the groups that have an open or a recent job. Their figures stop above `COUNT_MAX` jobs."""
+        bounds = {"jobs_read": GROUPED_JOBS_READ_MAX, "count_max": COUNT_MAX + 1}
+        found = await browsing.recent_groups(self._database, visible_tenant(caller, None), cursor, GROUPS + 1, **bounds)
+        return Page(found[:GROUPS], found[GROUPS - 1].newest_id if len(found) > GROUPS else None)
+
+    async def budgets(self, caller: ApiKey, users: Sequence[tuple[str, str]]) -> dict[Limit, Use]:
+        """Return the use of the budgets in the settings, and of these users' own, as far as the caller may see."""
+        limits = [*budgets.in_settings(self._services.settings), *await browsing.budgets_of(self._database, users)]
+        seen = [it for it in limits if (caller.operator if it.provider else may_see(caller, it.tenant))]
+        return await budgets.uses(self._database, seen)
+
+    async def taken_candidates(self, reviews: Sequence[Review]) -> dict[tuple[str, str], str]:
+        """Return the job that has each candidate which is no longer free, by account and provider job."""
+        named = [(it.provider, candidate.provider_job_id) for it in reviews for candidate in it.candidates or ()]
+        return await jobs_by_provider_id(self._database, named)
 
     async def successors(self, job: JobRecord) -> dict[str, str]:
         return await browsing.successors(self._database, job.row.job_id)

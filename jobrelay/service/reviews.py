@@ -36,6 +36,7 @@ from jobrelay.workers.orders import load_input
 REVIEWS_AT_ONCE = 250
 BINDS_AT_ONCE = 8  # Each waits for a read at the provider.
 
+_UNBOUND: tuple[ReviewAction, ...] = ("resend", "fail", "dismiss")  # These need no provider job.
 _REVIEW_ID = re.compile(rf"rev_({ULID_PATTERN})_\d+")
 
 Found = tuple[JobRecord, ReviewRow]
@@ -59,7 +60,7 @@ class Reviews:
         self._ledger = ledger
         self._database = ledger.database
         self._providers = providers
-        self._tokens = WebhookTokens(ledger.settings.secret_key.get_secret_value())
+        self._tokens = WebhookTokens(*ledger.settings.secret_keys)
 
     async def list_reviews(
         self,
@@ -95,9 +96,18 @@ class Reviews:
                 if caller.operator and review.recommended == "bind" and len(review.candidates) == 1:
                     sole_candidates[review.review_id] = review.candidates[0].provider_job_id
                 costs["bind"].reviews += review.review_id in sole_candidates or review.reason == "replay_differs"
-                for action in ("resend", "fail", "dismiss"):
+                for action in _UNBOUND:
                     self._add_cost(costs[action], job, review, action)
         return ReviewPreview(review_ids, sole_candidates, reasons, providers, costs, ids.next_cursor)
+
+    def costs(self, job: JobRecord, review_id: str) -> dict[ReviewAction, ActionCost]:
+        """Say what each action but `bind` would do to an open review. One that the rules would refuse is left out."""
+        costs = {action: ActionCost() for action in _UNBOUND}
+        for review in job.reviews:
+            if review.review_id == review_id and review.resolution is None:
+                for action, cost in costs.items():
+                    self._add_cost(cost, job, review, action)
+        return {action: cost for action, cost in costs.items() if cost.reviews}
 
     def _add_cost(self, cost: ActionCost, job: JobRecord, review: ReviewRow, action: ReviewAction) -> None:
         """The rules themselves say what the action would do. Their result is not stored."""

@@ -12,6 +12,7 @@ from tests.support.relay import MODEL
 from tests.support.waiting import eventually
 
 SECRET = "alice's secret prompt"
+NOW = {"as_of": "9000-01-01"}
 
 
 async def test_sessions_links_and_forms(relay):
@@ -24,14 +25,16 @@ async def test_sessions_links_and_forms(relay):
     sent_away = await http.get("/console/jobs?state=failed")
     assert sent_away.headers["location"] == "/console/login?next=%2Fconsole%2Fjobs%3Fstate%3Dfailed"
     wrong = await post_login(http, "jr_mistyped")
-    assert wrong.status_code == 401 and "unknown or revoked" in words_of(wrong) and "mistyped" not in wrong.text
+    assert (
+        wrong.status_code == 401 and "unknown, revoked or expired" in words_of(wrong) and "mistyped" not in wrong.text
+    )
     strangers_token = csrf_in(await relay.http_with().get("/console/login"))
     for csrf in ("", strangers_token, "é"):
         assert (await http.post("/console/login", data={"key": key, "csrf": csrf})).status_code == 403
     cookieless = await relay.http_with().post("/console/login", data={"key": key, "csrf": logins.form_token("")})
     assert cookieless.status_code == 403
     assert (await post_login(http, key, {"sec-fetch-site": "same-site"})).status_code == 403
-    assert (await post_login(http, "k" * 70_000)).status_code == 413
+    assert (await post_login(http, "k" * 300_000)).status_code == 413
     assert "jobrelay_session" not in http.cookies
 
     admitted = await post_login(http, key, next="/console/jobs?state=failed")
@@ -45,6 +48,10 @@ async def test_sessions_links_and_forms(relay):
     assert (await http.get("/v1/jobs")).status_code == 401
     policy = (await http.get("/console")).headers["content-security-policy"]
     assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
+
+    # A proxy's prefix
+    for claimed, root in {"/ops/": "/ops/console", "//example.com": "/console", "/a/..": "/console"}.items():
+        assert (await http.get("/console/", headers={"x-forwarded-prefix": claimed})).headers["location"] == root
 
     # Links
     async def enter(token):
@@ -82,7 +89,8 @@ async def test_every_route_keeps_to_the_keys_scope(idle_relay):
     keys = {name: await relay.new_key(name) for name in ("alice", "bob")}
     client = relay.client_with(keys["alice"])
     done = await client.submit_to_route("paint/v1", {"prompt": SECRET}, source={"id": "alices-doc", "version": 1})
-    failed = await relay.run({"status": "failed"}, client=client)
+    owners = {"tenant": "alice", "user": "secret user", "group": "secret group"}
+    failed = await relay.run({"status": "failed"}, client=client, user=owners["user"], group=owners["group"])
     done = await relay.ended(done)
     await eventually(lambda: relay.sql("SELECT FROM jobs WHERE shadow_of IS NOT NULL AND state = 'completed'"))
     review, _ = await twins_in_review(relay, client, MODEL, {"prompt": SECRET, "twin": True})
@@ -96,23 +104,37 @@ async def test_every_route_keeps_to_the_keys_scope(idle_relay):
     # By route: a path and fields that name Alice's things, and what Bob and a subscriber get.
     tries = {
         "GET ": [("", {}, 200, 200)],
-        "GET /jobs": [("/jobs", {}, 200, 200), ("/jobs", {"tenant": "alice"}, 403, 200)],
+        "GET /jobs": [
+            ("/jobs", {}, 200, 200),
+            ("/jobs", owners, 403, 200),
+            ("/jobs", owners | {"tenant": ""}, 200, 200),
+        ],
         "GET /search": [
             ("/search", {"q": text}, 200, 303)
             for text in (done.job_id, done.provider_job_id, "alices-doc", "twin-1", asset_id, review.review_id)
         ],
-        "GET /retry": [("/retry", {}, 200, 403), ("/retry", {"job": failed.job_id}, 200, 403)],
+        "GET /retry": [("/retry", NOW, 200, 403), ("/retry", {"job": failed.job_id}, 200, 403)],
         "GET /jobs/{job_id}": [(f"/jobs/{done.job_id}", {}, 404, 200)],
         "GET /jobs/{job_id}/events": [(f"/jobs/{done.job_id}/events", {}, 404, 200)],
+        "GET /jobs/{job_id}/logs": [(f"/jobs/{review.job_id}/logs", {}, 404, 200)],
         "GET /assets/{asset_id}": [(f"/assets/{asset_id}", {}, 404, 200)],
         "GET /reviews": [("/reviews", {}, 200, 200)],
         "GET /reviews/{review_id}": [(resolve, {}, 404, 200)],
         "GET /routes": [("/routes", {"route": "paint/v1"}, 200, 200)],
+        "GET /decide": [("/decide", NOW, 200, 403), ("/decide", NOW | {"tenant": "alice"}, 403, 403)],
+        "GET /groups": [("/groups", {}, 200, 200)],
+        "GET /spend": [("/spend", {"by": by}, 200, 200) for by in ("model", "account", "user", "route", "tenant")],
+        "GET /log": [("/log", {}, 403, 403)],
+        "POST /decide": [("/decide", {"action": "fail", "review": review.review_id}, 303, 403)],
+        "POST /groups": [("/groups", owners | {"verb": "cancel"}, 403, 403)],
+        "POST /budget": [("/budget", owners | {"amount": "1"}, 403, 403)],
+        "POST /dead-letters": [("/dead-letters", {"verb": "discard", "id": 1}, 403, 403)],
+        "POST /unmatched/discard": [("/unmatched/discard", {"id": 1}, 403, 403)],
         "GET /dead-letters": [("/dead-letters", {}, 403, 403)],
         "GET /unmatched": [("/unmatched", {}, 403, 403)],
         "POST /unmatched": [("/unmatched", {"provider": "replicate", "provider_job_id": candidate}, 403, 403)],
         "POST /providers/{name}/{verb}": [("/providers/replicate/pause", {}, 403, 403)],
-        "POST /retry": [("/retry", {"job": failed.job_id}, 200, 403)],
+        "POST /retry": [("/retry", {"job": failed.job_id}, 303, 403)],
         "POST /jobs/{job_id}/{verb}": [(f"{job}/{verb}", {}, 404, 403) for verb in verbs],
         "POST /reviews/{review_id}": [(resolve, {"action": "fail"}, 404, 403)],
         "POST /logout": [("/logout", {}, 303, 303)],
@@ -126,7 +148,7 @@ async def test_every_route_keeps_to_the_keys_scope(idle_relay):
         assert "Only an operator sees a provider's payload" in await person.reads(f"/jobs/{done.job_id}/events")
     assert "Erase" in await alice.reads(job) and "Erase" not in await subscriber.reads(job)
     assert "Only an operator's key" in words_of(await alice.post(resolve, 403, candidate=candidate))
-    assert done.job_id in jobs_in(await alice.get("/routes")) and "Jobs Failed" not in await bob.reads("/routes")
+    assert done.job_id in jobs_in(await alice.get("/routes")) and "Completed Failed" not in await bob.reads("/routes")
     assert len(jobs_in(await subscriber.get("/jobs"))) == 4
 
     changes = "SELECT (SELECT count(*) FROM timeline), (SELECT count(paused_by) FROM rate_limits)"
@@ -141,5 +163,6 @@ async def test_every_route_keeps_to_the_keys_scope(idle_relay):
                     assert "out of date" in words_of(await alice.post(path, 403, **fields, csrf=csrf))
             await getattr(subscriber, method.lower())(path, subscribers_status, **fields)
             seen = (await getattr(bob, method.lower())(path, bobs_status, **fields)).text
+            bob.http.cookies.delete("jobrelay_notice")  # It would repeat on the next page what Bob sent to this one.
             assert [it for it in alices if it in seen and it not in f"{path} {fields}"] == [], (route, path)
     assert await relay.sql(changes) == before

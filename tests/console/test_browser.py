@@ -21,8 +21,6 @@ from tests.support.relay import MODEL
 MARKUP = "</pre>'><img src=x onerror=alert(1)><script>alert(2)</script>"
 VIDEO = Path(__file__).with_name("clip.webm").read_bytes()
 
-expect.set_options(timeout=30_000)
-
 
 @pytest.fixture(scope="module")
 def chromium():
@@ -122,7 +120,7 @@ async def test_an_operator_walks_the_console_and_resolves_a_review(chromium, rel
         await page.get_by_label("Reason").fill(MARKUP)
         await page.keyboard.press("Enter")  # This must not bind the first candidate.
         await page.locator(".candidate", has_text=chosen).get_by_role("button", name="Bind").click()
-        await expect(page.get_by_role("status")).to_have_text("The review is resolved.")
+        await expect(page.get_by_role("status")).to_contain_text("You resolved the review")
         assert (await relay.ended(review)).provider_job_id == chosen
         assert MARKUP in [it.resolution.reason for it in await relay.reviews(resolved=True)]
 

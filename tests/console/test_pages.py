@@ -8,12 +8,16 @@ from unittest.mock import Mock
 
 import pytest
 from aiohttp import web
+from starlette.datastructures import Headers
+from starlette.requests import Request
 
 from jobrelay.console import charts, comparisons
+from jobrelay.console.site import Site
 from jobrelay.console.templating import duration, excerpt
 from jobrelay.kafka import keyed
 from jobrelay.ledger.browsing import Ends
 from jobrelay.schemas.errors import Unavailable
+from jobrelay.schemas.health import ModelHealth
 from jobrelay.schemas.names import new_id
 from jobrelay.service import browsing, trends
 from tests.support.console import ROUTE, Person, jobs_in, words_of
@@ -42,10 +46,12 @@ async def test_lists_search_and_bulk_retry(relay, monkeypatch):
     assert await listed(last="1h", provider="replicate") == [*failed_ids, early.job_id]
     assert await listed(state="failed") == await listed(since=between) == failed_ids
     assert await listed(tenant="alice") == await listed(until=between) == [early.job_id]
-    assert await listed(provider="other") == await listed(until="0001-01-01") == []
+    by_end = [job.job_id for job in sorted(failed, key=lambda it: (it.finished_at, it.job_id), reverse=True)]
+    assert await listed(ended_since=between) == by_end and await listed(ended_until=between) == [early.job_id]
+    assert await listed(provider="other") == await listed(model="other") == await listed(until="0001-01-01") == []
     assert "Completed 0 Failed 4" in await me.reads("/jobs", since=between)
     for bad in ({"state": "done"}, {"since": "noon"}, {"last": "1y"}, {"tenant": "a\x00"}, {"cursor": "x" * 300}):
-        await me.get("/jobs", 400, **bad)
+        assert re.search(r"must be (one of|plain text)|is not a time", await me.reads("/jobs", 400, **bad))
     await me.get("/search", 400, q="a\x00")
     await me.get("/nothing-here", 404)
 
@@ -66,12 +72,15 @@ async def test_lists_search_and_bulk_retry(relay, monkeypatch):
     retried = (await me.post(f"/jobs/{failed_ids[0]}/retry")).headers["location"].removeprefix("/console")
     assert "Waits on a stopped account" in await me.reads(retried) and "a stopped account" in await me.reads("/jobs")
     assert "2 of those selected" in await me.reads("/retry", job=[early.job_id, *failed_ids[:2]])
-    preview = await me.get("/retry", state="failed")
+    now = datetime.now(UTC).isoformat()
+    preview = await me.get("/retry", state="failed", as_of=now)
     assert "Retry 3 jobs?" in words_of(preview) and sorted(jobs_in(preview), reverse=True) == failed_ids[1:]
-    assert "Retried 3 jobs" in words_of(await me.post("/retry", 200, job=jobs_in(preview)))
-    again = words_of(await me.post("/retry", 200, job=[*failed_ids, early.job_id]))
-    assert "Retried 0 jobs 4 jobs already had a retry" in again and "this one is completed" in again
-    assert "Nothing to retry" in await me.reads("/retry") and len(relay.calls("create")) == 5
+    assert await me.is_told("/retry", job=jobs_in(preview)) == "Retried 3 jobs, each once."
+    again = await me.is_told("/retry", job=[*failed_ids, early.job_id])
+    assert "4 of those retries came from an earlier request" in again and "this one is completed" in again
+    assert "already had this job as its retry" in await me.is_told(f"/jobs/{failed_ids[0]}/retry")
+    assert "replicate was already paused" in await me.is_told("/providers/replicate/pause")
+    assert "Nothing to retry" in await me.reads("/retry", as_of=now) and len(relay.calls("create")) == 5
     await me.post("/providers/replicate/resume")
     await eventually(lambda: len(relay.calls("create")) == 9)
 
@@ -145,7 +154,7 @@ async def test_one_jobs_page_and_the_events_that_moved_no_job(idle_relay, monkey
         return await me.reads(path) if text in await me.reads(path) else None
 
     await eventually(lambda: shown("/dead-letters", "<b>no id</b>"))
-    offered = re.search(r"jobrelay (jobs submit .*) Adopt", await eventually(lambda: shown("/unmatched", foreign)))[1]
+    offered = re.search(r"jobrelay (jobs submit .*) Discard", await eventually(lambda: shown("/unmatched", foreign)))[1]
     adopted = (await me.post("/unmatched", provider="replicate", provider_job_id=foreign)).headers["location"]
     assert re.search(r"job_\w+", adopted)[0] in (await relay.command(*shlex.split(offered))).stdout
     assert foreign not in await me.reads("/unmatched")
@@ -156,7 +165,7 @@ async def test_a_canary_and_a_shadow_are_shown_side_by_side(idle_relay, monkeypa
     relay.use_file(ROUTE)
     await relay.start()
     me = await Person.log_in(relay, relay.api_key)
-    assert "No job of this route has ended" in await me.reads("/routes")
+    assert "This route has had no job" in await me.reads("/routes")
     await me.get("/routes", 404, route="sketch")
     plain = await relay.run()
     keys = [f"order-{number}" for number in range(8)]
@@ -169,8 +178,8 @@ async def test_a_canary_and_a_shadow_are_shown_side_by_side(idle_relay, monkeypa
     page = await me.get("/routes", route="paint/v1")
     shown, counts = words_of(page), Counter(job.model for job in jobs)
     for model in ("acme/painter", "acme/canary"):
-        assert re.search(rf"{model} (main|canary) replicate {counts[model]} 0.0%", shown)
-    assert "Agreement: ends 100.0% · file counts 100.0% · file types 100.0%" in shown
+        assert f"{model} at replicate 50% of new jobs {counts[model]} 0 0.0%" in shown
+        assert f"{model} at replicate acme/shadow at replicate {counts[model]} 100.0% 100.0% 100.0%" in shown
     pairs = [re.findall(r'<img src="/console/assets/(\w+)', it) for it in page.text.split('"results pair"')[1:]]
     shadow_files = await relay.sql(
         "SELECT asset_id FROM assets JOIN jobs USING (job_id) WHERE shadow_of IS NOT NULL ORDER BY shadow_of DESC"
@@ -188,11 +197,43 @@ async def test_a_canary_and_a_shadow_are_shown_side_by_side(idle_relay, monkeypa
 
 def test_charts_stack_bars_and_break_lines_at_gaps():
     steps = [Ends(10, 5, 0, 1, 2), Ends(1, 0, 0, 3, 4), Ends(), Ends(1, 0, 0, 2, 2), *[Ends()] * 56]
-    trend = trends.Trend(datetime(2030, 1, 1, tzinfo=UTC), 60, steps, Ends(), shortened=False)
+    since, until = (datetime(2030, 1, 1, hour, tzinfo=UTC) for hour in (0, 1))
+    trend = trends.Trend(since, until, 60, steps, Ends(), [], shortened=False)
     throughput, latency = charts.throughput(trend), charts.latency(trend)
     assert [label for _, label in throughput.levels + latency.levels] == ["0", "10", "20", "0 s", "2 s", "4 s"]
     assert throughput.bars[:2] == [("completed", 0, 50, 100), ("failed", 0, 25, 50)]
     assert [(it.y, it.y_end) for it in latency.points if it.series == "p95"] == [(50, None), (0, 50), (50, None)]
+
+
+@pytest.mark.parametrize(
+    ("figures", "level"),
+    [
+        ({"completed": 980, "failed": 20, "latest_failed": 20}, "failing"),
+        ({"completed": 20, "failed": 980}, "degraded"),
+        ({"completed": 980, "failed": 20, "latest_failed": 1}, "healthy"),
+        ({"failed": 1, "latest": 1, "latest_failed": 1}, "degraded"),
+        ({"open": 6, "erring": 3}, "failing"),
+        ({"open": 100, "erring": 3}, "healthy"),
+        ({"open": 5, "hung": 5}, "degraded"),
+    ],
+)
+def test_a_model_is_failing_by_its_latest_jobs(figures, level):
+    usual = {"provider": "a", "model": "b", "completed": 0, "failed": 0, "latest": 20, "latest_failed": 0}
+    assert ModelHealth(**usual | figures, hung_before=datetime.now(UTC)).level == level
+
+
+@pytest.mark.parametrize(
+    ("headers", "url"),
+    [
+        ({"host": "example.com"}, "/relay/console/jobs"),
+        ({"host": "api:8700", "x-forwarded-host": "example.com"}, "/relay/console/jobs"),
+        ({"host": "api:8700"}, "/console/jobs"),
+    ],
+)
+def test_links_take_the_path_of_the_public_url_on_its_own_host(headers, url):
+    scope = {"type": "http", "path": "/console", "query_string": b"", "headers": Headers(headers).raw}
+    settings = Mock(public_url="https://example.com/relay", server=Mock(url=None))
+    assert Site(settings, Request(scope)).url("jobs") == url
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,8 @@ def console_tries(alice):
     """Bob is logged in with his key, and his forms carry his token."""
     ids = ("job_id", "provider_job_id", "source_id", "request_key", "review_id", "asset_id", "upload_id")
     verbs = ("poll", "cancel", "resend-callback", "retry", "erase")
+    owners = {"tenant": "alice", "user": alice["user"], "group": alice["group"]}
+    now = {"as_of": "9000-01-01"}
     adoption = {"provider": "replicate", "provider_job_id": alice["provider_job_id"]}
     return {
         "GET /console": 200,
@@ -100,8 +102,8 @@ def console_tries(alice):
         "POST /console/providers/{name}/{verb}": [(403, {"path": {"name": "replicate", "verb": "pause"}})],
         "GET /console/jobs": [(200, {}), (403, AS_ALICE)],
         "GET /console/search": [(200, {"params": {"q": alice[name]}}) for name in ids],
-        "GET /console/retry": [(200, {"params": {"job": alice["job_id"]}}), (403, AS_ALICE)],
-        "POST /console/retry": [(200, {"data": {"job": alice["job_id"]}})],
+        "GET /console/retry": [(200, {"params": {"job": alice["job_id"]}}), (403, {"params": now | owners})],
+        "POST /console/retry": [(303, {"data": {"job": alice["job_id"]}})],
         "GET /console/jobs/{job_id}": 404,
         "GET /console/jobs/{job_id}/events": 404,
         "POST /console/jobs/{job_id}/{verb}": [(404, {"path": {"verb": verb}}) for verb in verbs],
@@ -109,7 +111,17 @@ def console_tries(alice):
         "GET /console/reviews": 200,
         "GET /console/reviews/{review_id}": 404,
         "POST /console/reviews/{review_id}": [(404, {"data": {"action": "dismiss"}})],
+        "GET /console/jobs/{job_id}/logs": 404,
+        "GET /console/decide": [(200, {"params": now}), (403, {"params": now | owners})],
+        "POST /console/decide": [(303, {"data": {"action": "dismiss", "review": alice["review_id"]}})],
+        "GET /console/groups": 200,
+        "POST /console/groups": [(403, {"data": owners | {"verb": "close"}})],
+        "GET /console/spend": [(200, {"params": {"by": "user"}})],
+        "POST /console/budget": [(403, {"data": owners | {"verb": "remove"}})],
+        "GET /console/log": 403,
         "GET /console/dead-letters": 403,
+        "POST /console/dead-letters": 403,
+        "POST /console/unmatched/discard": 403,
         "GET /console/unmatched": 403,
         "POST /console/unmatched": [(403, {"data": adoption})],
     }
@@ -163,6 +175,7 @@ async def sender(relay, key):
     def send(method, path, options):
         if method == "POST" and path.startswith("/console"):
             options = options | {"data": options.get("data", {}) | {"csrf": user.csrf}}
+        user.http.cookies.delete("jobrelay_notice")  # It would repeat on the next page what was sent to the last.
         return user.http.request(method, path, **options)
 
     return send

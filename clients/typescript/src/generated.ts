@@ -987,7 +987,7 @@ export interface components {
         };
         /**
          * Arm
-         * @description The ended jobs of one provider and model, but for canceled ones. Times and files are of completed jobs.
+         * @description One provider and model. `jobs` counts those that completed or failed. Times and files are of completed jobs.
          */
         Arm: {
             provider: string;
@@ -1000,6 +1000,10 @@ export interface components {
             files_per_job: number | null;
             bytes_per_job: number | null;
             file_types: string[];
+            /** @default 0 */
+            open_jobs: number;
+            /** @default 0 */
+            hung_jobs: number;
         };
         /** Asset */
         Asset: {
@@ -1100,6 +1104,10 @@ export interface components {
             since: string;
             arms: components["schemas"]["Arm"][];
             shadows: components["schemas"]["Pairs"][];
+            /** @default [] */
+            shadow_arms: components["schemas"]["Arm"][];
+            /** @default null */
+            hung_before: string | null;
         };
         /**
          * Completion

@@ -1,10 +1,12 @@
 // Every page works without this. It adds live refresh, copy buttons, confirmations and the "/" shortcut.
 
 const REFRESH_MS = 3000;
+const SUBMIT_GAP_MS = 10000;
+let submittedAt = -Infinity;
 const all = (selector) => [...document.querySelectorAll(selector)];
 
 async function fetchPage(url) {
-  const response = await fetch(url, { signal: AbortSignal.timeout(30000) });
+  const response = await fetch(url, { headers: { "x-refresh": "1" }, signal: AbortSignal.timeout(30000) });
   if (response.redirected) location.reload(); // The session has ended.
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!response.ok) throw new Error(page.querySelector("[role=alert]")?.textContent ?? response.statusText);
@@ -19,21 +21,21 @@ function takeContent(region, page) {
 // Whether a refresh would take something out of the reader's hands.
 function isInUse() {
   return (
-    document.querySelector("[data-live] :is(input:checked, :focus-visible), details[open]") ||
+    document.querySelector("[data-live] :is(input:checked, :focus-visible, :active), details[open]") ||
     !getSelection().isCollapsed ||
     all("pre").some((text) => text.scrollTop > 0) ||
     all("video, audio").some((player) => !player.paused)
   );
 }
 
-// These parts read Kafka, so they come after the page, and again only when the job's story has grown.
-async function loadSlowParts() {
-  for (const region of all("[data-load]")) {
+// These parts ask Kafka or a provider, so they come after the page.
+async function loadSlowParts(selector = "[data-load]") {
+  for (const region of all(selector)) {
     try {
       takeContent(region, await fetchPage(region.dataset.load));
     } catch (error) {
       const banner = Object.assign(document.createElement("p"), { className: "banner bad" });
-      banner.textContent = `Webhooks and polls cannot be read. ${error.message}`;
+      banner.textContent = `${region.dataset.name} cannot be read. ${error.message}`;
       region.replaceChildren(banner);
     }
   }
@@ -66,7 +68,8 @@ async function keepFresh(light) {
       showSelection();
       show("Live", "good");
       isLive = page.getElementById("live") !== null;
-      if (entries() !== before) await loadSlowParts();
+      // Kafka is read again only when the job's story has grown.
+      await loadSlowParts(entries() === before ? "#logs" : undefined);
     } catch {
       show("Out of date: no answer", "bad");
     }
@@ -87,8 +90,13 @@ addEventListener("click", ({ target }) => target.matches(".copy") && copy(target
 addEventListener("change", showSelection);
 addEventListener("submit", (event) => {
   const question = event.submitter?.dataset.confirm;
-  if (question && !confirm(question)) event.preventDefault();
+  // A double click would send the form twice, and show only the answer to the second.
+  const isRepeat = performance.now() - submittedAt < SUBMIT_GAP_MS;
+  if (event.target.method !== "post") return;
+  if (isRepeat || (question && !confirm(question))) event.preventDefault();
+  else submittedAt = performance.now();
 });
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload()); // Its buttons may be out of date.
 addEventListener("formdata", ({ formData }) => {
   for (const [name, value] of [...formData]) if (value === "") formData.delete(name); // For a short URL.
 });

@@ -29,19 +29,22 @@ WITH RECURSIVE chain AS (
 SELECT job_id FROM chain WHERE (SELECT superseded FROM jobs j WHERE j.job_id = chain.job_id) LIMIT 1
 
 -- name: route_outcomes
-SELECT j.job_id, j.shadow_of, j.provider, j.model, j.state, f.*,
+SELECT j.job_id, j.shadow_of, j.provider, j.model, j.state, j.created_at, f.*,
        extract(epoch FROM j.finished_at - j.created_at)::float8 AS seconds
 FROM jobs j, LATERAL (
     SELECT count(*) AS files, coalesce(sum(size), 0) AS bytes,
            coalesce(array_agg(DISTINCT content_type ORDER BY content_type), ARRAY[]::text[]) AS types
     FROM assets a WHERE a.job_id = j.job_id AND a.position IS NOT NULL) f
-WHERE j.route = %(route)s AND j.job_id >= %(first_id)s AND j.state IN ('completed', 'failed') AND j.erased_at IS NULL
+WHERE j.route = %(route)s AND j.job_id >= %(first_id)s AND j.state <> 'canceled' AND j.erased_at IS NULL
   AND (%(tenant)s::text IS NULL OR j.tenant = %(tenant)s)
 
 -- name: arm_figures
 -- Of the rows named `x`.
 json_build_object(
-    'provider', min(x.provider), 'model', min(x.model), 'jobs', count(*), 'failure_rate', avg((x.state = 'failed')::int),
+    'provider', min(x.provider), 'model', min(x.model), 'jobs', count(x.seconds),
+    'failure_rate', coalesce(avg((x.state = 'failed')::int) FILTER (WHERE x.seconds IS NOT NULL), 0),
+    'open_jobs', count(*) FILTER (WHERE x.seconds IS NULL),
+    'hung_jobs', count(*) FILTER (WHERE x.seconds IS NULL AND x.created_at < (TABLE hung)),
     'seconds_p50', percentile_cont(0.5) WITHIN GROUP (ORDER BY x.seconds) FILTER (WHERE x.state = 'completed'),
     'seconds_p95', percentile_cont(0.95) WITHIN GROUP (ORDER BY x.seconds) FILTER (WHERE x.state = 'completed'),
     'seconds_p99', percentile_cont(0.99) WITHIN GROUP (ORDER BY x.seconds) FILTER (WHERE x.state = 'completed'),
@@ -53,17 +56,22 @@ json_build_object(
 
 -- name: compare_route
 WITH outcomes AS MATERIALIZED ({route_outcomes}),
+hung AS MATERIALIZED (SELECT now() - {patience} FROM outcomes),
 pairs AS MATERIALIZED (
     SELECT o.job_id AS original, s.job_id AS shadow, o.state = s.state AS states_agree,
            CASE WHEN o.state = 'completed' AND s.state = 'completed' THEN o.files = s.files END AS counts_agree,
            CASE WHEN o.state = 'completed' AND s.state = 'completed' THEN o.types = s.types END AS types_agree,
            json_build_array(o.provider, o.model, s.provider, s.model)::text AS arms
-    FROM outcomes o JOIN outcomes s ON s.shadow_of = o.job_id
+    FROM outcomes o JOIN outcomes s ON s.shadow_of = o.job_id WHERE o.seconds IS NOT NULL AND s.seconds IS NOT NULL
 )
 SELECT json_build_object(
     'arms', ARRAY(
         SELECT {arm_figures} FROM outcomes x WHERE shadow_of IS NULL
-        GROUP BY provider, model ORDER BY count(*) DESC, provider, model),
+        GROUP BY provider, model ORDER BY count(seconds) DESC, provider, model),
+    'shadow_arms', ARRAY(
+        SELECT {arm_figures} FROM outcomes x WHERE shadow_of IS NOT NULL
+        GROUP BY provider, model ORDER BY count(seconds) DESC, provider, model),
+    'hung_before', (TABLE hung),
     'shadows', ARRAY(
         SELECT json_build_object(
             'original', (SELECT {arm_figures} FROM pairs JOIN outcomes x ON x.job_id = original WHERE arms = p.arms),
