@@ -1,8 +1,12 @@
 """`secret_key` is rotated: whatever one step's processes make, those of the steps beside it accept."""
 
+import re
+from pathlib import Path
+
 import pytest
 from aiohttp import web
 
+import jobrelay
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.adapters.resigning import Resigner
 from jobrelay.client import calls, verify_callback
@@ -33,6 +37,15 @@ def move(relay, node, step):
 
 async def take(request):
     return web.Response()
+
+
+def test_only_what_seals_reads_the_one_key():
+    """All else takes `secret_keys`, and so accepts the fallbacks."""
+    sources = {path: path.read_text() for path in Path(jobrelay.__file__).parent.rglob("*.py")}
+    lines = [
+        line for text in sources.values() for line in text.splitlines() if re.search(r"settings\.secret_key\b", line)
+    ]
+    assert lines and [line for line in lines if not re.search(r"\bseal\(|access_key", line)] == []
 
 
 async def test_links_tokens_streams_logins_and_webhook_urls_pass_between_steps(idle_relay):
