@@ -16,14 +16,14 @@ def by_caller(
 
 
 def unless_routine(
-    caller: ApiKey | None, action: ActionName, tenant: str, subject: str, /, **details: object
+    caller: ApiKey, action: ActionName, tenant: str, subject: str, /, **details: object
 ) -> Action | None:
     """An application may cancel or erase every job that it makes, and the log must not grow with its jobs.
 
     So what is done to one job, file or group is logged only for an operator's key, or in the console.
     """
-    is_logged = caller and (caller.operator or isinstance(caller, ConsoleCaller))
-    return by_caller(caller, action, tenant, subject, **details) if caller and is_logged else None
+    is_logged = caller.operator or isinstance(caller, ConsoleCaller)
+    return by_caller(caller, action, tenant, subject, **details) if is_logged else None
 
 
 class Actions:

@@ -101,11 +101,11 @@ class Jobs:
             after = events[-1].id if events else after
             await self._waiter.wait(job_id, QUIET_SECONDS, after)
 
-    async def resend_callback(self, job: JobRecord, caller: ApiKey | None = None) -> JobRecord:
+    async def resend_callback(self, job: JobRecord, caller: ApiKey) -> JobRecord:
         action = unless_routine(caller, "callback.resend", job.row.tenant, job.row.job_id)
         return await self._ledger.apply(CallbackRequested(job.row.job_id), action)
 
-    async def cancel(self, job: JobRecord, caller: ApiKey | None = None) -> JobRecord:
+    async def cancel(self, job: JobRecord, caller: ApiKey) -> JobRecord:
         for shadow_id in (
             await routes.shadow_ids(self._database, job.row.job_id) if job.row.route and not job.row.latch else ()
         ):
@@ -113,7 +113,7 @@ class Jobs:
         action = unless_routine(caller, "job.cancel", job.row.tenant, job.row.job_id)
         return await self._ledger.apply(CancelRequested(job.row.job_id), action)
 
-    async def poll(self, job: JobRecord, caller: ApiKey | None = None) -> JobRecord:
+    async def poll(self, job: JobRecord, caller: ApiKey) -> JobRecord:
         action = unless_routine(caller, "job.poll", job.row.tenant, job.row.job_id)
         return await self._ledger.apply(PollRequested(job.row.job_id), action)
 

@@ -190,7 +190,7 @@ class Submission:
             raise erased(job.row.job_id if job else job_ids[0])
         return Created(job, is_new=False)
 
-    async def retry(self, job: JobRecord, caller: ApiKey | None = None) -> Created:
+    async def retry(self, job: JobRecord, caller: ApiKey) -> Created:
         """Its key comes from the job that it repeats, so asking twice pays once."""
         old = job.row
         if old.corrected_by and not await self._holder(old.tenant, "retry", f"retry:{old.job_id}"):
