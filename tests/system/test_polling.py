@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 PUT_OFF = "UPDATE tasks SET due_at = now() + interval '1 hour' WHERE kind = 'poll' AND lease_id IS NULL RETURNING 1"
 
 
-async def test_run_times_outlive_a_restart_and_find_a_lost_webhook(idle_relay):
+async def test_run_times_outlive_a_restart_and_bring_the_read_beside_webhooks_forward(idle_relay):
     relay = idle_relay
     await relay.start()
     await relay.all_ended(await relay.submit_many(8))
@@ -65,6 +65,29 @@ async def test_a_status_stream_stands_in_for_reads_while_a_caller_waits(idle_rel
     await fal.finish()
     assert (await waiting).state == "completed"
     assert {status for _, kind, status in fal.calls if kind == "stream"} <= {200, None}
+
+
+async def test_a_refused_stream_leaves_the_job_to_reads(idle_relay):
+    relay = idle_relay
+    relay.configure({"public_url": None})
+    fal = await relay.add_account("fal", FalSim(Faults(fail_next={"stream": [405] * 100}), 0))
+    await relay.start()
+    waiting = asyncio.create_task(relay.run({"hold": True}, provider="fal"))
+    await eventually(lambda: any(call[1:] == ("stream", 405) for call in fal.calls))
+    await fal.finish()
+    assert (await waiting).state == "completed"
+
+
+async def test_a_full_progress_bar_brings_an_old_jobs_next_read_forward(idle_relay):
+    relay = idle_relay
+    relay.configure({"public_url": None, "timing.poll_interval_seconds_max": 900})
+    await relay.start()
+    await relay.held({"bar_seconds": 0.01})
+    await relay.sql("UPDATE operations SET sent_at = sent_at - interval '1 hour'")
+
+    # The backoff alone would wait for 12 minutes or more.
+    waits = "SELECT FROM tasks WHERE lease_id IS NULL AND due_at - read_at BETWEEN interval '70 s' AND interval '80 s'"
+    await eventually(lambda: relay.sql(waits))
 
 
 async def test_a_facade_read_that_finds_the_end_has_it_recorded(idle_relay):

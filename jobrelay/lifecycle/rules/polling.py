@@ -21,11 +21,12 @@ from jobrelay.schemas.states import Source
 BACKOFF_SHARE = 0.25
 WEBHOOK_SLOWDOWN = 2
 # Replicate's SDK reads every half second, and so lags by a quarter. We aim at under half of that lag, with under half
-# of those reads. Where a model's run times rule that out, a caller who waits gets up to a little more than the SDK's.
+# of those reads. These are the mean lag, and the mean time between a job's reads.
 LAG_SECONDS = 0.11
 GAP_SECONDS = 1.2
+# Where a model is too erratic or too new for that, a caller who waits gets as many reads as it takes to beat the SDK.
 AWAITED_LAG_SECONDS = 0.16
-AWAITED_SECONDS = 0.4
+AWAITED_SECONDS = 0.35
 # An awaited job may fail long before its model's usual time.
 AWAITED_SECONDS_MAX = 5
 # A job that nobody waits for gets about this many reads at most, however long its model takes.
@@ -51,9 +52,10 @@ def schedule(job: Draft, tries: int, error: str | None = None, *, due_at: dateti
     elif job.overdue and error:
         due_at = min(due_at, job.after(timing.end_grace_seconds / 4))
     job.schedule("poll", due_at, tries, error)
-    if old or job.row.is_awaited(job.now):
-        kept = {"open_at": old.open_at, "read_at": old.read_at} if old else {}
-        job.tasks["poll"] = replace(job.tasks["poll"], is_awaited=job.row.is_awaited(job.now), **kept)
+    if old:
+        job.tasks["poll"] = replace(job.tasks["poll"], open_at=old.open_at, read_at=old.read_at)
+    if job.row.is_awaited(job.now):
+        job.tasks["poll"] = replace(job.tasks["poll"], is_awaited=True)
 
 
 def start(job: Draft) -> None:
