@@ -17,6 +17,8 @@ ROWS = (
     "s3",
     "large-file",
     "takeover",
+    "lag",
+    "open-jobs",
     "features",
     "calls",
     "usage",
