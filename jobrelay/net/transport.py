@@ -4,7 +4,9 @@
 """
 
 import socket
+import sys
 from collections.abc import AsyncIterable, Mapping
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import aiohttp
@@ -58,12 +60,17 @@ class _Refused(OSError):
     pass
 
 
-def _public_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def _open_socket(address: aiohttp.AddrInfoType, *, public_only: bool, silence_seconds: float) -> socket.socket:
     """Check the exact address that is about to be connected to, so that a changing DNS answer cannot slip past."""
     family, kind, protocol, _, target = address
-    if not is_public(target[0]):
+    if public_only and not is_public(target[0]):
         raise _Refused("private address")
-    return socket.socket(family, kind, protocol)
+    opened = socket.socket(family, kind, protocol)
+    if sys.platform == "linux":
+        # The kernel otherwise resends a request for minutes after its socket is closed, or its process killed. A create
+        # could then land after the provider's list has proved it absent.
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(silence_seconds * 1000))
+    return opened
 
 
 def _translate(error: Exception) -> TransportError:
@@ -125,7 +132,7 @@ class PooledTransport:
         connector = aiohttp.TCPConnector(
             limit=0,
             keepalive_timeout=KEEP_ALIVE_SECONDS,
-            socket_factory=_public_socket if public_only else None,
+            socket_factory=partial(_open_socket, public_only=public_only, silence_seconds=silence_seconds),
         )
         self._session = aiohttp.ClientSession(
             connector=connector,

@@ -2,9 +2,10 @@
 
 import asyncio
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import httpx
+import psutil
 import pytest
 from aiohttp import web
 from hypothesis import given
@@ -15,6 +16,7 @@ from jobrelay.net.http import REDIRECTS_MAX, CallFailed, GuardedClient, HostRefu
 from jobrelay.net.sse import server_events
 from jobrelay.net.urls import parse_url
 from tests.support.endpoint import Endpoint
+from tests.support.waiting import eventually
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -57,6 +59,23 @@ async def test_a_refused_connection_is_not_sent():
         async with guarded() as client:
             with pytest.raises(NotSent, match="cannot connect"):
                 await create(client, f"http://127.0.0.1:{bound_but_not_listening.getsockname()[1]}")
+
+
+async def test_a_request_that_was_held_up_does_not_land_after_its_call_has_failed():
+    """A server that takes no bytes stands for a partition, or for a full queue of connections."""
+    body = bytes(200_000)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        address = server.getsockname()
+        async with guarded(seconds=0.5) as client:
+            with pytest.raises(CallFailed):
+                await client.call("POST", f"http://127.0.0.1:{address[1]}", {}, body, bytes_max=100)
+        await eventually(lambda: all(it.raddr != address for it in psutil.net_connections("tcp4")), 20)
+        received = 0
+        with server.accept()[0] as connection, suppress(ConnectionResetError):
+            while chunk := connection.recv(len(body)):
+                received += len(chunk)
+    assert received < len(body)
 
 
 async def test_a_failed_tls_handshake_is_not_sent():
