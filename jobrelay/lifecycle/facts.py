@@ -96,6 +96,7 @@ class Finding(Struct, frozen=True):
     proofs: tuple[Observation, ...] = ()
     candidates: tuple[Candidate, ...] = ()
     false_leads: tuple[Candidate, ...] = ()
+    missing_leads: tuple[str, ...] = ()  # The provider answers 404 for these ids, which may be only for a moment.
     error: str | None = None
     has_list: bool = True
     is_absent: bool = False  # The provider's list covers the time of the send, and holds nothing like it.

@@ -240,6 +240,7 @@ class Lead(Struct, frozen=True):
     observation: Observation
     echoed: bool
     heard_at: datetime | None = None
+    missing_since: datetime | None = None  # This is when the provider first said that it does not know the job.
 
 
 class Operation(Struct, frozen=True, kw_only=True, gc=False):

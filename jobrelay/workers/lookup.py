@@ -72,6 +72,8 @@ class Lookup:
                     finding = replace(finding, proofs=(*finding.proofs, verdict))
                 elif verdict:
                     finding = replace(finding, false_leads=(*finding.false_leads, verdict))
+                else:
+                    finding = replace(finding, missing_leads=(*finding.missing_leads, lead.observation.provider_job_id))
             if finding.proofs or create.uncertain_since is None:
                 return finding
             # Asked before the search, so that a search which began during an outage is not taken for a clean one.
@@ -180,7 +182,7 @@ class Lookup:
         try:
             record = await self._account.read(self._account.about(job, claimed.provider_job_id, create.attempt))
         except NoSuchJob:
-            if lead.heard_at and datetime.now(UTC) - lead.heard_at < self._missing_grace:
+            if lead.missing_since is None or datetime.now(UTC) - lead.missing_since < self._missing_grace:
                 return None
             return Candidate(claimed.provider_job_id, claimed.status, "the provider does not know it")
         is_named = self._names(record, create)

@@ -37,5 +37,5 @@ print(f"\nJobs added at the end, since only a later job can prove a create absen
 print(f"Seconds under load: {outcome.seconds:.0f}\n")
 print_table((), [("BROKEN" if it.breaches else "ok", it.promise, it.summary) for it in outcome.findings])
 if outcome.breaches:
-    sys.exit("\n".join(outcome.breaches[:50]))
+    sys.exit("\n".join(breach for finding in outcome.findings for breach in finding.breaches[:10]))
 shutil.rmtree(folder)

@@ -144,7 +144,7 @@ class AnyOrder(RuleBasedStateMachine):
         assert old.provider_job_id in (None, new.provider_job_id)
         # A webhook that names a later attempt shows a resend which the ledger has forgotten.
         is_told = isinstance(fact, facts.ReviewResolved | facts.Observed)
-        if new.attempt != old.attempt and not is_told and old.if_uncertain != "resend":
+        if new.attempt > old.attempt and not is_told and old.if_uncertain != "resend":
             assert any(it.is_absent and it.attempt == old.attempt for it in fact.findings), "it was resent on a guess"
         if new.provider != old.provider:
             assert new.attempt == 1 and not self.may_exist, "it fell back from a provider that may hold its job"

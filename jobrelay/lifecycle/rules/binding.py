@@ -1,7 +1,8 @@
 """Learning which provider job a create made: from its reply, from a webhook, or from a lookup.
 
 These three race, and whichever proves it first binds the attempt for good. A webhook alone is only a lead, because
-its URL is not signed. A provider job that turns up after its attempt was given up is recorded and canceled.
+its URL is not signed. A provider job that turns up after its attempt was given up is taken after all if the next
+attempt is still unsent. Otherwise it is recorded and canceled.
 """
 
 from msgspec.structs import replace
@@ -84,6 +85,10 @@ def bind(job: Draft, attempt: int, seen: Observation, source: Source, proof: str
         leads=(),
     )
     job.settle_reviews(("result_mismatch",), source, "its record matches after all", seen.provider_job_id)
+    if attempt < job.row.attempt and not job.ended and sending.is_unsent(job.create):
+        job.mark(job.create, "failed", source, f"it is not sent, since attempt {attempt} has turned up")
+        job.settle_reviews(("superseded_unsent",), source, "the job had been sent")
+        job.row.attempt = attempt
     wanted = attempt == job.row.attempt and not job.ended
     if wanted:
         job.row.provider_job_id = seen.provider_job_id

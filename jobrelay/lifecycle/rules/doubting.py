@@ -36,6 +36,7 @@ def looked_up(job: Draft, fact: LookedUp) -> None:
         for proof in finding.proofs:
             binding.bind(job, finding.attempt, proof, "lookup", "a record that names this job and attempt")
         _drop_false_leads(job, finding)
+        _note_missing_leads(job, finding)
     task = job.held_by(fact.lease_id)
     # A proof counts even if its lease has run out. Otherwise a search that outlasts each lease would never end.
     settled = [_settle_if_absent(job, finding) for finding in fact.findings]
@@ -60,6 +61,19 @@ def _drop_false_leads(job: Draft, finding: Finding) -> None:
         job.put(replace(create, leads=kept))
         detail = "A webhook named this job, but the provider's record does not match it. It moves nothing."
         job.open_review("result_mismatch", "lookup", detail, "dismiss", false_lead.provider_job_id, (false_lead,))
+
+
+def _note_missing_leads(job: Draft, finding: Finding) -> None:
+    """A 404 is believed only once it has lasted, however long the lead waited for its first read."""
+    create = job.operations["create", finding.attempt]
+    leads = tuple(
+        replace(lead, missing_since=lead.missing_since or job.now)
+        if lead.observation.provider_job_id in finding.missing_leads
+        else lead
+        for lead in create.leads
+    )
+    if leads != create.leads:
+        job.put(replace(create, leads=leads))
 
 
 def _settle_if_absent(job: Draft, finding: Finding) -> bool:

@@ -154,10 +154,19 @@ def end_unsent(job: Draft, state: EndState, source: Source, why: str, error: Job
 def claim_submit(job: Draft, task: Task, lease_id: str) -> None:
     if not may_send(job, "submit"):
         return
+    if job.row.attempt > 1 and _has_fresh_lead(job):
+        job.schedule("submit", job.after(FIRST_LOOKUP_SECONDS), task.tries, "A webhook names an earlier attempt.")
+        return
     job.mark(job.create, "sent", "submit", _logged(task, "calling the provider"), sent_at=job.now)
     # The lease sits on a lookup task: if the submitter dies, what falls due is a lookup, never a second send.
     job.drop("submit")
     job.lease(replace(task, kind="lookup", lane=None), lease_id)
+
+
+def _has_fresh_lead(job: Draft) -> bool:
+    """The lookup gets one grace time to prove that an earlier create landed after all, which would save a bill."""
+    since = job.after(-job.policy.timing.proof_grace_seconds)
+    return any(lead.heard_at and lead.heard_at > since for op in job.operations.values() for lead in op.leads)
 
 
 def _logged(task: Task, why: str) -> str | None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.lifecycle.draft import Draft
 from jobrelay.lifecycle.facts import CancelAnswered, Polled
-from jobrelay.lifecycle.rules import billing, callbacks, canceling, deadlines, polling, sending
+from jobrelay.lifecycle.rules import billing, callbacks, canceling, copying, deadlines, polling, sending
 from jobrelay.schemas.observation import FORGOTTEN, Observation
 from jobrelay.schemas.records import JobError, Latch, Task
 from jobrelay.schemas.states import RANK, EndState, Source, is_end
@@ -72,6 +72,8 @@ def _confirm(job: Draft, attempt: int, seen: Observation, source: Source, effect
     if create.state != "confirmed":
         job.mark(create, "confirmed", source, f"the provider reports {seen.status}, {effect}")
         canceling.provider_job_ended(job, attempt, seen, source)
+        if seen.state == "completed":
+            copying.sweep_if_ended(job)  # A failover may have made the ledger forget a copy of this result.
 
 
 def _latch(job: Draft, state: EndState, seen: Observation, source: Source) -> None:
