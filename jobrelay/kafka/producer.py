@@ -18,8 +18,7 @@ from jobrelay.settings import KafkaSettings
 # Providers wait only a few seconds for a webhook's answer.
 DELIVERY_SECONDS = 3
 RENEW_SECONDS = 1
-# A sender with a few hundred connections must fill several batches, or we would idle while the broker takes one.
-BATCH_RECORDS = 64
+BATCH_RECORDS = 256
 QUEUE_KIB_MAX = 128 * 1024
 
 Report = tuple[asyncio.Future[None], KafkaError | None]
