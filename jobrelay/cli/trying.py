@@ -50,6 +50,7 @@ def run_try(
         except OSError as error:
             raise JobrelayError(f"Cannot write {out}: {error.strerror}. Nothing was sent.") from None
         folder, show = out.with_name(f"{out.stem}-files"), partial(_print_step, headers=headers)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts with it ignored.
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
         try:

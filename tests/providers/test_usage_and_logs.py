@@ -115,7 +115,7 @@ async def test_no_other_host_gets_fals_storage_token():
     async with FalSim() as sim, bystander(status=403) as (url, seen):
         adapter = FalAdapter("replicate", settings_with(sim.account()))
         async with adapter.downloads.download(f"{url}/a.png", {}) as response:
-            assert response.status_code == 403
+            assert response.status == 403
         await adapter.close()
     assert len(seen) == 1 and "Authorization" not in seen[0] and sim.calls == []
 

@@ -21,6 +21,7 @@ async def test_a_sound_installation_passes_while_jobs_run_and_are_erased(relay):
     upload.write_text("an input")
     await relay.client.upload(upload)
     await relay.held()
+    await relay.all_ended(await relay.submit_many(4))  # The audit may be over before any of the traffic has ended.
     finished = asyncio.Event()
 
     async def traffic():
