@@ -156,8 +156,11 @@ async def test_a_loop_that_hangs_fails_healthz_until_it_moves(relay, monkeypatch
         response = await relay.http.get("/healthz")
         return response.status_code == status and response.json()
 
+    async def names_the_publisher():
+        return "The publisher" in str(await health(503))  # Another loop may meet the lock first.
+
     async with relay.holding_locks("SELECT FROM publisher FOR UPDATE"):
-        assert "The publisher" in str(await eventually(lambda: health(503)))
+        await eventually(names_the_publisher)
     assert await eventually(lambda: health(200)) == {"status": "alive"}
 
 
