@@ -1,6 +1,7 @@
 """The command behind `make chaos`."""
 
 import argparse
+import gc
 import math
 import shutil
 import sys
@@ -21,6 +22,9 @@ parser.add_argument("--at-once", type=int, default=2, help="how many faults may 
 parser.add_argument("--minutes", type=float, default=math.inf, help="stop the load after this long, and check what ran")
 parser.add_argument("--only", help="deal only the faults whose names match this regular expression")
 options = parser.parse_args()
+
+# This process is also the provider and every proxy. A full collection of a large run's records would stop them all.
+gc.set_threshold(100_000, 10, 2**30)
 
 folder = Path(tempfile.mkdtemp(prefix="jobrelay-chaos-"))
 tell(f"Logs and data are in {folder}. They stay if the run fails.")

@@ -63,7 +63,7 @@ async def check(relay, spare, client, jobs, lost_logs, budget, application, sett
         (report,) = (await client.send(calls.usage(since="2020-01-01"))).items
         in_events = sum(Decimal(it.data.cost.amount) for it in completions if it.data.cost)
         findings[:] = [
-            _costs(report, in_events, len(jobs), len(shadows), relay.sim, spare),
+            _costs(report, in_events, jobs, len(shadows), relay.sim, spare),
             await _budgets(client, relay.sim, budget, application.refused),
             _groups(jobs, await read(GROUPS, GroupEnd), application.closed_groups),
         ]
@@ -76,16 +76,24 @@ async def check(relay, spare, client, jobs, lost_logs, budget, application, sett
     return findings
 
 
-def _costs(report, in_events, job_count, shadow_count, sim, spare):
+def _costs(report, in_events, jobs, shadow_count, sim, spare):
     billed, of_shadows = (sum(map(charge, it.jobs.values())) for it in (sim, spare))
     pairs = {
         "The report's cost, against the providers' bills": (Decimal(report.cost), billed + of_shadows),
         "The report's shadows, against their provider's bills": (Decimal(report.shadow_cost), of_shadows),
         "The events and the late costs, against the bills": (in_events + Decimal(report.late_cost), billed),
-        "The report's jobs and shadows, against the list": ((report.jobs, report.shadows), (job_count, shadow_count)),
+        "The report's jobs and shadows, against the list": ((report.jobs, report.shadows), (len(jobs), shadow_count)),
     }
     summary = f"{report.cost} billed: {in_events} in events, {report.late_cost} late, {report.shadow_cost} shadows"
-    return Finding("P8 costs once", summary, [f"{what}: {a}, {b}" for what, (a, b) in pairs.items() if a != b])
+    breaches = [f"{what}: {a}, {b}" for what, (a, b) in pairs.items() if a != b]
+    return Finding("P8 costs once", summary, breaches and [*breaches, *_jobs_to_blame(jobs, sim)])
+
+
+def _jobs_to_blame(jobs, sim):
+    for job in jobs:
+        billed = charge(sim.jobs[job.provider_job_id]) if job.provider_job_id in sim.jobs else 0
+        if billed != (Decimal(job.cost.amount) if job.cost else 0):
+            yield f"{job.job_id} is {job.state} at a cost of {job.cost}, and was billed {billed}: {job.error}"
 
 
 async def _budgets(client, sim, budget, refused):

@@ -109,10 +109,10 @@ async def test_a_provider_job_of_a_given_up_attempt_is_recorded_and_canceled(rel
     (late,) = relay.sim.predictions.values()
     relay.sim.faults.update({"lost_create_reply": 0, "missing_webhook": 0})
     await relay.resolve(review, action)
+    await relay.when(job, lambda it: it.state != "creating")  # Until the resend leaves, the late job would be taken.
 
     await relay.sim.send_webhook(late.id)
     await eventually(lambda: late.status == "canceled")
-    await relay.when(job, lambda it: it.state != "creating")
     await relay.sim.finish()
     job = await relay.ended(job)
     assert (job.state, job.error and job.error.code) == (

@@ -138,7 +138,7 @@ def test_a_create_that_is_proven_absent_is_sent_again_but_not_for_ever():
     story = Story()
     while not story.job.row.finished_at:
         story.uncertain().look_up(is_absent=True)
-    assert (story.job.row.attempt, story.job.row.error.code, story.job.reviews) == (5, "provider_failed", ())
+    assert (story.job.row.attempt, story.job.row.error.code, story.job.reviews) == (10, "provider_failed", ())
 
 
 @pytest.mark.parametrize(

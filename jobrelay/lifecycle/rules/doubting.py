@@ -17,8 +17,9 @@ from jobrelay.schemas.states import RESENDS_MAX, ReviewAction, ReviewReason, Sou
 
 # This many times `proof_grace_seconds` bounds the wait for an outage to pass, and the search for an abandoned create.
 GRACES_MAX = 10
-# A request that the provider always drops, or always leaves in doubt, must not be sent for ever.
-UNPAID_ATTEMPTS_MAX = 5
+# A request that the provider always drops, or always leaves in doubt, must not be sent for ever. Outages and
+# crashes use up attempts too, and can take five from one unlucky job.
+UNPAID_ATTEMPTS_MAX = 10
 BACKGROUND_SECONDS_MAX = 900
 
 
