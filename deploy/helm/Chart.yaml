@@ -1,6 +1,6 @@
 apiVersion: v2
 name: jobrelay
 description: A job layer for slow, paid, asynchronous APIs. It needs Kafka, PostgreSQL and a bucket of your own.
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"
