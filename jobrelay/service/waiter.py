@@ -15,6 +15,8 @@ from jobrelay.runtime.loops import IDLE_SECONDS, Alarm, repeat
 from jobrelay.service.awaited import AwaitedJobs
 
 RECHECK_SECONDS = 1
+# A check costs about as much for this many waiting callers as a write does for one job.
+WAITERS_PER_JOB = 40
 
 
 class Waiter:
@@ -22,7 +24,7 @@ class Waiter:
         self._ledger = ledger
         self._waiting: dict[str, dict[asyncio.Event, int | None]] = {}
         self._alarm = Alarm()
-        self._pacer = Pacer()
+        self._pacer = Pacer(items_per_job=WAITERS_PER_JOB)
         self.awaited = AwaitedJobs(ledger)
         self.stopped = False
 

@@ -17,6 +17,7 @@ from jobrelay.ledger import facade
 from jobrelay.ledger.database import Deadlock
 from jobrelay.ledger.facade import KeylessCreate, KeylessEnd
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Pacer
 from jobrelay.runtime.loops import Alarm
 from jobrelay.schemas.names import new_id
 
@@ -54,6 +55,7 @@ class KeylessCreates:
         self._next_report = asyncio.Event()
         self._forget_at = 0.0
         self._alarm = Alarm()
+        self._pacer = Pacer(items_per_job=2, gap_seconds_max=CALLER_GAP_SECONDS)
         self._running: asyncio.Task[None] | None = None
 
     @contextmanager
@@ -90,7 +92,9 @@ class KeylessCreates:
     async def _run(self) -> None:
         while self._open or self._ends:
             await self._alarm.wait(ASK_AGAIN_SECONDS if self._asking else REPORT_SECONDS)
+            await self._pacer.wait()
             asking, self._asking = [ticket for ticket in self._asking if not ticket.key.done()], []
+            self._pacer.count(len(asking) + len(self._ends))
             report, self._next_report = self._next_report, asyncio.Event()
             try:
                 keys = await self._exchange(asking)

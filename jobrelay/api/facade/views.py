@@ -13,6 +13,7 @@ from jobrelay.ledger.database import Database
 from jobrelay.ledger.facade import Beginning, beginnings
 from jobrelay.net.links import FOR_GOOD, LinkSigner
 from jobrelay.net.tokens import StreamTokens
+from jobrelay.runtime.batching import CALLER_GAP_SECONDS, Batcher, Pacer
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.events import INLINE_BYTES_MAX
 from jobrelay.schemas.identity import UNKNOWN_MODEL
@@ -26,6 +27,7 @@ from jobrelay.workers.live import whole_output
 
 ROOT = "/replicate/v1"
 VERSION_PATTERN = "[0-9a-f]{64}"
+INPUTS_PER_QUERY_MAX = 64
 
 Prediction = dict[str, Any]
 
@@ -67,6 +69,8 @@ class Predictions:
         self._signer = LinkSigner(*settings.secret_keys)
         self.stream_tokens = StreamTokens(*settings.secret_keys)
         self.base_url = settings.api_url + ROOT
+        pacer = Pacer(gap_seconds_max=CALLER_GAP_SECONDS)
+        self._beginnings = Batcher[str, Beginning](self._load_together, INPUTS_PER_QUERY_MAX, pacer)
 
     def file_url(self, asset_id: str) -> str:
         return f"{self.base_url}/files/{asset_id}"
@@ -87,10 +91,10 @@ class Predictions:
 
     async def so_far(self, job: JobRecord, shown: Live, known_as: str | None = None) -> Prediction:
         """Render the job as still open, even if it has ended."""
-        return self._running(job, await self._beginning(job), shown, known_as)
+        return self._running(job, await self._beginnings.submit(job.row.job_id), shown, known_as)
 
     async def ended(self, job: JobRecord, known_as: str | None = None) -> Prediction:
-        view = self._running(job, await self._beginning(job), Live(), known_as)
+        view = self._running(job, await self._beginnings.submit(job.row.job_id), Live(), known_as)
         return view | self._end(job, await whole_output(self._store, job))
 
     async def listed(self, jobs: Sequence[JobRecord]) -> list[Prediction]:
@@ -102,8 +106,9 @@ class Predictions:
             for job in jobs
         ]
 
-    async def _beginning(self, job: JobRecord) -> Beginning:
-        return (await beginnings(self._database, [job.row.job_id], None))[job.row.job_id]
+    async def _load_together(self, job_ids: list[str]) -> list[Beginning]:
+        found = await beginnings(self._database, job_ids, None)
+        return [found[job_id] for job_id in job_ids]
 
     def _begun(self, row: JobRow, job_input: JsonText | None, known_as: str | None = None) -> Prediction:
         name, known_as = row.route or row.model, known_as or prediction_id(row)
