@@ -23,6 +23,7 @@ test-faults: .venv/tools
 
 test-long: .venv/tools
 	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal
+	$(MAKE) chaos
 
 chaos: .venv/tools
 	$(BIN)/python -m tests.chaos --seed $(SEED)

@@ -29,6 +29,7 @@ REQUESTS_AT_ONCE = 300
 UNSENT_MAX = 2000
 FAULT_SECONDS = 2.5  # A fault's share of the run. It sets the load's pace.
 STALL_SECONDS = 180
+COMPLETED_SHARE_MIN = 0.85
 # A copy that was cut short may leave an object after the first sweep. The second comes a minute later.
 SETTLE_SECONDS = 90
 REVIEW_SECONDS_MAX = 60  # A review that has not closed by itself in this time waits for a person.
@@ -114,6 +115,7 @@ class Run:
             )
             ends = Counter(job.error.code if job.error else job.state for job in jobs)
             ends["budget_exceeded"] = len(application.refused - {job.request_key for job in jobs})
+            findings.append(_whole_load(ends, self._job_count + len(later)))
             return Outcome(findings, ends, self._struck, relay.sim.injected, len(later), seconds)
 
     async def _load(self, application):
@@ -229,6 +231,13 @@ class Run:
         if job.error and job.error.code == "output_expired":
             return prediction.data_removed
         return job.state == PROVIDER_ENDS.get(prediction.status)
+
+
+def _whole_load(ends, job_count):
+    """A system that refused or failed most jobs would keep every other promise."""
+    summary = f"{ends.total()} of {job_count} jobs ended, and {ends['completed']} completed"
+    is_whole = ends.total() == job_count and ends["completed"] > job_count * COMPLETED_SHARE_MIN
+    return Finding("Whole load", summary, [] if is_whole else [summary])
 
 
 def _crashed(log):
