@@ -39,7 +39,7 @@ class _Column:
     title: str
     path: tuple[str, ...]
     declared: str  # `text`, `json`, or empty where the cells decide.
-    first: tuple[int, str] | None = None  # The line and the kind of its first value.
+    first: tuple[int, str, str] | None = None  # The line, the kind and the text of its first value.
 
     def value(self, number: int, cell: str, delimiter: str) -> Any:
         if _FORMULA_ERROR.fullmatch(cell):
@@ -53,10 +53,11 @@ class _Column:
                 raise self._wrong(cell, "is not JSON")
             return value
         kind, value = self._guess(cell, delimiter)
-        self.first = self.first or (number, kind)
-        if kind != self.first[1]:
+        first_number, first_kind, first_cell = self.first = self.first or (number, kind, cell)
+        if kind != first_kind:
+            other = f"line {first_number} has {first_kind} there: {first_cell[:40]!r}"
             fix = f"Name the column `{self.title}:text` or `{self.title}:json`, or correct the cell"
-            raise self._wrong(cell, f"is {kind}, and line {self.first[0]} has {self.first[1]} there. {fix}")
+            raise self._wrong(cell, f"is {kind}, and {other}. {fix}")
         return value
 
     def _guess(self, cell: str, delimiter: str) -> tuple[str, Any]:

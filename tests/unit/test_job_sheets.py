@@ -90,7 +90,7 @@ def test_columns_reach_every_part_of_a_request(read):
         ('key,scale\na,"0,5"', "is no plain number"),
         ("key,share\na,5%", "is no plain number"),
         ("key,zip\na,01234", "name the column `zip:text`"),
-        ('key,prompt\na,"a\ndoor"\nb,1984', "line 3: '1984' under `prompt` is a number, and line 2 has text there"),
+        ('key,prompt\na,"a\ndoor"\nb,1984', "line 3: '1984' under `prompt` is a number, and line 2 has text there: 'a"),
         ("key,prompt\n1.23457E+11,door", "has lost digits"),
         ("key,prompt\na,#N/A", "is a formula's error"),
         ("key,x:json\na,auto", "is not JSON"),
