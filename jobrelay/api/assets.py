@@ -79,7 +79,7 @@ async def open_link(
         "cross-origin-resource-policy": "cross-origin",
     }
     if redirect and _can_follow(request):
-        asked = {name: _headers(asset)[name] for name in ("content-type", "content-disposition")}
+        asked = {it: _headers(asset)[it] for it in ("content-type", "content-disposition")}
         asked["cache-control"] = f"private, max-age={cache_seconds}"
         if url := await services.assets.url_in_store(asset, expires_at, asked):
             return RedirectResponse(url, 307, for_pages | {"referrer-policy": "no-referrer"})
@@ -142,9 +142,8 @@ async def send_asset(
     services: Services, request: Request, asset: AssetRow, own_headers: dict[str, str] | None = None
 ) -> Response:
     headers = _headers(asset) | (own_headers or {})
-    if {headers["etag"], "*"} & {
-        tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")
-    }:
+    cached = {tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")}
+    if headers["etag"] in cached or "*" in cached:
         return Response(status_code=304, headers={"etag": headers["etag"], "cache-control": headers["cache-control"]})
     is_unchanged = request.headers.get("if-range", headers["etag"]) == headers["etag"]
     span = requested_span(request.headers.get("range", ""), asset.size) if is_unchanged else None

@@ -13,6 +13,7 @@ from jobrelay.schemas.requests import EventIds, UnmatchedRetry
 from jobrelay.schemas.views import ApiKey, DeadLetter, EventsOutcome, Page, UnmatchedEvent
 from jobrelay.service.access import require_operator
 from jobrelay.service.actions import by_caller
+from jobrelay.service.paging import page_of
 from jobrelay.service.services import Services
 
 router = APIRouter(prefix="/v1", tags=["operations"])
@@ -29,8 +30,8 @@ async def list_dead_letters(request: Request, cursor: RowCursor = None, limit: L
     """Events that could not be applied, newest first, without their records."""
     services, _ = await _for_operator(request, "see dead letters")
     found = await browsing.newest_dead_letters(services.ledger.database, cursor, limit + 1, bytes_max=0)
-    letters = [DeadLetter(it.id, it.created_at, it.job_id, it.problem) for it in found[:limit]]
-    return answer(Page(letters, str(letters[-1].id) if len(found) > limit else None))
+    letters = [DeadLetter(it.id, it.created_at, it.job_id, it.problem) for it in found]
+    return answer(page_of(letters, limit, lambda it: it.id))
 
 
 @router.get("/dead-letters/{letter_id}", **route_docs(DeadLetter))

@@ -45,13 +45,9 @@ def adopt(
     from jobrelay.cli.setup import settings_for_command
 
     start = parse_time("--since", since)
-    if start is None or start >= datetime.now(UTC):
+    if start >= datetime.now(UTC):
         raise JobrelayError("--since must be in the past.")
-    settings = settings_for_command(config)
-    names = [provider] if provider else [name for name, it in settings.providers.items() if it.adopt_into]
-    if not names:
-        raise JobrelayError("No account adopts jobs. Set adopt_into on one.")
-    rows = asyncio.run(_search(settings, names, start, takes_all=takes_all, dry_run=dry_run))
+    rows = asyncio.run(_search(settings_for_command(config), provider, start, takes_all=takes_all, dry_run=dry_run))
     if as_json:
         print_json(rows)
     else:
@@ -65,33 +61,24 @@ def adopt(
 
 
 async def _search(
-    settings: "Settings", names: list[str], since: datetime, *, takes_all: bool, dry_run: bool
+    settings: "Settings", provider: str | None, since: datetime, *, takes_all: bool, dry_run: bool
 ) -> list[dict[str, object]]:
     from contextlib import AsyncExitStack
-    from functools import partial
 
-    from jobrelay.adapters.registry import open_adapters
-    from jobrelay.cli.output import progress_bar, tell
+    from jobrelay.cli.opening import open_ledger
+    from jobrelay.cli.output import add_stage, progress_bar, tell
     from jobrelay.ledger import actions
-    from jobrelay.ledger.ledger import Ledger
-    from jobrelay.ledger.migrate import check_migrated
     from jobrelay.operations.reconcile import OVERLAP, Reconciler, Verdict, why_not_listed
-    from jobrelay.storage.open import open_store
     from jobrelay.streams.intake import Intake
     from jobrelay.workers.account import Account
 
-    if unknown := set(names) - settings.providers.keys():
-        raise JobrelayError(
-            f"No provider is named {unknown.pop()!r}. The settings have: {', '.join(settings.providers)}."
-        )
-    adapters, store = open_adapters(settings), open_store(settings.storage)
-    ledger = Ledger(settings, {name: adapter.policy for name, adapter in adapters.items()})
-    await check_migrated(ledger.database)
-    await ledger.database.open()
-    intake, rows = Intake(settings, store, adapters), list[dict[str, object]]()
-    async with AsyncExitStack() as cleanup:
-        for close in (store.close, ledger.database.close, intake.close, *(it.close for it in adapters.values())):
-            cleanup.push_async_callback(close)
+    names = [provider] if provider else [name for name, it in settings.providers.items() if it.adopt_into]
+    if not names:
+        raise JobrelayError("No account adopts jobs. Set adopt_into on one.")
+    rows: list[dict[str, object]] = []
+    async with open_ledger(settings, provider or None) as (ledger, store, adapters), AsyncExitStack() as cleanup:
+        intake = Intake(settings, store, adapters)
+        cleanup.push_async_callback(intake.close)
         for name in names:
             account = Account(adapters[name], ledger)
             is_all = takes_all or settings.providers[name].adopt_listed == "all"
@@ -104,7 +91,7 @@ async def _search(
                 action = by_command("provider.adopt", settings.providers[name].adopt_into, name, since=since)
                 await actions.record_start(ledger.database, action)
             with progress_bar() as progress:
-                advance = partial(progress.advance, progress.add_task(f"Listing {name}", total=None))
+                advance = add_stage(progress, f"Listing {name}", None)
                 counts = await reconciler.search(since, datetime.now(UTC) + OVERLAP, advance)
             rows.append({"provider": name, **{verdict: counts[verdict] for verdict in get_args(Verdict)}})
     if not rows:

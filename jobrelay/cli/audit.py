@@ -44,8 +44,7 @@ def audit(
 async def _run(settings: "Settings", since: datetime | None, deep: bool, as_json: bool) -> "Summary":
     from functools import partial
 
-    from jobrelay.cli.output import plain, print_json, progress_bar
-    from jobrelay.cli.replaying import add_stage
+    from jobrelay.cli.output import add_stage, plain, print_json, progress_bar
     from jobrelay.operations.audit import Audit
     from jobrelay.operations.setup import open_database
     from jobrelay.storage.open import open_store

@@ -60,8 +60,8 @@ def retry(letter_ids: Ids = None, config: Config = None, as_json: Json = False) 
     """Read these dead letters, or all, with today's adapters, and apply those that work. Exits with 1 if any stays."""
     import asyncio
 
-    from jobrelay.cli.output import progress_bar
-    from jobrelay.cli.replaying import add_stage, open_replayer
+    from jobrelay.cli.output import add_stage, progress_bar
+    from jobrelay.cli.replaying import open_replayer
     from jobrelay.cli.setup import settings_for_command
     from jobrelay.ledger import dead_letters
     from jobrelay.operations.replay import Selection

@@ -1,13 +1,16 @@
 """`jobrelay jobs`. These commands call the API at JOBRELAY_URL with JOBRELAY_API_KEY."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jobrelay.cli.options import Json, Limit, Provider, Tenant, parse_time
 from jobrelay.cli.unmatched import list_events
 from jobrelay.schemas.states import EndState, IfUncertain, State
+
+if TYPE_CHECKING:
+    from jobrelay.schemas.views import Job
 
 app = typer.Typer(help="Submit, find and steer jobs.", no_args_is_help=True)
 
@@ -95,12 +98,14 @@ def list_jobs(
     jobs = listed(calls.jobs(state=state, provider=provider, route=route, model=model, **scope), limit)
     if as_json:
         return print_json(jobs)
-    rows = (
-        (job.job_id, job.tenant, job.state, job.model, job.created_at, job.error.code if job.error else waits)
-        for job in jobs
-        for waits in [job.waiting and f"waits on {job.waiting.on}"]
-    )
+    rows = ((job.job_id, job.tenant, job.state, job.model, job.created_at, _note(job)) for job in jobs)
     return print_table(("job", "tenant", "state", "model", "created", "note"), rows, empty="No jobs.")
+
+
+def _note(job: "Job") -> str | None:
+    if job.error:
+        return job.error.code
+    return f"waits on {job.waiting.on}" if job.waiting else None
 
 
 @app.command()

@@ -3,9 +3,10 @@
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -79,6 +80,11 @@ def progress_bar() -> Iterator["Progress"]:
             yield progress
         finally:
             done.set()
+
+
+def add_stage(progress: "Progress", name: str, total: int | None) -> Callable[[int], None]:
+    """Add a bar, and return the function that advances it."""
+    return partial(progress.advance, progress.add_task(name, total=total))
 
 
 def print_above(progress: "Progress", line: str) -> None:

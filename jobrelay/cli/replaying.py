@@ -3,7 +3,7 @@
 import asyncio
 import gc
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from datetime import datetime
 from functools import partial
@@ -12,15 +12,14 @@ from pathlib import Path
 import msgspec
 from rich.progress import Progress
 
-from jobrelay.adapters.registry import open_adapters
-from jobrelay.cli.output import plain, print_above, print_fields, print_json, progress_bar, tell
+from jobrelay.cli.opening import open_ledger
+from jobrelay.cli.output import add_stage, plain, print_above, print_fields, print_json, progress_bar, tell
 from jobrelay.kafka.identity import describe_topics
 from jobrelay.kafka.reader import Bounds, oldest_time, plan, read_in_stage
 from jobrelay.kafka.topics import COMPLETIONS, EVENTS, completion_topic, completion_topics, require_topics, topic
 from jobrelay.ledger import actions, waiting
 from jobrelay.ledger.events import Replay
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.ledger.migrate import check_migrated
 from jobrelay.ledger.recovery import standings
 from jobrelay.operations.backfill import Backfill
 from jobrelay.operations.corrections import correct_all
@@ -33,7 +32,6 @@ from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.observation import ProviderEvent
 from jobrelay.settings import Settings
-from jobrelay.storage.open import open_store
 from jobrelay.streams.fit import check_ledger
 
 FILE_BATCH_BYTES = 4 * 1024 * 1024
@@ -41,29 +39,19 @@ FILE_BATCH_BYTES = 4 * 1024 * 1024
 
 @asynccontextmanager
 async def open_replayer(settings: Settings, selection: Selection) -> AsyncIterator[tuple[Ledger, Replayer]]:
-    adapters, store = open_adapters(settings), open_store(settings.storage)
-    if selection.provider not in (None, *adapters):
-        raise JobrelayError(f"No provider is named {selection.provider!r}. The settings have: {', '.join(adapters)}.")
-    ledger = Ledger(settings, {name: adapter.policy for name, adapter in adapters.items()})
-    await check_migrated(ledger.database)
-    await ledger.database.open()
-    # Batches hold many short-lived objects and no cycles, so collections would only walk them in vain.
-    gc.freeze()
-    gc.set_threshold(1_000_000)
-    stop = asyncio.Event()
-    signaling = asyncio.create_task(supervise({"signals": ledger.signals.run}, stop))
-    try:
-        if selection.job_id and not await standings(ledger.database, [selection.job_id]):
-            raise JobrelayError(f"There is no job {selection.job_id!r}.")
-        yield ledger, Replayer(ledger, store, adapters, selection)
-    finally:
-        stop.set()
-        await signaling
-        await asyncio.gather(ledger.database.close(), store.close())
-
-
-def add_stage(progress: Progress, name: str, total: int | None) -> Callable[[int], None]:
-    return partial(progress.advance, progress.add_task(name, total=total))
+    async with open_ledger(settings, selection.provider) as (ledger, store, adapters):
+        # Batches hold many short-lived objects and no cycles, so collections would only walk them in vain.
+        gc.freeze()
+        gc.set_threshold(1_000_000)
+        stop = asyncio.Event()
+        signaling = asyncio.create_task(supervise({"signals": ledger.signals.run}, stop))
+        try:
+            if selection.job_id and not await standings(ledger.database, [selection.job_id]):
+                raise JobrelayError(f"There is no job {selection.job_id!r}.")
+            yield ledger, Replayer(ledger, store, adapters, selection)
+        finally:
+            stop.set()
+            await signaling
 
 
 async def _log_start(ledger: Ledger, name: ActionName, selection: Selection, bounds: Bounds, **more: object) -> None:

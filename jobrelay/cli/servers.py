@@ -21,7 +21,6 @@ def serve(
     workers: Annotated[int, typer.Option(min=1, max=256, help="Processes that share the port and the roles.")] = 1,
 ) -> None:
     """Run roles against your own Kafka, PostgreSQL and store. Start as many processes as you need."""
-
     from jobrelay.cli.output import tell
     from jobrelay.server.process import bind, run_roles, run_to_end
     from jobrelay.server.reloading import Reload, SettingsWatch

@@ -14,8 +14,8 @@ from jobrelay.telemetry.logs import start_logging
 Result = TypeVar("Result")
 
 
-def settings_for_command(config: Path | None, *, only_receives: bool = False) -> Settings:
-    settings = load_settings(config, only_receives=only_receives)
+def settings_for_command(config: Path | None) -> Settings:
+    settings = load_settings(config)
     start_logging(settings)
     return settings
 

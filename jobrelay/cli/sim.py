@@ -29,7 +29,6 @@ def sim(
     as_json: Annotated[bool, typer.Option("--json", help="Print the address and settings as JSON.")] = False,
 ) -> None:
     """Run a simulated provider that costs nothing and fails on request."""
-    # These are imported here, so that other commands start without them.
     import uvloop
 
     from jobrelay.sim.catalog import SIMULATORS

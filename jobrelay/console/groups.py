@@ -11,7 +11,7 @@ from jobrelay.console.notices import Notice, unchanged
 from jobrelay.console.templating import counted
 from jobrelay.schemas.requests import Label
 from jobrelay.schemas.stats import OPEN_STATES
-from jobrelay.service.access import visible_tenant
+from jobrelay.service.access import require_tenant
 from jobrelay.service.browsing import GROUPED_JOBS_READ_MAX
 
 
@@ -29,7 +29,7 @@ async def show(context: Context) -> Response:
 
 async def act(context: Context) -> Response:
     order, groups = context.fields(Order), context.services.groups
-    visible_tenant(context.caller, order.tenant)
+    require_tenant(context.caller, order.tenant)
     before = await groups.get(order.tenant, order.group)
     if before.ended_at or (before.closed_at and order.verb == "close"):
         return context.done(unchanged(f"the group had already {'ended' if before.ended_at else 'been closed'}"))

@@ -14,7 +14,7 @@ from jobrelay.console.notices import Notice, unchanged
 from jobrelay.console.templating import amount
 from jobrelay.schemas.requests import Label
 from jobrelay.schemas.usage import BudgetRequest, Dimension
-from jobrelay.service.access import visible_tenant
+from jobrelay.service.access import require_tenant, visible_tenant
 from jobrelay.service.browsing import PAGE
 
 BREAKDOWNS: dict[str, tuple[Dimension, ...]] = {
@@ -24,6 +24,7 @@ BREAKDOWNS: dict[str, tuple[Dimension, ...]] = {
     "route": ("route",),
     "tenant": ("tenant",),
 }
+BY_DAY: tuple[Dimension, ...] = ("day",)
 DAYS = {"7d": 7, "30d": 30, "90d": 90}
 
 
@@ -41,8 +42,7 @@ async def show(context: Context) -> Response:
     choice, tenant, spending = context.query(Choice), visible_tenant(context.caller, None), context.services.spending
     today = datetime.now(UTC).date()
     days = [today - timedelta(days=back) for back in reversed(range(DAYS[choice.last]))]
-    by_day: list[Dimension] = ["day"]
-    daily = (await spending.report(by_day, days[0], None, tenant, None)).items
+    daily = (await spending.report(BY_DAY, days[0], None, tenant, None)).items
     costs = {row.day: Decimal(row.cost or 0) for row in daily}
     rows = (await spending.report(BREAKDOWNS[choice.by], days[0], None, tenant, None)).items
     dearest = heapq.nlargest(PAGE, rows, key=lambda row: (Decimal(row.cost or 0), row.jobs))
@@ -66,7 +66,7 @@ async def show(context: Context) -> Response:
 
 async def change_budget(context: Context) -> Response:
     owner, spending = context.fields(BudgetOwner), context.services.spending
-    visible_tenant(context.caller, owner.tenant)
+    require_tenant(context.caller, owner.tenant)
     if context.form.get("verb") == "remove":
         removal = await spending.remove_budget(owner.tenant, owner.user, context.caller)
         return context.done(Notice("You removed the budget.") if removal.removed else unchanged("there was no budget"))

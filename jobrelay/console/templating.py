@@ -56,7 +56,7 @@ def utc(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S.%f}"[:-3] + " UTC"
 
 
-def count(number: int) -> str:
+def capped(number: int) -> str:
     return f"{COUNT_MAX:,}+" if number > COUNT_MAX else f"{number:,}"
 
 
@@ -108,9 +108,13 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.globals |= {"STATIC_VERSION": _STATIC_VERSION, "command": command, "SPANS": SPANS, "WAITS": WAITS}
-TEMPLATES.globals |= {"PERIODS": PERIODS, "COUNT_MAX": COUNT_MAX}
-TEMPLATES.filters |= {"duration": duration, "relative": relative, "utc": utc, "capped": count, "excerpt": excerpt}
-TEMPLATES.filters |= {"of": counted, "percent": percent}
-TEMPLATES.filters |= {"amount": amount, "price": price}
-TEMPLATES.filters |= {"number": "{:,}".format, "words": lambda name: name.replace("_", " ")}
+TEMPLATES.globals |= {
+    "COUNT_MAX": COUNT_MAX,
+    "PERIODS": PERIODS,
+    "SPANS": SPANS,
+    "STATIC_VERSION": _STATIC_VERSION,
+    "WAITS": WAITS,
+    "command": command,
+}
+TEMPLATES.filters |= {it.__name__: it for it in (amount, capped, duration, excerpt, percent, price, relative, utc)}
+TEMPLATES.filters |= {"of": counted, "number": "{:,}".format, "words": lambda name: name.replace("_", " ")}

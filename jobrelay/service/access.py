@@ -156,10 +156,15 @@ def not_for_tokens(what: str) -> Refusal:
     return Refusal(403, "token_not_allowed", f"This token cannot {what}.")
 
 
+def require_tenant(caller: ApiKey, tenant: str) -> None:
+    if not may_see(caller, tenant):
+        raise Refusal(403, "operator_required", "Only an operator's key sees other tenants.")
+
+
 def visible_tenant(caller: ApiKey, wanted: str | None) -> str | None:
     """Return the tenant that a list is limited to, or None for all tenants."""
-    if wanted is not None and not may_see(caller, wanted):
-        raise Refusal(403, "operator_required", "Only an operator's key sees other tenants.")
+    if wanted is not None:
+        require_tenant(caller, wanted)
     return caller.tenant if caller.role == "tenant" else wanted
 
 

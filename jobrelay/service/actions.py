@@ -5,6 +5,7 @@ from jobrelay.ledger.database import Database
 from jobrelay.schemas.actions import Action, ActionFilter, ActionName, LoggedAction, Via, as_words
 from jobrelay.schemas.views import ApiKey, Page
 from jobrelay.service.access import ConsoleCaller, require_operator
+from jobrelay.service.paging import page_of
 
 
 def by_caller(
@@ -35,4 +36,4 @@ class Actions:
     ) -> Page[LoggedAction]:
         require_operator(caller, "read the action log")
         found = await actions.newest(self._database, wanted, cursor, limit + 1)
-        return Page(found[:limit], str(found[limit - 1].id) if len(found) > limit else None)
+        return page_of(found, limit, lambda it: it.id)

@@ -20,6 +20,7 @@ from jobrelay.schemas.records import AssetRow, JobRecord
 from jobrelay.schemas.states import State
 from jobrelay.schemas.views import ApiKey, Job, Page, Review
 from jobrelay.service.access import may_see, require_operator, visible_tenant
+from jobrelay.service.paging import page_of
 from jobrelay.service.services import Services
 
 COUNT_MAX = 10_000
@@ -45,8 +46,8 @@ class Browsing:
 
     async def page(self, caller: ApiKey, selection: Selection, cursor: str | None) -> Page[Job]:
         job_ids = await browsing.job_ids(self._database, _scoped(caller, selection), cursor, PAGE + 1)
-        jobs = await self._services.jobs.explain(await self._load(job_ids[:PAGE]))
-        return Page(jobs, job_ids[PAGE - 1] if len(job_ids) > PAGE else None)
+        page = page_of(job_ids, PAGE)
+        return Page(await self._services.jobs.explain(await self._load(page.items)), page.next_cursor)
 
     async def _load(self, job_ids: list[str]) -> list[JobRecord]:
         found = await reads.load_jobs(self._database, job_ids)
@@ -90,9 +91,11 @@ class Browsing:
 
     async def groups(self, caller: ApiKey, cursor: str | None) -> Page[GroupSummary]:
         """List the groups that have an open or a recent job. Their figures stop above `COUNT_MAX` jobs."""
-        bounds = {"jobs_read": GROUPED_JOBS_READ_MAX, "count_max": COUNT_MAX + 1}
-        found = await browsing.recent_groups(self._database, visible_tenant(caller, None), cursor, GROUPS + 1, **bounds)
-        return Page(found[:GROUPS], found[GROUPS - 1].newest_id if len(found) > GROUPS else None)
+        tenant = visible_tenant(caller, None)
+        found = await browsing.recent_groups(
+            self._database, tenant, cursor, GROUPS + 1, jobs_read=GROUPED_JOBS_READ_MAX, count_max=COUNT_MAX + 1
+        )
+        return page_of(found, GROUPS, lambda it: it.newest_id)
 
     async def budgets(self, caller: ApiKey, users: Sequence[tuple[str, str]]) -> dict[Limit, Use]:
         """Return the use of the budgets in the settings, and of these users' own, as far as the caller may see."""
@@ -117,4 +120,4 @@ class Browsing:
     async def dead_letters(self, caller: ApiKey, cursor: int | None) -> Page[DeadLetter]:
         require_operator(caller, "see dead letters")
         letters = await browsing.newest_dead_letters(self._database, cursor, PAGE + 1, EXCERPT_CHARS + 1)
-        return Page(letters[:PAGE], str(letters[PAGE - 1].id) if len(letters) > PAGE else None)
+        return page_of(letters, PAGE, lambda it: it.id)

@@ -14,6 +14,7 @@ from jobrelay.schemas.names import JOB_ID_PATTERN
 from jobrelay.schemas.views import ApiKey, Page
 from jobrelay.service.access import visible_tenant
 from jobrelay.service.actions import by_caller
+from jobrelay.service.paging import page_of
 
 
 async def resend_callbacks(
@@ -23,10 +24,11 @@ async def resend_callbacks(
     if wanted.until and wanted.until <= wanted.since:
         raise Refusal(400, "invalid_request", "`until` must be later than `since`.")
     wanted = replace(wanted, tenant=visible_tenant(caller, wanted.tenant))
-    ends = await callbacks.ends(ledger, wanted, _position(cursor) if cursor else None, limit + 1)
+    found = await callbacks.ends(ledger, wanted, _position(cursor) if cursor else None, limit + 1)
+    ends = page_of(found, limit, _cursor)
     action = by_caller(caller, "callback.resend", wanted.tenant, since=wanted.since, until=wanted.until)
-    job_ids = await callbacks.resend(ledger, [job_id for _, job_id in ends[:limit]], action, dry_run=dry_run)
-    return Page(job_ids, _cursor(*ends[limit - 1]) if len(ends) > limit else None)
+    job_ids = await callbacks.resend(ledger, [job_id for _, job_id in ends.items], action, dry_run=dry_run)
+    return Page(job_ids, ends.next_cursor)
 
 
 async def rotate_secret(ledger: Ledger, caller: ApiKey, tenant: str, from_generation: int) -> None:
@@ -34,7 +36,8 @@ async def rotate_secret(ledger: Ledger, caller: ApiKey, tenant: str, from_genera
     await keys.rotate_callback_secret(ledger.database, tenant, from_generation, action)
 
 
-def _cursor(ended_at: datetime, job_id: str) -> str:
+def _cursor(position: Position) -> str:
+    ended_at, job_id = position
     return f"{ended_at:%Y%m%dT%H%M%S.%f}Z-{job_id}"
 
 

@@ -13,7 +13,7 @@ from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow, JobRecord
 from jobrelay.schemas.requests import ErasureRequest
 from jobrelay.schemas.views import ApiKey, Receipt
-from jobrelay.service.access import visible_tenant
+from jobrelay.service.access import require_tenant
 from jobrelay.service.actions import by_caller, unless_routine
 
 
@@ -33,7 +33,7 @@ class Erasure:
 
     async def erase_many(self, caller: ApiKey, request: ErasureRequest) -> Receipt:
         tenant, user = request.tenant or caller.tenant, request.user or None
-        visible_tenant(caller, tenant)
+        require_tenant(caller, tenant)
         job_ids = await erasure.jobs_of(self._ledger, tenant, request.source_id or None, user)
         name, scope = request.source_id or user, "source" if request.source_id else "user" if user else "tenant"
         action = by_caller(caller, "job.erase", tenant, digest(name) if name else None, scope=scope)

@@ -16,6 +16,7 @@ from jobrelay.schemas.views import ApiKey, Job, JobEvent, Page, Timeline, Waitin
 from jobrelay.service.access import may_see_job, visible_tenant
 from jobrelay.service.actions import unless_routine
 from jobrelay.service.assets import Assets
+from jobrelay.service.paging import page_of
 from jobrelay.service.viewer import Viewer
 from jobrelay.service.waiter import Waiter
 
@@ -75,9 +76,9 @@ class Jobs:
     async def list_for(self, viewer: Viewer, wanted: JobFilter, cursor: str | None, limit: int) -> Page[Job]:
         narrowed = viewer.narrowed(wanted)
         job_ids = await reads.list_job_ids(self._database, narrowed, cursor, limit + 1) if narrowed else []
-        found = await reads.load_jobs(self._database, job_ids[:limit])
-        jobs = await self.explain([found[job_id] for job_id in job_ids[:limit] if job_id in found], viewer)
-        return Page(jobs, job_ids[limit - 1] if len(job_ids) > limit else None)
+        page = page_of(job_ids, limit)
+        found = await reads.load_jobs(self._database, page.items)
+        return Page(await self.explain([found[it] for it in page.items if it in found], viewer), page.next_cursor)
 
     async def timeline(self, job: JobRecord) -> Timeline:
         events = await reads.timeline(self._database, job.row.job_id)
@@ -106,10 +107,9 @@ class Jobs:
         return await self._ledger.apply(CallbackRequested(job.row.job_id), action)
 
     async def cancel(self, job: JobRecord, caller: ApiKey) -> JobRecord:
-        for shadow_id in (
-            await routes.shadow_ids(self._database, job.row.job_id) if job.row.route and not job.row.latch else ()
-        ):
-            await self._ledger.apply(CancelRequested(shadow_id))
+        if job.row.route and not job.row.latch:
+            for shadow_id in await routes.shadow_ids(self._database, job.row.job_id):
+                await self._ledger.apply(CancelRequested(shadow_id))
         action = unless_routine(caller, "job.cancel", job.row.tenant, job.row.job_id)
         return await self._ledger.apply(CancelRequested(job.row.job_id), action)
 
@@ -126,7 +126,7 @@ class Jobs:
             raise Refusal(404, "source_not_found", f"No job has this source and the action {action!r}.")
         job = await self.get(caller, job_id)
         row = job.row
-        if row.superseded:
+        if row.superseded:  # A higher version came between the two reads.
             return await self.current(caller, source_id, action, tenant)
         if row.erased_at:
             raise Refusal(404, "no_current_result", f"The highest version's job, {job_id}, was erased.", job_id=job_id)

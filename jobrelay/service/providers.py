@@ -15,6 +15,7 @@ from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent, WebhookUrl
 from jobrelay.service.access import require_adopter, require_operator, require_writer
 from jobrelay.service.actions import by_caller
+from jobrelay.service.paging import page_of
 from jobrelay.workers.account import Account
 
 READ_SECONDS = 20
@@ -67,11 +68,10 @@ class Providers:
 
     async def list_accounts(self, caller: ApiKey) -> Page[ProviderAccount]:
         require_operator(caller, "list provider accounts")
-        stops, work = (
-            await limits.stopped_accounts(self._ledger.database, self._accounts),
-            await limits.open_work(self._ledger.database),
-        )
-        accounts, quotas = [], await limits.held_quotas(self._ledger.database)
+        stops = await limits.stopped_accounts(self._ledger.database, self._accounts)
+        work = await limits.open_work(self._ledger.database)
+        quotas = await limits.held_quotas(self._ledger.database)
+        accounts = []
         for name in self._accounts:
             stop, (unsent, in_flight, in_review) = stops.get(name), work.get(name, (0, 0, 0))
             held = [f"{quota} is held: {it.reason}" for (provider, quota), it in quotas.items() if provider == name]
@@ -99,5 +99,4 @@ class Providers:
     async def unmatched(self, caller: ApiKey, cursor: int | None, limit: int) -> Page[UnmatchedEvent]:
         require_operator(caller, "see unmatched events")
         rows = await list_unmatched(self._ledger.database, cursor or 2**63 - 1, limit + 1)
-        next_cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
-        return Page([UnmatchedEvent(*row) for row in rows[:limit]], next_cursor)
+        return page_of([UnmatchedEvent(*row) for row in rows], limit, lambda it: it.id)

@@ -29,6 +29,7 @@ from jobrelay.schemas.states import ReviewAction
 from jobrelay.schemas.views import ActionCost, ApiKey, BulkOutcome, Page, Review, ReviewPreview, Unresolved
 from jobrelay.service.access import may_see, require_operator, visible_tenant
 from jobrelay.service.actions import by_caller
+from jobrelay.service.paging import page_of
 from jobrelay.service.providers import Providers
 from jobrelay.workers.matching import has_other_input, has_same_input, names
 from jobrelay.workers.orders import load_input
@@ -50,7 +51,7 @@ def _not_found(review_id: str) -> Refusal:
     return Refusal(404, "review_not_found", f"There is no review {review_id[:80]}.")
 
 
-def _lists(job: JobRecord, provider_job_id: str) -> bool:
+def _has_candidate(job: JobRecord, provider_job_id: str) -> bool:
     candidates = (it for review in job.reviews if review.resolution is None for it in review.candidates)
     return any(it.provider_job_id == provider_job_id for it in candidates)
 
@@ -63,14 +64,9 @@ class Reviews:
         self._tokens = WebhookTokens(*ledger.settings.secret_keys)
 
     async def list_reviews(
-        self,
-        caller: ApiKey,
-        wanted: ReviewFilter | None,
-        resolved: bool,
-        cursor: str | None,
-        limit: int,
+        self, caller: ApiKey, wanted: ReviewFilter, resolved: bool, cursor: str | None, limit: int
     ) -> Page[Review]:
-        ids = await self._matching(caller, wanted or ReviewFilter(), resolved, cursor, limit)
+        ids = await self._matching(caller, wanted, resolved, cursor, limit)
         found = await self._load(caller, ids.items)
         return Page([render_review(*it, for_operator=caller.operator) for it in found.values()], ids.next_cursor)
 
@@ -175,8 +171,7 @@ class Reviews:
         self, caller: ApiKey, wanted: ReviewFilter, resolved: bool, cursor: str | None, limit: int
     ) -> Page[str]:
         wanted = replace(wanted, tenant=visible_tenant(caller, wanted.tenant))
-        ids = await reads.list_review_ids(self._database, wanted, resolved, cursor, limit + 1)
-        return Page(ids[:limit], ids[limit - 1] if len(ids) > limit else None)
+        return page_of(await reads.list_review_ids(self._database, wanted, resolved, cursor, limit + 1), limit)
 
     async def _load(self, caller: ApiKey, review_ids: list[str]) -> dict[str, Found]:
         """In the order given, without those that do not exist for this caller."""
@@ -237,12 +232,12 @@ class Reviews:
         # A search may have seen more in the provider's list than a read shows, so the candidates count as evidence.
         is_same = has_same_input(record, job_input)
         for rival in await reads.jobs_with_candidate(self._database, job.row.provider, provider_job_id):
-            if rival.row.job_id == job.row.job_id or not _lists(rival, provider_job_id):
+            if rival.row.job_id == job.row.job_id or not _has_candidate(rival, provider_job_id):
                 continue
             is_rivals = has_same_input(record, await load_input(self._database, rival.row))
             if is_rivals and not is_same:
                 raise mismatch(f"it has the input of {rival.row.job_id}")
-            if not is_same and not _lists(job, provider_job_id):
+            if not is_same and not _has_candidate(job, provider_job_id):
                 raise mismatch(f"the search found it for {rival.row.job_id}, and not for this job")
             if in_bulk and (is_rivals or not is_same):
                 detail = f"{provider_job_id} may as well be {rival.row.job_id}'s. Check it, and bind it by itself."

@@ -92,9 +92,8 @@ def _of_account(account: ProviderStats) -> Iterator[Sample]:
 
 def _of_backlogs(backlogs: Backlogs) -> Iterator[Sample]:
     yield "outbox_age_seconds", {}, backlogs.outbox_age_seconds
-    for named, count, seconds in [({"topic": it.topic}, it.count, it.seconds) for it in backlogs.waiting] or [
-        ({}, 0, 0)
-    ]:
+    waiting = [({"topic": it.topic}, it.count, it.seconds) for it in backlogs.waiting]
+    for named, count, seconds in waiting or [({}, 0, 0)]:
         yield "waiting_completions", named, count
         yield "waiting_completions_age_seconds", named, seconds
     yield "dead_letters", {}, backlogs.dead_letters
