@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/monitoring.md says what to do about each.
+# Prometheus alert rules. docs/troubleshooting.md has the runbooks.
 # Every process reports the same gauges, so a rule takes their max or min, never their sum.
 # `job` is the scrape job, which keeps one installation apart from another.
 groups:
@@ -17,21 +17,27 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.provider }} may remove a file within 20 minutes that is not yet copied."
+          summary: >-
+            {{ $labels.provider }} may remove a file within 20 minutes that is not yet copied.
+            Check the finalizer, the store and the reviews.
 
       - alert: JobrelayConsumerLag
         expr: max by (job) (jobrelay_consumer_lag_seconds) > 60
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: A provider event has waited {{ $value | humanizeDuration }} for the processor.
+          summary: >-
+            A provider event has waited {{ $value | humanizeDuration }} for the processor.
+            Check that one runs and reaches PostgreSQL.
 
       - alert: JobrelayOutboxOld
         expr: max by (job) (jobrelay_outbox_age_seconds) > 60
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: An event has waited {{ $value | humanizeDuration }} for the publisher.
+          summary: >-
+            An event has waited {{ $value | humanizeDuration }} for the publisher.
+            Check that one runs and reaches Kafka.
 
       # The publisher ends a hanging transaction of its own within seconds, if it knows that it was committed.
       - alert: JobrelayTransactionHanging
@@ -55,14 +61,18 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No process can read figures from {{ $labels.server }}, so the alerts on them are blind.
+          summary: >-
+            No process can read figures from {{ $labels.server }}, so the alerts on them are blind.
+            See /readyz and the log.
 
       - alert: JobrelayStoreDown
         expr: max by (job) (jobrelay_store_up) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No process reaches the store, so no file is copied or served, and providers may remove theirs.
+          summary: >-
+            No process reaches the store, so no file is copied or served, and providers may remove theirs.
+            See `jobrelay doctor`.
 
       - alert: JobrelayJobsLost
         expr: max by (job) (jobrelay_lost_jobs) > 0
@@ -76,7 +86,9 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No process with a database answers /metrics, so every other alert is blind.
+          summary: >-
+            No process with a database answers /metrics, so every other alert is blind.
+            Check the targets and metrics_token.
 
       # Raise this above your longest normal job, such as a training.
       - alert: JobrelayOldOpenJob
@@ -84,7 +96,9 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A job of {{ $labels.provider }} has been open for {{ $value | humanizeDuration }}.
+          summary: >-
+            A job of {{ $labels.provider }} has been open for {{ $value | humanizeDuration }}.
+            See `jobrelay jobs show`.
 
       # Creates also wait for rate limits and paused accounts, which is no fault.
       - alert: JobrelayTasksOverdue
@@ -92,7 +106,9 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A {{ $labels.kind }} task of {{ $labels.provider }} is {{ $value | humanizeDuration }} overdue.
+          summary: >-
+            A {{ $labels.kind }} task of {{ $labels.provider }} is {{ $value | humanizeDuration }} overdue.
+            Add workers, or for polls check reads_per_second.
 
       - alert: JobrelayReviewsWaiting
         expr: max by (job) (jobrelay_open_reviews) > 0 and max by (job) (jobrelay_oldest_review_age_seconds) > 600
@@ -153,4 +169,6 @@ groups:
         expr: max by (job) (jobrelay_forward_age_seconds) > 600
         labels: {severity: warning}
         annotations:
-          summary: "A webhook has waited {{ $value | humanizeDuration }} for forward_url. It is given up after a day."
+          summary: >-
+            A webhook has waited {{ $value | humanizeDuration }} for forward_url. It is given up after a day.
+            The log says why.

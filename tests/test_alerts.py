@@ -25,17 +25,17 @@ CASES = {
     "FileNearExpiry": (
         {'nearest_file_expiry_seconds{provider="a",}': (3000, 700)},
         {"severity": "critical", **A},
-        "a may remove a file within 20 minutes that is not yet copied.",
+        "a may remove a file within 20 minutes that is not yet copied. Check the finalizer, the store and the reviews.",
     ),
     "ConsumerLag": (
         {"consumer_lag_seconds{}": (40, 90)},
         {"severity": "critical"},
-        "A provider event has waited 1m 30s for the processor.",
+        "A provider event has waited 1m 30s for the processor. Check that one runs and reaches PostgreSQL.",
     ),
     "OutboxOld": (
         {"outbox_age_seconds{}": (40, 90)},
         {"severity": "critical"},
-        "An event has waited 1m 30s for the publisher.",
+        "An event has waited 1m 30s for the publisher. Check that one runs and reaches Kafka.",
     ),
     "TransactionHanging": (
         {'hanging_transaction_age_seconds{topic="t",partition="1",offset="7",}': (0, 90)},
@@ -51,12 +51,13 @@ CASES = {
     "ServerDown": (
         {'server_up{server="kafka",}': (1, 0)},
         {"severity": "critical", "server": "kafka"},
-        "No process can read figures from kafka, so the alerts on them are blind.",
+        "No process can read figures from kafka, so the alerts on them are blind. See /readyz and the log.",
     ),
     "StoreDown": (
         {"store_up{}": (1, 0)},
         {"severity": "critical"},
-        "No process reaches the store, so no file is copied or served, and providers may remove theirs.",
+        "No process reaches the store, so no file is copied or served, and providers may remove theirs. "
+        "See `jobrelay doctor`.",
     ),
     "JobsLost": (
         {"lost_jobs{}": (0, 2)},
@@ -66,7 +67,7 @@ CASES = {
     "OldOpenJob": (
         {'oldest_open_job_age_seconds{provider="a",}': (3000, 7200)},
         {"severity": "warning", **A},
-        "A job of a has been open for 2h 0m 0s.",
+        "A job of a has been open for 2h 0m 0s. See `jobrelay jobs show`.",
     ),
     "TasksOverdue": (
         {
@@ -74,7 +75,7 @@ CASES = {
             'task_lag_seconds{provider="a",kind="submit",}': (900, 900),
         },
         {"severity": "warning", "kind": "poll", **A},
-        "A poll task of a is 10m 0s overdue.",
+        "A poll task of a is 10m 0s overdue. Add workers, or for polls check reads_per_second.",
     ),
     "ReviewsWaiting": (
         {"open_reviews{}": (3, 3), "oldest_review_age_seconds{}": (400, 900)},
@@ -117,12 +118,13 @@ CASES = {
     "ForwardsWaiting": (
         {"forward_age_seconds{}": (400, 900)},
         {"severity": "warning"},
-        "A webhook has waited 15m 0s for forward_url. It is given up after a day.",
+        "A webhook has waited 15m 0s for forward_url. It is given up after a day. The log says why.",
     ),
     "NotScraped": (
         {'server_up{server="kafka",}': (1, None)},
         {"severity": "critical", "job": ""},
-        "No process with a database answers /metrics, so every other alert is blind.",
+        "No process with a database answers /metrics, so every other alert is blind. "
+        "Check the targets and metrics_token.",
     ),
 }
 
