@@ -39,14 +39,9 @@ async def search_if_due(ledger: Ledger, accounts: Iterable[Account]) -> float:
 
 
 async def _search(ledger: Ledger, account: Account, since: datetime) -> None:
-    database, adapter, searcher = ledger.database, account.adapter, Searcher(account, ledger.database)
+    database, searcher = ledger.database, Searcher(account, ledger.database)
     try:
-        lists = {
-            adapter.where_to_find(model, None): model for model in await recovery.recent_models(database, account.name)
-        }
-        for where, model in lists.items():
-            if where is None:
-                continue
+        for where, model in searcher.lists_of(await recovery.recent_models(database, account.name)).items():
             async for page in searcher.pages(where, since - CLOCK_SKEW, datetime.now(UTC) + CLOCK_SKEW):
                 unbound = await insisting(partial(unclaimed, database, account.name, page))
                 for record in await asyncio.gather(*(_in_full(account, model, it) for it in unbound)):

@@ -8,14 +8,13 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Literal
 
 from msgspec.structs import replace
 
 from jobrelay.adapters.addresses import Addresses
-from jobrelay.adapters.types import ProviderJob, Record, Unreadable
+from jobrelay.adapters.types import ProviderJob, Record
 from jobrelay.ledger import list_positions, recovery
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.net.http import CallFailed
@@ -65,6 +64,7 @@ class Reconciler:
         self._takes_all = takes_all
         self._takes_expired = takes_expired
         self._addresses = Addresses(ledger.settings, account.adapter)
+        self._searcher = Searcher(account, ledger.database)
         self._reads = asyncio.Semaphore(READS_AT_ONCE)
         self._judged: set[str] = set()  # These were in the last search, and need no second read in the overlap.
 
@@ -95,12 +95,7 @@ class Reconciler:
         if not models:
             recent = await recovery.recent_models(self._ledger.database, self._account.name)
             models = [it for it in (*recent, adapter.account.default_model) if it and it != UNKNOWN_MODEL]
-        lists = {}
-        for model in models:
-            with suppress(Unreadable):  # The settings no longer describe this model.
-                if where := adapter.where_to_find(model, None):
-                    lists[where] = model
-        return lists
+        return self._searcher.lists_of(models)
 
     async def search(
         self, since: datetime, until: datetime, on_page: Callable[[int], None] = lambda _: None
@@ -122,11 +117,11 @@ class Reconciler:
 
     async def _pages(self, since: datetime, until: datetime) -> AsyncIterator[tuple[str, list[Record]]]:
         """The newest come first, since their files can still be saved."""
-        searcher, lists = Searcher(self._account, self._ledger.database), await self.lists()
+        lists = await self.lists()
         while until > since:
             start = max(since, until - WINDOW)
             for where, model in lists.items():
-                async for page in searcher.pages(where, start, until):
+                async for page in self._searcher.pages(where, start, until):
                     # Not every provider filters its list by time.
                     yield model, [it for it in page if it.created_at is None or start <= it.created_at < until]
             until = start

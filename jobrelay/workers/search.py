@@ -8,7 +8,7 @@ the same time, a long span is read in parts side by side, and a page that fails 
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from jobrelay.adapters.types import Record
+from jobrelay.adapters.types import Record, Unreadable
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.net.http import CallFailed
@@ -72,6 +72,15 @@ class Searcher:
     async def search(self, search: Search) -> Search:
         period = search.where, search.before.timestamp() // PASS_SECONDS
         return await self._passes.setdefault(period, Batcher(self._search_together, SEARCHES_PER_PASS)).submit(search)
+
+    def lists_of(self, models: Iterable[str]) -> dict[str, str]:
+        """Each list that shows jobs of these models, and a model under which its jobs can be read."""
+        lists = {}
+        for model in models:
+            with suppress(Unreadable):  # The settings no longer describe this model.
+                if where := self._account.adapter.where_to_find(model, None):
+                    lists[where] = model
+        return lists
 
     async def _clock_offsets(self, wheres: list[str]) -> list[timedelta | None]:
         """How far the provider's clock is ahead of the ledger's at most. None until a list shows a job of ours."""

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Raw, json
 
-from jobrelay.adapters.types import Listing, Record, Traits
+from jobrelay.adapters.types import Listing, Record, Traits, Unreadable
 from jobrelay.net.http import CallFailed
+from jobrelay.operations.orphans import search_if_due
 from jobrelay.schemas.observation import Observation
 from jobrelay.workers.matching import InputIndex, has_other_input
 from jobrelay.workers.search import Search, Searcher
@@ -122,3 +123,27 @@ def test_the_index_leaves_out_only_creates_whose_input_plainly_differs(sent, ech
 def test_the_index_finds_one_create_among_many():
     index = InputIndex((it, f'{{"prompt": "job {it}", "style": "x"}}') for it in range(1000))
     assert list(index.narrowed(Record(Observation("1", "starting"), b"", input=Raw(b'{"prompt": "job  12"}')))) == [12]
+
+
+async def test_the_search_after_a_recovery_passes_over_a_model_that_the_settings_no_longer_describe():
+    answers = {"orphans_since": [(at(0), at(1))], "recent_models": [("removed",), ("kept",)]}
+    asked, searched = [], []
+
+    async def rows(statement, **_):
+        asked.append(statement)
+        return answers.get(statement, [])
+
+    class Account(BusyAccount):
+        def where_to_find(self, model, job_input):
+            if model == "removed":
+                raise Unreadable("It has no such action.")
+            return f"jobs of {model}"
+
+        async def find(self, where, *_):
+            searched.append(where)
+            return Listing([], None)
+
+    timing = SimpleNamespace(settle_seconds=1)
+    ledger = SimpleNamespace(database=SimpleNamespace(rows=rows), settings=SimpleNamespace(timing=timing))
+    await search_if_due(ledger, [Account(None)])
+    assert (searched, asked[-1]) == (["jobs of kept"], "orphans_searched")
