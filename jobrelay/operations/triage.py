@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from jobrelay.ledger import dead_letters, discards
+from jobrelay.ledger import actions, dead_letters, discards
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.dead_letters import DeadLetter
 from jobrelay.ledger.events import named_unmatched, settle_parked
@@ -24,11 +24,13 @@ async def retry_letters(
 ) -> EventsOutcome:
     """Read letters with today's adapters, and apply and remove those that work."""
     database, outcome = replayer.ledger.database, EventsOutcome()
+    if letter_ids:
+        await actions.record_start(database, action)
     async for letters in dead_letters.pages(database, letter_ids):
         differences = await replayer.replay([letter.record for letter in letters], "apply")
         problems = {record: it.detail for record, it in differences if it.kind == "unreadable"}
         done = [letter for letter in letters if letter.record not in problems]
-        await dead_letters.remove(database, [letter.record for letter in done], action)
+        await dead_letters.remove(database, [letter.record for letter in done])
         outcome.cleared += [letter.id for letter in done]
         outcome.kept += [KeptEvent(it.id, problems[it.record]) for it in letters if it.record in problems]
         advance(len(letters))

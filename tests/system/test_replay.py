@@ -189,6 +189,7 @@ async def test_dead_letters_are_listed_shown_and_retried(unpolled, monkeypatch):
     kept = await eventually(letters)
     assert "{hopeless" in (await relay.command("dead-letters", "show", kept[None])).stdout
     assert "1 applied, 1 still dead" in (await relay.command("dead-letters", "retry", expect=1)).stderr
+    assert await relay.sql("SELECT count(*) FROM actions WHERE action = 'dead_letter.retry'") == [(1,)]
     assert (await relay.assert_promises([job]))[0].state == "completed"
     assert "no dead letter" in (await relay.command("dead-letters", "retry", kept[job.job_id], expect=1)).stderr
 
