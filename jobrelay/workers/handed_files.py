@@ -11,8 +11,6 @@ from weakref import WeakValueDictionary
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.input_files import hand_over
 from jobrelay.adapters.types import InputFile
-from jobrelay.schemas.errors import Refusal
-from jobrelay.storage.base import ObjectMissing
 
 REUSE_SECONDS = 3600
 
@@ -25,10 +23,7 @@ class HandedFiles:
 
     async def url_of(self, asset_id: str, file: InputFile) -> str:
         if not self._adapter.traits.upload_bytes_max:
-            try:
-                return await hand_over(self._adapter, file)
-            except ObjectMissing:
-                raise Refusal(400, "asset_not_found", f"The input names {asset_id}, whose content is gone.") from None
+            return await hand_over(self._adapter, file)
         async with self._uploading.setdefault(asset_id, asyncio.Lock()):
             self._forget_old()
             if asset_id not in self._uploads:
@@ -37,7 +32,6 @@ class HandedFiles:
             return self._uploads[asset_id][1]
 
     def _forget_old(self) -> None:
-        while (oldest := next(iter(self._uploads), None)) and time.monotonic() - self._uploads[oldest][
-            0
-        ] > REUSE_SECONDS:
+        too_old = time.monotonic() - REUSE_SECONDS
+        while (oldest := next(iter(self._uploads), None)) and self._uploads[oldest][0] < too_old:
             del self._uploads[oldest]

@@ -1,6 +1,7 @@
 """Builds the order that a provider is sent from the input that a caller gave."""
 
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -19,7 +20,7 @@ from jobrelay.schemas.records import AssetRow, JobRecord, JobRow
 from jobrelay.schemas.render import file_name
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings, is_loopback
-from jobrelay.storage.base import Store
+from jobrelay.storage.base import ObjectMissing, Store
 from jobrelay.workers.handed_files import HandedFiles
 from jobrelay.workers.ownership import refuse_others_resources
 
@@ -65,6 +66,15 @@ def _is_local(url: str) -> bool:
     return is_loopback(urlsplit(url).hostname or "")
 
 
+async def _content(store: Store, asset: AssetRow) -> AsyncIterator[bytes]:
+    try:
+        async with aclosing(store.read(asset.key)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+    except ObjectMissing:
+        raise Refusal(400, "asset_not_found", f"The input names {asset.asset_id}, whose content is gone.") from None
+
+
 class OrderBuilder:
     def __init__(self, settings: Settings, adapter: Adapter, database: Database, store: Store) -> None:
         self._settings = settings
@@ -98,7 +108,7 @@ class OrderBuilder:
             # Check again, because an earlier job may have added files, and a fallback may have changed the provider.
             for asset in await files_to_send(self._settings, self._database, adapter, row, asset_ids):
                 link = links[asset.asset_id] = self._link_origin + signer.path(asset, expires_at)
-                chunks = partial(self._store.read, asset.key)
+                chunks = partial(_content, self._store, asset)
                 input_files[link] = InputFile(file_name(asset), asset.content_type, asset.size, chunks)
         read_by_provider = input_files.values() if adapter.takes_file_bytes(row.model) else ()
         await refuse_others_resources(self._database, adapter, row.tenant, job_input, read_by_provider)
