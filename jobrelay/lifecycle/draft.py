@@ -36,8 +36,14 @@ from jobrelay.schemas.states import (
 )
 from jobrelay.settings import TenantSettings, TimingSettings
 
+RETRY_FIRST_SECONDS = 0.5
+RETRY_LONGEST_SECONDS = 60
+REVIEWS_MAX = 100
+
 
 class Policy(Struct, frozen=True):
+    """All that the rules know beside the job itself: the settings, and how its account behaves."""
+
     timing: TimingSettings
     deadline_seconds: float
     has_webhooks: bool
@@ -66,11 +72,6 @@ def callback_url_of(row: JobRow, tenants: Mapping[str, TenantSettings]) -> str |
         return row.callback_url
     standing = tenants[row.tenant].callback_url
     return None if standing is None else standing.get_secret_value()
-
-
-RETRY_FIRST_SECONDS = 0.5
-RETRY_LONGEST_SECONDS = 60
-REVIEWS_MAX = 100
 
 
 class Changes(Struct, frozen=True, gc=False):
@@ -143,6 +144,11 @@ class Draft:
     @property
     def create(self) -> Operation:
         return self.operations["create", self.row.attempt]
+
+    @property
+    def sent_at(self) -> datetime:
+        """When the current attempt was sent, or when the job was adopted."""
+        return self.create.sent_at or self.row.created_at
 
     def put(self, operation: Operation) -> Operation:
         self.operations[operation.kind, operation.attempt] = operation

@@ -225,3 +225,11 @@ def test_a_result_that_came_after_the_end_is_offered_by_a_replay_and_not_by_a_re
     story = Story().accepted().apply(facts.CancelRequested(JOB)).claim("deadline")
     story.apply(facts.Replayed(JOB, DONE, "webhook", 1, is_recovery=is_recovery))
     assert [review.reason for review in story.job.reviews] == ([] if is_recovery else ["replay_differs"])
+
+
+@pytest.mark.parametrize(("error", "ending"), [(None, "Reading goes on."), ("It said 409.", "goes on. It said 409.")])
+def test_the_review_of_an_unconfirmed_write_quotes_an_error_only_if_there_is_one(error, ending):
+    story = Story().accepted()
+    story.now += timedelta(seconds=POLICY.timing.proof_grace_seconds)
+    story.apply(facts.Observed(JOB, replace(RUNNING, unconfirmed=True, error=error), "poll"))
+    assert [review.detail.endswith(ending) for review in story.job.reviews] == [True]

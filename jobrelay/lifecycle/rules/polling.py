@@ -180,7 +180,7 @@ def _longest(job: Draft) -> float:
 
 
 def _age(job: Draft, at: datetime) -> float:
-    return max(0, (at - (job.create.sent_at or job.row.created_at)).total_seconds())
+    return max(0, (at - job.sent_at).total_seconds())
 
 
 def _run_times(job: Draft) -> RunTimes | None:

@@ -43,11 +43,9 @@ def track(job: Draft, attempt: int, seen: Observation, source: Source) -> None:
 
 
 def _review_unconfirmed(job: Draft, seen: Observation, source: Source) -> None:
-    if (job.now - (job.create.sent_at or job.row.created_at)).total_seconds() >= job.policy.timing.proof_grace_seconds:
-        detail = (
-            f"The provider answered this write, and reading it back does not show it. Reading goes on. {seen.error}"
-        )
-        job.open_review("unconfirmed_write", source, detail, None)
+    if (job.now - job.sent_at).total_seconds() >= job.policy.timing.proof_grace_seconds:
+        detail = "The provider answered this write, and reading it back does not show it. Reading goes on."
+        job.open_review("unconfirmed_write", source, f"{detail} {seen.error}" if seen.error else detail, None)
 
 
 def _progress(job: Draft, seen: Observation, source: Source) -> None:
