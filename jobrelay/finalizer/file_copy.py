@@ -23,6 +23,7 @@ from jobrelay.storage.base import ObjectMissing, one_chunk
 
 DETAIL_CHARS_MAX = 400
 LINK_CHARS_MAX = 2000
+INLINE_KINDS = ("data_uri", "base64")  # The output itself holds such a file's bytes.
 
 
 def not_kept(file: OutputFile, trouble: Trouble, detail: str, *, stays: bool = False) -> FileCopy:
@@ -50,7 +51,7 @@ class FileCopier:
         """Returns None for a string that looked like a file and turns out to be text."""
         try:
             asset = await self._copy_held(file) if file.path in self._held else None
-            asset = asset or await (self._decode(file) if file.kind in ("data_uri", "base64") else self._download(file))
+            asset = asset or await (self._decode(file) if file.kind in INLINE_KINDS else self._download(file))
         except NoFile as error:
             return not_kept(file, "refused", str(error)) if file.kind == "maybe" else None
         except FileRefused as error:

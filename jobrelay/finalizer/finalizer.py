@@ -14,7 +14,7 @@ from typing import Any
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.outputs import OutputFile, Path
 from jobrelay.adapters.types import NoSuchJob, Record
-from jobrelay.finalizer.file_copy import FileCopier
+from jobrelay.finalizer.file_copy import INLINE_KINDS, FileCopier
 from jobrelay.finalizer.held import held_files
 from jobrelay.finalizer.output_copy import FreshLinks, OutputCopy
 from jobrelay.finalizer.writer import FileWriter
@@ -81,8 +81,8 @@ class Finalizer:
         async with self._output_of(job, latch) as output:
             files = copy.files_to_copy(self._adapter, output)
             # Release a big output during its downloads, so that a slow host does not hold up other jobs' big outputs.
-            later = [file for file in files if file.kind not in ("data_uri", "base64")] if latch.payload_key else []
-            await copy.copy([file for file in files if file.kind in ("data_uri", "base64")] if later else files)
+            later = [file for file in files if file.kind not in INLINE_KINDS] if latch.payload_key else []
+            await copy.copy([file for file in files if file.kind in INLINE_KINDS] if later else files)
             if not later:
                 return await copy.report(output)
         del output, files

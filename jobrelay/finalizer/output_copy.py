@@ -33,6 +33,9 @@ from jobrelay.schemas.text import clean_message
 from jobrelay.settings import Settings
 
 FRESH_SECONDS = 10
+FILES_AT_ONCE = 16
+# Files that finish within this time are recorded together, so a quick job needs no commit but its last.
+RECORD_SECONDS = 0.5
 
 
 class FreshLinks:
@@ -58,11 +61,6 @@ class FreshLinks:
                     self._links = None if files is None else links
                 self._stale_at = time.monotonic() + FRESH_SECONDS
         return None if self._links is None else self._links.get(file.path, file.text)
-
-
-FILES_AT_ONCE = 16
-# Files that finish within this time are recorded together, so a quick job needs no commit but its last.
-RECORD_SECONDS = 0.5
 
 
 class OutputCopy:

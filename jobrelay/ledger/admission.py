@@ -14,6 +14,7 @@ from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.budgets import Limit, Use
 from jobrelay.ledger.creation import Key, NewJob, key_of
 from jobrelay.ledger.database import Transaction
+from jobrelay.lifecycle.routing import targets_of
 from jobrelay.lifecycle.rules.billing import reserve, sends_max
 from jobrelay.schemas.bills import ZERO, money
 from jobrelay.schemas.errors import Refusal
@@ -24,7 +25,7 @@ Owner = tuple[str, str, str]  # A tenant, a user and an account, as `Limit` has 
 
 
 async def refusals(transaction: Transaction, jobs: list[NewJob], in_settings: Sequence[Limit]) -> dict[Key, Refusal]:
-    """It may also take from a routed job the targets that have no room for it."""
+    """Return the refusal for each key that gets one. A routed job also loses the targets that have no room for it."""
     paying = [job.row for job in jobs if job.may_pay and (in_settings or job.row.user)]
     limits = await _lock_budgets(transaction, paying, in_settings) if paying else {}
     closed = await _closed_groups(transaction, [job.row for job in jobs if job.row.group])
@@ -58,7 +59,7 @@ def _payers(row: JobRow) -> Iterator[Owner]:
 
 async def _lock_budgets(transaction: Transaction, rows: list[JobRow], known: Sequence[Limit]) -> dict[Owner, Limit]:
     owners = {owner for row in rows for owner in _payers(row)}
-    owners |= {("", "", target.provider) for row in rows for target in _targets(row)}
+    owners |= {("", "", target.provider) for row in rows for target in targets_of(row)}
     limits = [it for it in known if (it.tenant, it.user, it.provider) in owners]
     if limits:
         transaction.run("lock_budgets", names=[f"{it.scope} {it.name}" for it in limits])
@@ -78,10 +79,6 @@ async def _closed_groups(transaction: Transaction, rows: list[JobRow]) -> set[st
     return {key for (key,) in await transaction.rows("closed_groups", keys=keys)}
 
 
-def _targets(row: JobRow) -> tuple[Target, ...]:
-    return row.targets or (Target(row.provider, row.model),)
-
-
 class _Room:
     def __init__(self, limits: dict[Owner, Limit], uses: dict[Limit, Use]) -> None:
         self._limits = limits
@@ -91,8 +88,9 @@ class _Room:
     def admit(self, row: JobRow, *, may_move: bool) -> None:
         """Keep each target that still fits beside those before it, and reserve for the dearest of them."""
         kept: list[Target] = []
-        first_refusal, (limits, amount) = None, (list[Limit](), ZERO)
-        for target in _targets(row):
+        limits: list[Limit] = []
+        amount, first_refusal = ZERO, None
+        for target in targets_of(row):
             try:
                 limits, amount = self._needs(row, (*kept, target))
                 kept.append(target)

@@ -35,11 +35,8 @@ async def count_dead_letters(database: Database) -> int:
 async def job_pages(database: Database, since: datetime | None) -> AsyncIterator[list[JobRecord]]:
     """Newest first, so that jobs made meanwhile cannot keep it going."""
     before = None
-    while job_ids := await list_job_ids(database, JobFilter(shadows=None), before, PAGE):
-        jobs = (await load_jobs(database, job_ids)).values()
-        if not (page := [job for job in jobs if since is None or job.row.created_at >= since]):
-            return
-        yield page
+    while job_ids := await list_job_ids(database, JobFilter(since=since, shadows=None), before, PAGE):
+        yield list((await load_jobs(database, job_ids)).values())
         before = job_ids[-1]
 
 

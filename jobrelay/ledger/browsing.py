@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from jobrelay.ledger.budgets import Limit
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.dead_letters import DeadLetter
-from jobrelay.ledger.facade import CLOCK_GAP_MAX
+from jobrelay.ledger.reads import ids_around
 from jobrelay.schemas.health import LATEST_ENDS, ModelHealth
 from jobrelay.schemas.names import first_id_at
 from jobrelay.schemas.states import State, is_end
@@ -41,7 +41,7 @@ class Selection(Struct, frozen=True, kw_only=True):
             "state": state,
             "is_end": is_end(state),
             "first_id": self.since and first_id_at("job", self.since),
-            "end_id": self.until and first_id_at("job", self.until + CLOCK_GAP_MAX),
+            "end_id": ids_around(None, self.until)[1],
         }
 
 
@@ -132,7 +132,7 @@ async def recent_groups(
 
 
 async def budgets_of(database: Database, users: Sequence[tuple[str, str]]) -> list[Limit]:
-    """The budgets of those of these users, each given with its tenant, that have one."""
+    """Each of `users` is a tenant and a user. One without a budget is left out."""
     rows = await database.rows("budgets_of_users", tenants=[it[0] for it in users], users=[it[1] for it in users])
     return [Limit(*row) for row in rows]
 

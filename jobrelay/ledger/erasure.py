@@ -11,7 +11,7 @@ JOBS_AT_ONCE = 500
 
 
 async def erase_jobs(ledger: Ledger, job_ids: list[str], by: str, action: Action | None) -> tuple[int, int]:
-    """On request, so also every other job that was made from the same request. How many jobs and files this erased."""
+    """Erase these jobs with their other tries and their shadows. Returns how many jobs and files that erased."""
     async with ledger.batch() as batch:
         jobs, files = await _erase(batch, "jobs_of_same_request", job_ids, "api", by)
         actions.record(batch.transaction, action, jobs)

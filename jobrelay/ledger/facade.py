@@ -1,19 +1,16 @@
-"""The facade's questions. Each is one query, however many jobs or files it is about."""
+"""The facade's lists, its files' labels, and its record of the creates that came without a key."""
 
 from collections import defaultdict
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database, Transaction
-from jobrelay.schemas.names import first_id_at
+from jobrelay.ledger.reads import ids_around
 from jobrelay.schemas.records import AssetRow
 from jobrelay.schemas.text import JsonText
-
-# A job's id has the time of the process that made it, and `created_at` that of the database.
-CLOCK_GAP_MAX = timedelta(hours=1)
 
 KeylessState = Literal["open", "left", "answered"]
 # For how long a create without a key can be taken over. Only a request that says it is a retry takes an answered one.
@@ -66,6 +63,7 @@ async def prediction_ids(
 ) -> list[str]:
     """Newest first, and never a shadow."""
     after, before = span
+    first_id, end_id = ids_around(after, before)
     rows = await database.rows(
         "list_predictions",
         tenant=tenant,
@@ -75,8 +73,8 @@ async def prediction_ids(
         limit=limit,
         after=after,
         before=before,
-        first_id=after and first_id_at("job", after - CLOCK_GAP_MAX),
-        end_id=before and first_id_at("job", before + CLOCK_GAP_MAX),
+        first_id=first_id,
+        end_id=end_id,
     )
     return [job_id for (job_id,) in rows]
 
@@ -98,7 +96,7 @@ async def labelled_files(
 
 
 async def lock_keyless(transaction: Transaction, requests: list[tuple[str, bool]]) -> dict[str, list[KeylessCreate]]:
-    """The earlier creates of each fingerprint, oldest first. With each comes whether it says that it is a retry."""
+    """Each fingerprint's earlier creates, oldest first. A request is a fingerprint, and whether it is a retry."""
     found: dict[str, list[KeylessCreate]] = defaultdict(list)
     wanted = {
         (fingerprint, state): {"fingerprint": fingerprint, "state": state, "seconds": seconds}

@@ -46,7 +46,7 @@ async def add(ledger: Ledger, events: Iterable[ProviderEvent]) -> None:
 
 
 async def claim(database: Database, provider: str, limit: int, lease_seconds: float) -> list[ForwardRow]:
-    # A transaction rules scans out. The table is usually empty, so its statistics know nothing of a backlog.
+    # The table is usually empty, so the planner would scan it even under a backlog. Our transactions turn scans off.
     async with database.transaction() as transaction:
         rows = await transaction.rows("claim_forwards", provider=provider, limit=limit, lease_seconds=lease_seconds)
     return [ForwardRow(*row) for row in rows]

@@ -18,8 +18,8 @@ from jobrelay.schemas.views import ApiKey
 NAME_CHARS_MAX = 64
 
 
-def _sha256(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()
+def secret_hash(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
 
 
 def _check_name(name: str | None) -> None:
@@ -41,12 +41,12 @@ async def create_key(
     key_id, key = new_id("key"), f"jr_{secrets.token_hex(32)}"
     fields = {"role": role, "name": name, "expires_at": expires_at}
     action = by_command("key.create", tenant, key_id, **fields)
-    await actions.change(database, action, "add_key", key_id=key_id, sha256=_sha256(key), tenant=tenant, **fields)
+    await actions.change(database, action, "add_key", key_id=key_id, sha256=secret_hash(key), tenant=tenant, **fields)
     return key_id, key
 
 
 async def find_key(database: Database, key: str) -> ApiKey | None:
-    return await live_key(database, "live_key", sha256=_sha256(key))
+    return await live_key(database, "live_key", sha256=secret_hash(key))
 
 
 async def find_key_by_id(database: Database, key_id: str) -> ApiKey | None:

@@ -8,7 +8,7 @@ from jobrelay.ledger.database import Database
 async def claim(database: Database, provider: str, interval: timedelta) -> tuple[datetime, datetime] | None:
     """Return the position and the ledger's time, unless a search began less than `interval` ago."""
     rows = await database.rows("claim_list_position", provider=provider, interval=interval)
-    return (rows[0][0], rows[0][1]) if rows else None
+    return rows[0] if rows else None
 
 
 async def move(database: Database, provider: str, until: datetime) -> None:

@@ -8,7 +8,7 @@ CONTENT_BYTES_MAX = 1024 * 1024
 
 
 async def latest(database: Database, job_id: str) -> tuple[bytes | None, float]:
-    """It, and its age in seconds."""
+    """The kept output, and its age in seconds."""
     rows = await database.rows("live_output", job_id=job_id)
     return rows[0] if rows else (None, math.inf)
 

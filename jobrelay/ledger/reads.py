@@ -1,20 +1,21 @@
 """Questions about jobs. They take no locks."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from jobrelay.ledger.batch import decode_jobs
 from jobrelay.ledger.database import Database
-from jobrelay.ledger.facade import CLOCK_GAP_MAX
 from jobrelay.schemas.names import first_id_at
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.states import ReviewReason, State
 from jobrelay.schemas.text import JsonText
 from jobrelay.schemas.views import JobEvent
 
+# A job's id has the time of the process that made it, and `created_at` that of the database.
+CLOCK_GAP_MAX = timedelta(hours=1)
 _EPOCH, _FAR = datetime(1970, 1, 2, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
 
 
@@ -44,6 +45,12 @@ class ReviewFilter(Struct, frozen=True, kw_only=True):
     until: datetime | None = None
 
 
+def ids_around(since: datetime | None, until: datetime | None) -> tuple[str | None, str | None]:
+    """Two ids that enclose those of the jobs created in this span. They narrow an index scan, and the times decide."""
+    first = first_id_at("job", max(since, _EPOCH) - CLOCK_GAP_MAX) if since else None
+    return first, first_id_at("job", min(until, _FAR) + CLOCK_GAP_MAX) if until else None
+
+
 async def load_jobs(database: Database, job_ids: list[str]) -> dict[str, JobRecord]:
     async with database.transaction() as transaction:
         ((records,),) = await transaction.rows("load_jobs", job_ids=job_ids)
@@ -52,9 +59,7 @@ async def load_jobs(database: Database, job_ids: list[str]) -> dict[str, JobReco
 
 async def list_job_ids(database: Database, wanted: JobFilter, before: str | None, limit: int) -> list[str]:
     """Newest first."""
-    # An id holds the time on its maker's clock, so it narrows the search to about the right span.
-    first = first_id_at("job", max(wanted.since, _EPOCH) - CLOCK_GAP_MAX) if wanted.since else None
-    last = first_id_at("job", min(wanted.until, _FAR) + CLOCK_GAP_MAX) if wanted.until else None
+    first, last = ids_around(wanted.since, wanted.until)
     values = asdict(wanted) | {"states": list(wanted.states) or None, "first": first}
     values["state"] = wanted.states[0] if len(wanted.states) == 1 else None
     before = min(filter(None, (before, last)), default=None)

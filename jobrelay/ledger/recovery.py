@@ -77,7 +77,7 @@ async def drop_batches(ledger: Ledger, last: int) -> int:
     """Drop the batches that Kafka has, and return how many events they held."""
     async with ledger.database.transaction(ledger.writer) as transaction:
         rows = await transaction.rows("drop_batches", batch=last)
-    return sum(len(msgspec.msgpack.decode(events, type=list[Outgoing])) for (events,) in rows)
+    return sum(len(waiting.decode_events(events)) for (events,) in rows)
 
 
 async def import_transitions(
@@ -143,7 +143,7 @@ async def outbox_rows(database: Database) -> AsyncIterator[tuple[int, list[Outgo
     after = 0
     while rows := await database.rows("outbox_rows", after=after, limit=20):
         for after, events in rows:
-            yield after, msgspec.msgpack.decode(events, type=list[Outgoing])
+            yield after, waiting.decode_events(events)
 
 
 async def drop_from_outbox(ledger: Ledger, is_stale: Callable[[Outgoing], bool]) -> int:

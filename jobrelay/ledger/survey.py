@@ -23,6 +23,7 @@ MODELS_MAX = 2000
 
 
 async def take_survey(database: Database) -> bool:
+    """A step for `keep_up`, as `Outlooks.renew` is. Neither leaves work waiting, so both return False."""
     for since, until in await database.rows("take_survey", seconds=SURVEY_SECONDS):
         ended = await database.rows(
             "new_run_times", since=since - COMMIT_TIME, until=until - COMMIT_TIME, limit=ENDS_MAX

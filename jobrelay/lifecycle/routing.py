@@ -55,6 +55,11 @@ def shadow_for(row: JobRow, route: RouteSettings, shadow_safe: bool | None) -> J
     )
 
 
+def targets_of(row: JobRow) -> tuple[Target, ...]:
+    """A job without a route has one target: its own provider and model."""
+    return row.targets or (Target(row.provider, row.model),)
+
+
 def as_target(mapped: MappedSettings) -> Target:
     job_input, output = (msgspec.json.encode(it).decode() if it else None for it in (mapped.input, mapped.output))
     return Target(mapped.provider, mapped.model, job_input, mapped.drop, output)

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-import msgspec
 from confluent_kafka import Message
 
 from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage
 from jobrelay.kafka.topics import TRANSITIONS, completion_topics, topic
 from jobrelay.ledger import waiting
+from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import outbox_rows
 from jobrelay.operations.replay import in_thread
@@ -77,7 +77,7 @@ class Evidence:
     def take_events(self, job_ids: Sequence[str]) -> dict[str, Published]:
         found: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         taken = self._index.execute(
-            "DELETE FROM events WHERE job_id IN (SELECT value FROM json_each(?)) RETURNING rowid, *", _one(job_ids)
+            "DELETE FROM events WHERE job_id IN (SELECT value FROM json_each(?)) RETURNING rowid, *", [as_json(job_ids)]
         )
         for _, job_id, kind, state in sorted(taken):
             if state != "erased":
@@ -86,7 +86,7 @@ class Evidence:
 
     def take_objects(self, keys: Sequence[str]) -> set[str]:
         taking = "DELETE FROM objects WHERE key IN (SELECT value FROM json_each(?)) RETURNING key"
-        return {key for (key,) in self._index.execute(taking, _one(keys))}
+        return {key for (key,) in self._index.execute(taking, [as_json(keys)])}
 
     def job_ids_left(self) -> Iterator[list[str]]:
         return self._pages("SELECT DISTINCT job_id FROM events WHERE kind <> 'outbox'")
@@ -98,10 +98,6 @@ class Evidence:
         cursor = self._index.execute(query)
         while rows := cursor.fetchmany(PAGE):
             yield [value for (value,) in rows]
-
-
-def _one(values: Sequence[str]) -> tuple[str]:
-    return (msgspec.json.encode(values).decode(),)
 
 
 def _row(message: Message, kind: str) -> tuple[str, str, str]:

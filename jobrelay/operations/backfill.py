@@ -50,12 +50,8 @@ class Backfill:
         sent = 0
         async for batch in in_thread(read_in_stage(kafka, self.spans, stage, "Offsets")):
             fresh = [it for it in batch if not any(it.offset() in run for run in copied.get(_place(it), ()))]
-            jobs = await standings(self._database, {(it.key() or b"").decode() for it in fresh})
-            chosen = [
-                it
-                for it in fresh
-                if self._selection.takes(jobs.get((it.key() or b"").decode())) and self._of_provider(it)
-            ]
+            jobs = await standings(self._database, set(map(_job_id, fresh)))
+            chosen = [it for it in fresh if self._selection.takes(jobs.get(_job_id(it))) and self._of_provider(it)]
             await asyncio.to_thread(self._send, producer, chosen, partitions)
             sent += len(chosen)
         return sent
@@ -96,6 +92,10 @@ class Backfill:
             producer.flush()
         if failures:
             raise unavailable(failures[0])
+
+
+def _job_id(message: Message) -> str:
+    return (message.key() or b"").decode()
 
 
 def _place(message: Message) -> str:

@@ -6,13 +6,12 @@ the loop does not sleep through new work.
 """
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from jobrelay.schemas.backoff import backoff_seconds
@@ -69,7 +68,7 @@ class Alarm:
 
 
 async def pause(stop: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
+    with suppress(TimeoutError):
         await asyncio.wait_for(stop.wait(), seconds)
 
 
@@ -99,7 +98,7 @@ async def repeat(
     try:
         while not stop.is_set():
             try:
-                with contextlib.nullcontext() if endless else watched(name):
+                with nullcontext() if endless else watched(name):
                     seconds = await step()
             except Unavailable as error:
                 log.warning("%s is waiting: %s", name, error)

@@ -7,7 +7,6 @@ stored, so a release must never change how they are computed.
 import hashlib
 import re
 from datetime import datetime
-from urllib.parse import quote
 
 import msgspec
 
@@ -35,7 +34,7 @@ def request_key(request: JobRequest, header: str | None) -> tuple[KeyKind, str]:
     if request.source:
         # The parts are escaped, so that two different sources can never produce the same key.
         parts = (request.source.id, request.action or DEFAULT_ACTION, str(request.source.version))
-        return "source", ":".join(part.replace("%", "%25").replace(":", quote(":")) for part in parts)
+        return "source", ":".join(part.replace("%", "%25").replace(":", "%3A") for part in parts)
     if header is not None:
         return "caller", check_caller_key(header)
     if request.provider_job_id:

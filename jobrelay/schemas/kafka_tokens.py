@@ -67,6 +67,7 @@ _shared = cache(Tokens)
 
 
 def tokens_for(security: KafkaSecurity) -> Tokens:
+    """The copy holds only the login's fields, so that settings which differ in other ways share a token."""
     login = {name: getattr(security, name) for name in KafkaSecurity.model_fields}
     return _shared(KafkaSecurity.model_construct(**login))
 

@@ -22,7 +22,7 @@ def _keyed(key: bytes) -> hmac.HMAC:
 
 
 def hmac_sha256(key: bytes, message: bytes) -> bytes:
-    """`hmac.digest` would set the key up each time, and would hand the interpreter to any thread that waits for it."""
+    """This is faster than `hmac.digest`, which sets the key up each time and releases the GIL."""
     state = _keyed(key).copy()
     state.update(message)
     return state.digest()

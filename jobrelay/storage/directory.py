@@ -6,7 +6,6 @@ delete removes empty folders, and can remove one that a put has just made. The p
 Paths are plain strings, because `pathlib` would cost more than a small put's writes.
 """
 
-import asyncio
 import errno
 import hashlib
 import itertools
@@ -38,7 +37,7 @@ class DirectoryStore(ThreadedStore):
         self._draft_numbers = itertools.count(secrets.randbits(96))
 
     async def discard_unfinished(self, prefix: str) -> None:
-        await asyncio.wrap_future(self._submit(self._discard_unfinished, checked_folder(prefix).removesuffix("/")))
+        await self._run(self._discard_unfinished, checked_folder(prefix).removesuffix("/"))
 
     async def presign(self, key: str, valid_from: int, expires_at: int, headers: Mapping[str, str]) -> None:
         return None

@@ -8,7 +8,6 @@ so it would hold a thread for as long as a large download stalls. Its `remove_ob
 left a delete marker.
 """
 
-import asyncio
 from collections.abc import Collection, Generator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -73,13 +72,13 @@ class S3Store(ThreadedStore):
             {f"response-{name}": value for name, value in headers.items()},
             datetime.fromtimestamp(valid_from, UTC),
         )
-        return await asyncio.wrap_future(self._submit(sign))  # It may have to fetch a role's credentials.
+        return await self._run(sign)  # It may have to fetch a role's credentials.
 
     async def discard_unfinished(self, prefix: str) -> None:
         folder = self._prefix + checked_folder(prefix)
         for name, upload_id in await self._listings.submit(None):
             if name.startswith(folder):
-                await asyncio.wrap_future(self._submit(_abort, self._client, self._bucket, name, upload_id))
+                await self._run(_abort, self._client, self._bucket, name, upload_id)
 
     async def close(self) -> None:
         await super().close()
@@ -135,7 +134,7 @@ class S3Store(ThreadedStore):
         self._removal.remove(self._prefix + prefix, lambda name: name.removeprefix(self._prefix) not in keep)
 
     async def _list_unfinished(self, callers: list[None]) -> list[list[Unfinished]]:
-        return [await asyncio.wrap_future(self._submit(list, self._unfinished()))] * len(callers)
+        return [await self._run(list, self._unfinished())] * len(callers)
 
     def _unfinished(self) -> Generator[Unfinished]:
         """List all the bucket's uploads, which are few. MinIO accepts a prefix only if it is an object's full name."""

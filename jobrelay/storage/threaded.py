@@ -50,10 +50,10 @@ class ThreadedStore(ABC):
         self._pool = ThreadPoolExecutor(THREADS, thread_name_prefix="store")
 
     async def prepare(self) -> None:
-        await asyncio.wrap_future(self._submit(self._prepare))
+        await self._run(self._prepare)
 
     async def check(self) -> None:
-        await asyncio.wrap_future(self._submit(self._check))
+        await self._run(self._check)
 
     async def put(self, key: str, chunks: AsyncIterator[bytes], content_type: str) -> None:
         # The source is awaited on the event loop, while a thread writes the previous block.
@@ -102,13 +102,16 @@ class ThreadedStore(ABC):
 
     async def delete(self, keys: Sequence[str]) -> None:
         if keys:
-            await asyncio.wrap_future(self._submit(self._delete, [_checked(key) for key in keys]))
+            await self._run(self._delete, [_checked(key) for key in keys])
 
     async def clear(self, prefix: str, keep: Collection[str] = ()) -> None:
-        await asyncio.wrap_future(self._submit(self._clear, checked_folder(prefix), keep))
+        await self._run(self._clear, checked_folder(prefix), keep)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._pool.shutdown)
+
+    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._submit(function, *arguments))
 
     def _submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._pool.submit(self._call, time.monotonic() + QUEUE_SECONDS_MAX, function, arguments)

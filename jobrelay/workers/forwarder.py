@@ -1,7 +1,7 @@
 """Passes webhooks on to the handler that had them before jobrelay, at least once and in order for each job.
 
-The receiver seals each into its event, and the processor queues it in the ledger. These are no tasks of a job, because
-a webhook is forwarded whether or not it has one.
+The receiver seals each into its event, and the processor queues it in the ledger. They are not among a job's tasks,
+because a webhook is forwarded even if it belongs to no job.
 """
 
 import asyncio

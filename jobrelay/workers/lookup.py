@@ -31,8 +31,8 @@ from jobrelay.workers.search import Search, Searcher, unclaimed
 # The allowance for a provider's clock, until a job of ours there has shown how it runs.
 CLOCK_SKEW = timedelta(minutes=2)
 CANDIDATES_MAX = 10
-# Providers forget idempotency keys, most of them after a day.
-KEYS_LAST = timedelta(hours=1)
+# A create is repeated under its idempotency key only for this long. Most providers forget a key after a day.
+KEY_AGE_MAX = timedelta(hours=1)
 
 
 class Lookup:
@@ -131,7 +131,7 @@ class Lookup:
             if not await unclaimed(self._database, create.provider, [record], create.job_id):
                 candidates.append(_candidate(record, "it may be this create, but another job has it"))
             elif self._names(record, create):
-                return replace(finding, proofs=(record.observation,), is_absent=False)
+                return replace(finding, proofs=(record.observation,))
             else:
                 alike = "the same input" if has_same_input(record, job_input) else "a like input"
                 why = "created at about that time; its input is not shown"
@@ -145,7 +145,7 @@ class Lookup:
         if not (claim.input and account.adapter.is_idempotent(job.row.model) and await self._is_wanted(claim, create)):
             return ()
         # The first send may have been signed with another of the secret keys, and a provider may compare the two.
-        orders = await self._orders.under_each_key(job, claim.input or "")
+        orders = await self._orders.under_each_key(job, claim.input)
         for order in orders[:-1]:
             with suppress(Rejected):
                 return await self._repeat(claim, create, order)
@@ -155,7 +155,7 @@ class Lookup:
         job, account = claim.job, self._account
         rate = replace(account.creates, in_flight_max=None)  # It already counts as in flight.
         grant = await account.token_soon(rate)
-        # The wait for a token may have outlasted the caller's wish, so the job is read again.
+        # The wait for a token may have outlasted the job, or a cancel may have come, so the job is read again.
         if not await self._is_wanted(claim, create):
             return ()
         return ((await account.create(order, job.row.quota, grant.probe)).observation,)
@@ -168,7 +168,7 @@ class Lookup:
             return False
         if create.doubt in (None, "restored") and len(row.targets or ()) > 1:
             return False  # A restored ledger may have forgotten that a fallback has the job.
-        if now - job.sent_at > KEYS_LAST or (row.deadline_at and now >= row.deadline_at):
+        if now - job.sent_at > KEY_AGE_MAX or (row.deadline_at and now >= row.deadline_at):
             return False
         return not await reads.superseded_in_chain(self._database, row.earlier_ids)
 

@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from jobrelay.adapters.standard_webhooks import sign
 from jobrelay.adapters.types import Live
 from jobrelay.ledger import keys
 from jobrelay.ledger.claims import Claim
@@ -31,13 +30,14 @@ from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.events import completion_event, completion_id
 from jobrelay.schemas.names import new_id
 from jobrelay.schemas.records import JobRecord, WebhookFilter
+from jobrelay.schemas.signing import sign
 from jobrelay.schemas.views import CallbackSecret
 from jobrelay.settings import CallbackSettings, Settings
 from jobrelay.workers.live import LiveOutputs
 
 CALLS_PER_HOST = 16  # For each tenant.
 CALLS_PER_HOST_IN_ALL = 64
-OVERLAP = timedelta(days=1)
+OVERLAP = timedelta(days=1)  # After a rotation, callbacks are signed with the old secret too for this long.
 HOST_NAME_CHARS_MAX = 253
 
 # Underscores are common in the names of containers. A name that ends in a number is an address to a resolver.
@@ -109,9 +109,9 @@ class CallbackSecrets:
 
     async def current(self, tenant: str) -> CallbackSecret:
         generation, since = await keys.callback_generation(self._database, tenant)
-        overlaps = since is not None and since + OVERLAP > datetime.now(UTC)
+        previous_expires_at = since + OVERLAP if since and since + OVERLAP > datetime.now(UTC) else None
         secret = f"whsec_{base64.b64encode(self._keys(tenant, generation)[0]).decode()}"
-        return CallbackSecret(secret, generation, since + OVERLAP if since and overlaps else None)
+        return CallbackSecret(secret, generation, previous_expires_at)
 
     async def signing_keys(self, tenants: list[str]) -> list[list[bytes]]:
         found = {}

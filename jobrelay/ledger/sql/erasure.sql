@@ -14,3 +14,9 @@ WITH RECURSIVE family AS (
     ) kin
 )
 SELECT job_id FROM family
+
+-- name: jobs_to_erase
+SELECT job_id FROM jobs
+WHERE tenant = %(tenant)s AND erased_at IS NULL AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
+  AND (%(user)s::text IS NULL OR "user" = %(user)s)
+LIMIT %(limit)s

@@ -73,9 +73,3 @@ UPDATE garbage SET sweeps = sweeps + 1, due_at = now() + make_interval(secs => %
 
 -- name: forget_garbage
 DELETE FROM garbage WHERE prefix = %(prefix)s
-
--- name: jobs_to_erase
-SELECT job_id FROM jobs
-WHERE tenant = %(tenant)s AND erased_at IS NULL AND (%(source_id)s::text IS NULL OR source_id = %(source_id)s)
-  AND (%(user)s::text IS NULL OR "user" = %(user)s)
-LIMIT %(limit)s

@@ -65,3 +65,12 @@ WHERE %(tenant)s <> coalesce(
      WHERE provider_digest BETWEEN (hex_digest(named.id, 24) || '00000000')::uuid AND (hex_digest(named.id, 24) || 'ffffffff')::uuid),
     (SELECT (array_agg(tenant ORDER BY job_id))[1] FROM jobs WHERE resources @> ARRAY[named.id]))
 LIMIT 1
+
+-- name: superseded_in_chain
+WITH RECURSIVE chain AS (
+    SELECT unnest(%(job_ids)s::text[]) COLLATE "C" AS job_id
+    UNION
+    SELECT earlier FROM chain JOIN jobs j USING (job_id),
+    LATERAL (SELECT j.after UNION ALL SELECT json_array_elements_text(j.after_all -> 'jobs')) ids(earlier)
+)
+SELECT job_id FROM chain WHERE (SELECT superseded FROM jobs j WHERE j.job_id = chain.job_id) LIMIT 1

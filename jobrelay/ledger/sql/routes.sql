@@ -19,15 +19,6 @@ WHERE (h.quota IS NULL OR h.quota = j.quota)
   AND j.attempt = 1 AND json_array_length(j.targets) > 1 AND (SELECT halted IS NULL FROM publisher)
 LIMIT %(limit)s
 
--- name: superseded_in_chain
-WITH RECURSIVE chain AS (
-    SELECT unnest(%(job_ids)s::text[]) COLLATE "C" AS job_id
-    UNION
-    SELECT earlier FROM chain JOIN jobs j USING (job_id),
-    LATERAL (SELECT j.after UNION ALL SELECT json_array_elements_text(j.after_all -> 'jobs')) ids(earlier)
-)
-SELECT job_id FROM chain WHERE (SELECT superseded FROM jobs j WHERE j.job_id = chain.job_id) LIMIT 1
-
 -- name: route_outcomes
 SELECT j.job_id, j.shadow_of, j.provider, j.model, j.state, j.created_at, f.*,
        extract(epoch FROM j.finished_at - j.created_at)::float8 AS seconds

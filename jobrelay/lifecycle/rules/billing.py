@@ -98,7 +98,7 @@ def watch(job: Draft) -> None:
 
 
 def sends_max(row: JobRow) -> int:
-    """How many bills a job may run up with nobody's say."""
+    """How many bills a job may run up without a person's decision."""
     return RESENDS_MAX + 1 if row.if_uncertain == "resend" else 1
 
 

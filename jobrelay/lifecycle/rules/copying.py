@@ -129,7 +129,8 @@ def finish(job: Draft, source: Source, cause: JobError | None = None) -> None:
     if source == "copy" and not copied.has_no_output:
         billing.count_files(job, kept + len(lost))
     counts = f"files stored: {kept}"
-    counts += f", lost: {len(lost)}" * bool(lost) + "; some links were left as they were" * bool(links)
+    counts += f", lost: {len(lost)}" if lost else ""
+    counts += "; some links were left as they were" if links else ""
     # `completed` promises a result to use. Any other end of the provider's keeps its state and its own error.
     needed = next((_as_lost(file) for file in lost if not file.is_incidental), None)
     if latch.state == "completed" and (copied.has_no_output or (needed and not kept) or source == "review"):
