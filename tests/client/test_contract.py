@@ -109,6 +109,8 @@ def test_a_path_bytes_and_a_file_object_upload_alike(world, client, tmp_path):
     assert client.upload(PHOTO, "photo-1") == photo
     with refused(409, "key_conflict"):
         client.upload(b"other bytes", "photo-1")
+    with refused(409, "key_conflict"):
+        client.upload(PHOTO, "photo-1", user="bob")
     client.run(*world.request(image={"$asset": photo.asset_id}), key="a")
     assert world.open_link(world.inputs_sent()[0]["image"]) == PHOTO
     assert client.download(client.upload(b""), tmp_path / "empty").read_bytes() == b""

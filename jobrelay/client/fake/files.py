@@ -53,8 +53,8 @@ class Files:
     def upload(self, file: File, key: str, user: str | None) -> AssetRow:
         if (asset_id := self._by_key.get(key)) not in self.assets:
             asset_id = self._by_key[key] = self.add(file, None, user=user).asset_id
-        if self._contents[asset_id] != file.content:
-            raise Refusal(409, "key_conflict", f"This key belongs to {asset_id}, which has other bytes.")
+        if (self._contents[asset_id], self.assets[asset_id].user) != (file.content, user):
+            raise Refusal(409, "key_conflict", f"This key belongs to {asset_id}, with other bytes or another user.")
         return self.assets[asset_id]
 
     def get(self, asset_id: str, status_if_missing: int = 404) -> AssetRow:
