@@ -85,7 +85,7 @@ async def _input_files(context: Context, job_input: str) -> list[AssetRow]:
 
 async def show(context: Context, job_id: str) -> Response:
     jobs = context.services.jobs
-    record = await jobs.get(context.caller, job_id)
+    record = await context.browsing.job(context.caller, job_id)
     timeline = await jobs.timeline(record)
     job_input, successors = await context.browsing.input_of(record), await context.browsing.successors(record)
     has_callback = callback_url_of(record.row, context.services.settings.tenants) is not None

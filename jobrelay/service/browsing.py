@@ -14,6 +14,7 @@ from jobrelay.ledger.budgets import Limit, Use
 from jobrelay.ledger.dead_letters import DeadLetter
 from jobrelay.ledger.events import jobs_by_provider_id
 from jobrelay.ledger.reads import JobFilter
+from jobrelay.ledger.reduction import reduced_among
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.names import ULID_PATTERN
 from jobrelay.schemas.records import AssetRow, JobRecord
@@ -53,6 +54,20 @@ class Browsing:
         found = await reads.load_jobs(self._database, job_ids)
         return [found[job_id] for job_id in job_ids if job_id in found]
 
+    async def job(self, caller: ApiKey, job_id: str) -> JobRecord:
+        try:
+            return await self._services.jobs.get(caller, job_id)
+        except Refusal:
+            await self._refuse_if_reduced(caller, job_id)
+            raise
+
+    async def _refuse_if_reduced(self, caller: ApiKey, any_id: str) -> None:
+        """Later jobs and the action log still link to a job that retention has reduced, so say where it went."""
+        if ours := _OF_A_JOB.fullmatch(any_id):
+            for job_id, tenant in (await reduced_among(self._database, [f"job_{ours[1]}"])).items():
+                if may_see(caller, tenant):
+                    raise Refusal(404, "job_not_found", f"{job_id} was erased, and retention has removed its history.")
+
     async def newest(self, caller: ApiKey, selection: Selection) -> Job | None:
         job_ids = await browsing.job_ids(self._database, _scoped(caller, selection), None, 1)
         return next(map(self._services.jobs.render, await self._load(job_ids)), None)
@@ -78,6 +93,8 @@ class Browsing:
         for field in ("provider_job_id", "request_key", "source_id", "user", "group"):
             wanted = replace(JobFilter(), **{field: text})
             found |= {job.job_id: job for job in (await jobs.list_jobs(caller, wanted, None, PAGE)).items}
+        if not found:
+            await self._refuse_if_reduced(caller, text)
         return [found[job_id] for job_id in sorted(found, reverse=True)]
 
     async def retryable(

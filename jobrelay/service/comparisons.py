@@ -43,5 +43,5 @@ class Comparisons:
         shadow_ids = await reads.list_job_ids(self._database, wanted, None, limit)
         shadows = await reads.load_jobs(self._database, shadow_ids)
         originals = await reads.load_jobs(self._database, [it.row.shadow_of or "" for it in shadows.values()])
-        pairs = ((originals.get(shadows[it].row.shadow_of or ""), shadows[it]) for it in shadow_ids)
+        pairs = ((originals.get(shadows[it].row.shadow_of or ""), shadows[it]) for it in shadow_ids if it in shadows)
         return [(original, shadow) for original, shadow in pairs if original]

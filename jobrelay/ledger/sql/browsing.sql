@@ -77,11 +77,20 @@ WITH members AS (
 SELECT n.*, g.closed_at, g.ended_at, figures.*
 FROM newest n LEFT JOIN groups g ON g.key = n.tenant || '/' || n.name, LATERAL (
     SELECT count(*), count(*) FILTER (WHERE finished_at IS NULL), count(*) FILTER (WHERE state = 'completed'),
-           count(*) FILTER (WHERE state = 'failed'), sum((billing ->> 'cost')::numeric), max(created_at)
+           count(*) FILTER (WHERE state = 'failed'), CASE WHEN count(*) < %(count_max)s THEN ({cost_of_group}) END,
+           max(created_at)
     FROM (
         SELECT * FROM jobs WHERE "group" = n.name AND tenant = n.tenant AND erased_at IS NULL
         ORDER BY job_id DESC LIMIT %(count_max)s) counted
 ) figures ORDER BY newest_id DESC
+
+-- name: cost_of_group
+-- Of the row named `n`. Erased and reduced jobs leave the counts, but what they cost stays spent.
+SELECT sum(cost) FROM (
+    SELECT (billing ->> 'cost')::numeric AS cost FROM jobs WHERE "group" = n.name AND tenant = n.tenant
+    UNION ALL
+    SELECT cost FROM reduced_totals WHERE "group" = n.name AND tenant = n.tenant AND priced > 0
+) costs
 
 -- name: budgets_of_users
 SELECT tenant, "user", amount, period
