@@ -76,7 +76,12 @@ async def preview_reviews(
 
 @router.post("/reviews/resolve", **route_docs(BulkOutcome, body=BulkDecision))
 async def resolve_reviews(request: Request) -> Response:
-    """Resolve the named reviews, and report those that cannot be. Sending it again changes nothing."""
+    """Resolve the named reviews, and report those that cannot be. Sending it again changes nothing.
+
+    Each `bind` reads the provider, so send a few dozen a call. It refuses a provider job that is bound to another job
+    (`provider_job_taken`), does not fit this one (`provider_job_mismatch`), or fits another review too
+    (`provider_job_ambiguous`). Check the last kind, and bind it alone.
+    """
     services, caller = await caller_of(request)
     return answer(await services.reviews.resolve_many(caller, await body_of(request, BulkDecision)))
 
@@ -89,7 +94,10 @@ async def get_review(request: Request, review_id: str) -> Response:
 
 @router.post("/reviews/{review_id}/resolve", **route_docs(Review, body=ReviewDecision))
 async def resolve_review(request: Request, review_id: str) -> Response:
-    """Records the key that decided, and its reason. The same decision may be sent twice."""
+    """Records the key that decided, and its reason. The same decision may be sent twice.
+
+    If a provider has no list and echoes neither name nor input, `bind` cannot check that its job is the right one.
+    """
     services, caller = await caller_of(request)
     return answer(await services.reviews.resolve(caller, review_id, await body_of(request, ReviewDecision)))
 

@@ -12,6 +12,9 @@ router = APIRouter(prefix="/v1", tags=["tokens"])
 
 @router.post("/tokens", **route_docs(Token, body=TokenRequest))
 async def create_token(request: Request) -> Response:
-    """A short-lived stand-in for the key, which reads some jobs or makes one upload, and can do nothing else."""
+    """A short-lived stand-in for the key, which reads some jobs or makes one upload, and can do nothing else.
+
+    Its list of jobs takes only the filters `state`, `group`, `action`, `since` and `until`, and its own `user`.
+    """
     services, caller = await caller_of(request)
     return answer(await services.tokens.create(caller, await body_of(request, TokenRequest)))

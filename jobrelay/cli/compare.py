@@ -34,7 +34,13 @@ def compare(
     ] = DEFAULTS.size_ratio_max,
     as_json: Json = False,
 ) -> None:
-    """Compare a route's canary targets and shadows with its busiest target. Exits with 1 past a threshold."""
+    """Compare a route's canary targets and shadows with its busiest target. Exits with 1 past a threshold.
+
+    A shadow is compared with its original, and agrees if its end, and its files' number and types, are the same. A
+    canary also fails if it makes other types of file. Either fails if its share of hung jobs is past the failure gap.
+
+    Canceled and erased jobs are not counted, and a job that fell back counts for the target that ran it.
+    """
     from msgspec.structs import asdict
 
     from jobrelay.cli.output import plain, print_json, tell

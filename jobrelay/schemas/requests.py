@@ -150,7 +150,11 @@ class UploadGrant(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 class TokenRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """One of `job_ids`, `group` and `user` to read jobs, or `upload`, with or without `user`, to upload a file."""
+    """One of `job_ids`, `group` and `user` to read jobs, or `upload`, with or without `user`, to upload a file.
+
+    `show` reveals more of a job. `cost` includes `usage`, `model` includes `provider` and `route`, `errors` are the
+    messages in `error` and `files_lost`, and `logs` are the live logs.
+    """
 
     # A token holds its ids, and must fit in a header.
     job_ids: Annotated[list[JobId], Meta(min_length=1, max_length=100)] | None = None

@@ -39,7 +39,12 @@ class Removal(Struct):
 
 
 class UsageRow(Struct, kw_only=True, gc=False):
-    """The jobs that ended in a span of days. It has only the dimensions that were asked for."""
+    """The jobs that ended in a span of days. It has only the dimensions that were asked for.
+
+    `jobs`, `failed`, `canceled` and the seconds from create to end leave shadows out. `unpriced` counts jobs and
+    shadows whose cost is not known. `cost` is all that is known to be billed, or null if nothing is. It includes
+    `shadow_cost`, and `late_cost`, which came to light after a job's completion event.
+    """
 
     tenant: str | UnsetType = UNSET
     user: str | UnsetType | None = UNSET
@@ -51,10 +56,10 @@ class UsageRow(Struct, kw_only=True, gc=False):
     failed: int
     canceled: int
     shadows: int
-    unpriced: int  # Jobs and shadows whose cost is not known.
-    cost: str | None = None  # All that is known to be billed, or None if nothing is known. It includes the next two.
+    unpriced: int
+    cost: str | None = None
     shadow_cost: str
-    late_cost: str  # What came to light after a job's completion event.
+    late_cost: str
     seconds_mean: float | None = None
     seconds_max: float | None = None
 

@@ -33,6 +33,18 @@ class Asset(Struct, gc=False):
 
 
 class Waiting(Struct, gc=False):
+    """What an open job waits `on`.
+
+    - `earlier_job`: the job that it comes after, or a free place among its user's jobs.
+    - `submit`: its turn to be sent.
+    - `provider_account`: an account that is paused or held.
+    - `create_reply`, `cancel`: the provider's answer to that call.
+    - `lookup`: proof of what an uncertain create did.
+    - `review`: a person's decision.
+    - `provider`: the end of the provider's job.
+    - `files`: the copy of its files.
+    """
+
     on: WaitingOn
     next_try_at: datetime | None
     last_error: str | None
@@ -45,6 +57,20 @@ class Cost(Struct, gc=False):
 
 
 class Job(Struct, kw_only=True, gc=False):
+    """One request to a provider. It is open until it has `finished_at`.
+
+    - `attempt` is 1, unless the create was sent again as a new attempt.
+    - `provider_job_id` and `provider_status` are the provider's own, once they are known.
+    - `output` has the provider's shape, with each file replaced by its asset's URL, or by null if it was lost.
+    - `output_url` takes the place of an `output` of over 256 KiB, and serves it as JSON.
+    - `superseded` says that a higher version of its source was submitted.
+    - `retry_of` is the job that it retries or corrects, and `shadow_of` the job that it copies.
+    - `corrects` is the job whose misread end it replaces. That job names this one in `corrected_by`.
+    - `logs` are the last 16,000 characters of a failed job's logs, unless `kafka.keep_inputs` is off.
+    - `budget_left` is what its user's budget had left once it was accepted.
+    - `after`, `after_jobs` and `after_group` hold the request's `after`: one job, several, or a group.
+    """
+
     job_id: str
     tenant: str
     state: State
@@ -104,6 +130,8 @@ class LiveOutput(Struct, frozen=True):
 
 
 class JobOperation(Struct):
+    """One write to the provider. It is `uncertain` while nobody knows whether the provider acted on it."""
+
     kind: Literal["create", "cancel"]
     attempt: int
     state: OperationState
@@ -143,17 +171,23 @@ class Review(Struct, kw_only=True):
 
 
 class ActionCost(Struct):
-    """What one action would do to a preview's reviews."""
+    """What one action would do to a preview's reviews.
 
-    reviews: int = 0  # Those that it can resolve.
-    creates: int = 0  # Each is a bill.
-    may_pay_twice: int = 0  # Creates for jobs whose earlier create may have been billed too.
+    It can resolve `reviews` of them, and sends `creates` paid creates. `may_pay_twice` of those are for jobs whose
+    earlier create may have been billed too.
+    """
+
+    reviews: int = 0
+    creates: int = 0
+    may_pay_twice: int = 0
     jobs_ended: int = 0
 
 
 class ReviewPreview(Struct):
+    """For an operator, `provider_job_ids` has the candidate of each review that has just one, for `bind`."""
+
     review_ids: list[str]
-    provider_job_ids: dict[str, str]  # For `bind`: the candidate of each review that has just one. For operators.
+    provider_job_ids: dict[str, str]
     by_reason: dict[str, int]
     by_provider: dict[str, int]
     actions: dict[ReviewAction, ActionCost]
