@@ -431,6 +431,8 @@ export interface paths {
         /**
          * Create Token
          * @description A short-lived stand-in for the key, which reads some jobs or makes one upload, and can do nothing else.
+         *
+         *     Its list of jobs takes only the filters `state`, `group`, `action`, `since` and `until`, and its own `user`.
          */
         post: operations["create_token"];
         delete?: never;
@@ -491,6 +493,10 @@ export interface paths {
         /**
          * Resolve Reviews
          * @description Resolve the named reviews, and report those that cannot be. Sending it again changes nothing.
+         *
+         *     Each `bind` reads the provider, so send a few dozen a call. It refuses a provider job that is bound to another job
+         *     (`provider_job_taken`), does not fit this one (`provider_job_mismatch`), or fits another review too
+         *     (`provider_job_ambiguous`). Check the last kind, and bind it alone.
          */
         post: operations["resolve_reviews"];
         delete?: never;
@@ -528,6 +534,8 @@ export interface paths {
         /**
          * Resolve Review
          * @description Records the key that decided, and its reason. The same decision may be sent twice.
+         *
+         *     If a provider has no list and echoes neither name nor input, `bind` cannot check that its job is the right one.
          */
         post: operations["resolve_review"];
         delete?: never;
@@ -965,6 +973,9 @@ export interface components {
         /**
          * ActionCost
          * @description What one action would do to a preview's reviews.
+         *
+         *     It can resolve `reviews` of them, and sends `creates` paid creates. `may_pay_twice` of those are for jobs whose
+         *     earlier create may have been billed too.
          */
         ActionCost: {
             /** @default 0 */
@@ -1219,7 +1230,21 @@ export interface components {
             schemaversion: number;
             data: components["schemas"]["Group"];
         };
-        /** Job */
+        /**
+         * Job
+         * @description One request to a provider. It is open until it has `finished_at`.
+         *
+         *     - `attempt` is 1, unless the create was sent again as a new attempt.
+         *     - `provider_job_id` and `provider_status` are the provider's own, once they are known.
+         *     - `output` has the provider's shape, with each file replaced by its asset's URL, or by null if it was lost.
+         *     - `output_url` takes the place of an `output` of over 256 KiB, and serves it as JSON.
+         *     - `superseded` says that a higher version of its source was submitted.
+         *     - `retry_of` is the job that it retries or corrects, and `shadow_of` the job that it copies.
+         *     - `corrects` is the job whose misread end it replaces. That job names this one in `corrected_by`.
+         *     - `logs` are the last 16,000 characters of a failed job's logs, unless `kafka.keep_inputs` is off.
+         *     - `budget_left` is what its user's budget had left once it was accepted.
+         *     - `after`, `after_jobs` and `after_group` hold the request's `after`: one job, several, or a group.
+         */
         Job: {
             job_id: string;
             tenant: string;
@@ -1296,7 +1321,10 @@ export interface components {
             source: "api" | "callback" | "cancel" | "copy" | "deadline" | "lookup" | "poll" | "recover" | "replay" | "retention" | "review" | "submit" | "webhook";
             detail: string;
         };
-        /** JobOperation */
+        /**
+         * JobOperation
+         * @description One write to the provider. It is `uncertain` while nobody knows whether the provider acted on it.
+         */
         JobOperation: {
             /** @enum {unknown} */
             kind: "cancel" | "create";
@@ -1547,7 +1575,10 @@ export interface components {
             reason: string;
             provider_job_id?: string | null;
         };
-        /** ReviewPreview */
+        /**
+         * ReviewPreview
+         * @description For an operator, `provider_job_ids` has the candidate of each review that has just one, for `bind`.
+         */
         ReviewPreview: {
             review_ids: string[];
             provider_job_ids: {
@@ -1594,6 +1625,9 @@ export interface components {
         /**
          * TokenRequest
          * @description One of `job_ids`, `group` and `user` to read jobs, or `upload`, with or without `user`, to upload a file.
+         *
+         *     `show` reveals more of a job. `cost` includes `usage`, `model` includes `provider` and `route`, `errors` are the
+         *     messages in `error` and `files_lost`, and `logs` are the live logs.
          */
         TokenRequest: {
             job_ids?: string[] | null;
@@ -1643,6 +1677,10 @@ export interface components {
         /**
          * UsageRow
          * @description The jobs that ended in a span of days. It has only the dimensions that were asked for.
+         *
+         *     `jobs`, `failed`, `canceled` and the seconds from create to end leave shadows out. `unpriced` counts jobs and
+         *     shadows whose cost is not known. `cost` is all that is known to be billed, or null if nothing is. It includes
+         *     `shadow_cost`, and `late_cost`, which came to light after a job's completion event.
          */
         UsageRow: {
             tenant?: string;
@@ -1666,7 +1704,19 @@ export interface components {
             /** @default null */
             seconds_max: number | null;
         };
-        /** Waiting */
+        /**
+         * Waiting
+         * @description What an open job waits `on`.
+         *
+         *     - `earlier_job`: the job that it comes after, or a free place among its user's jobs.
+         *     - `submit`: its turn to be sent.
+         *     - `provider_account`: an account that is paused or held.
+         *     - `create_reply`, `cancel`: the provider's answer to that call.
+         *     - `lookup`: proof of what an uncertain create did.
+         *     - `review`: a person's decision.
+         *     - `provider`: the end of the provider's job.
+         *     - `files`: the copy of its files.
+         */
         Waiting: {
             /** @enum {unknown} */
             on: "cancel" | "create_reply" | "earlier_job" | "files" | "lookup" | "provider" | "provider_account" | "review" | "submit";
