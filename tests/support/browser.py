@@ -1,16 +1,13 @@
 """Debian's Chromium, driven by Playwright."""
 
-import fcntl
 import os
 import shutil
-import subprocess
 from contextlib import asynccontextmanager
 
 from playwright.async_api import async_playwright, expect
 
-from jobrelay.local.fetch import cache_folder
+from tests.support.debian import fetch_debian, library_path
 
-INSTALL = "apt-get update && apt-get install --yes --no-install-recommends chromium"
 # Without these, Chromium calls its maker's servers.
 FLAGS = [
     "--disable-gpu",
@@ -25,23 +22,20 @@ expect.set_options(timeout=30_000)
 
 
 def find_chromium():
-    """Root installs it if it is missing. Anyone else is told how to."""
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with (cache_folder() / "chromium.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        said = ""
-        if not shutil.which("chromium") and os.geteuid() == 0:
-            environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-            said = subprocess.run(INSTALL, shell=True, env=environment, capture_output=True, text=True).stderr
-    program = shutil.which("chromium")
-    assert program, f"This test needs `chromium` on PATH. On Debian, run as root: {INSTALL}\n{said[-1000:]}"
-    return program
+    """The program, and the variables that it needs."""
+    if installed := shutil.which("chromium"):
+        return installed, {}
+    folder = fetch_debian("chromium", "chromium", "chromium-common", with_dependencies=True)
+    # A system that has no fonts gets them, and their settings, from the folder too.
+    fonts = {"FONTCONFIG_PATH": str(folder / "etc/fonts"), "XDG_DATA_HOME": str(folder / "usr/share")}
+    return folder / "usr/lib/chromium/chromium", {"LD_LIBRARY_PATH": library_path(folder), **fonts}
 
 
 @asynccontextmanager
-async def open_browser(program):
+async def open_browser(chromium):
+    program, variables = chromium
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program, args=FLAGS)
+        browser = await playwright.chromium.launch(executable_path=program, args=FLAGS, env=os.environ | variables)
         try:
             yield browser
         finally:

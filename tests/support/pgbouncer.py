@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from jobrelay.local.ports import LOOPBACK, is_listening
 from jobrelay.local.server import LocalServer
-from tests.support.debian import fetch_debian
+from tests.support.debian import fetch_debian, library_path
 
 # conda-forge has no PgBouncer. These are Debian's package, and the libraries of it that a small system lacks.
 PACKAGES = ("pgbouncer", "?and(?not(?virtual), ?or(?name(^libc-?ares2$), ?name(^libevent-2[.]1-7)))")
@@ -30,7 +30,7 @@ def find_pgbouncer():
     if installed := shutil.which("pgbouncer", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])):
         return installed, {}
     folder = fetch_debian("pgbouncer", *PACKAGES)
-    return folder / "usr/sbin/pgbouncer", {"LD_LIBRARY_PATH": os.pathsep.join(map(str, folder.glob("usr/lib/*-gnu*")))}
+    return folder / "usr/sbin/pgbouncer", {"LD_LIBRARY_PATH": library_path(folder)}
 
 
 class LocalPgBouncer(LocalServer):
