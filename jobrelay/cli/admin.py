@@ -103,8 +103,15 @@ def revoke_key(key_id: KeyId, config: Config = None) -> None:
     from jobrelay.cli.output import tell
     from jobrelay.cli.setup import with_database
     from jobrelay.ledger import keys as stored
+    from jobrelay.ledger.database import Database
+    from jobrelay.settings.loading import load_settings
+    from jobrelay.streams.revocations import send_revocations
 
-    with_database(config, lambda database: stored.revoke_key(database, key_id))
+    async def revoke(database: Database) -> None:
+        await stored.revoke_key(database, key_id)
+        await send_revocations(database, load_settings(config).kafka)
+
+    with_database(config, revoke)
     tell(f"Revoked {key_id}.")
 
 

@@ -24,10 +24,10 @@ def topic_id(kafka: KafkaSettings) -> str:
         raise Unavailable(f"Cannot read the topic {name}", error.args[0].str()) from None
 
 
-def send(kafka: KafkaSettings, revocations: Sequence[Revocation]) -> None:
+def send(kafka: KafkaSettings, revocations: Sequence[Revocation], seconds: int = ADMIN_SECONDS) -> None:
     """Return once the broker has them all. A repeat is harmless, so the producer need not wait for an id."""
     errors: list[KafkaError | None] = []
-    options = {"enable.idempotence": False, "message.timeout.ms": ADMIN_SECONDS * 1000}
+    options = {"enable.idempotence": False, "message.timeout.ms": seconds * 1000}
     producer, name = Producer(producer_options(kafka) | options), topic(kafka, REVOCATIONS)
     try:
         for it in revocations:

@@ -17,6 +17,7 @@ from jobrelay.service.access import TokenCaller, may_see, may_see_job
 from jobrelay.service.actions import unless_routine
 from jobrelay.settings import Settings
 from jobrelay.storage.base import Store
+from jobrelay.streams.revocations import send_revocations
 from jobrelay.workers.live import whole_output
 
 _ASSET_ID = re.compile(ASSET_ID_PATTERN)
@@ -30,6 +31,7 @@ class Assets:
         self._database = database
         self._store = store
         self._api_url = settings.api_url
+        self._kafka = settings.kafka
         self._storage = settings.storage
         self._step_seconds = settings.files.ready_link_seconds
         self._signer = LinkSigner(*settings.secret_keys)
@@ -77,6 +79,7 @@ class Assets:
     async def revoke_links(self, asset: AssetRow, caller: ApiKey) -> None:
         action = unless_routine(caller, "link.revoke", asset.tenant, asset.asset_id)
         await files.revoke_links(self._database, asset.asset_id, action)
+        await send_revocations(self._database, self._kafka)
 
     async def get_by_link(self, token: str) -> tuple[AssetRow, int]:
         """Return the link's asset, and when the link expires."""

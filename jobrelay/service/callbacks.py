@@ -15,6 +15,7 @@ from jobrelay.schemas.views import ApiKey, Page
 from jobrelay.service.access import visible_tenant
 from jobrelay.service.actions import by_caller
 from jobrelay.service.paging import page_of
+from jobrelay.streams.revocations import send_revocations
 
 
 async def resend_callbacks(
@@ -34,6 +35,7 @@ async def resend_callbacks(
 async def rotate_secret(ledger: Ledger, caller: ApiKey, tenant: str, from_generation: int) -> None:
     action = by_caller(caller, "callback_secret.rotate", tenant, generation=from_generation + 1)
     await keys.rotate_callback_secret(ledger.database, tenant, from_generation, action)
+    await send_revocations(ledger.database, ledger.settings.kafka)
 
 
 def _cursor(position: Position) -> str:

@@ -15,6 +15,7 @@ from jobrelay.schemas.requests import ErasureRequest
 from jobrelay.schemas.views import ApiKey, Receipt
 from jobrelay.service.access import require_tenant
 from jobrelay.service.actions import by_caller, unless_routine
+from jobrelay.streams.revocations import send_revocations
 
 
 class Erasure:
@@ -50,6 +51,7 @@ class Erasure:
             database, erasure.JOBS_AT_ONCE, action, asset_id=asset_id, tenant=tenant, user=user
         )
         self._ledger.signals.emit(GARBAGE)
+        await send_revocations(database, self._ledger.settings.kafka)
         return count
 
     def _receipt(self, jobs: int, stored_files: int, *, has_more: bool = False) -> Receipt:

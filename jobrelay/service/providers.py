@@ -16,6 +16,7 @@ from jobrelay.schemas.views import ApiKey, Page, ProviderAccount, UnmatchedEvent
 from jobrelay.service.access import require_adopter, require_operator, require_writer
 from jobrelay.service.actions import by_caller
 from jobrelay.service.paging import page_of
+from jobrelay.streams.revocations import send_revocations
 from jobrelay.workers.account import Account
 
 READ_SECONDS = 20
@@ -94,7 +95,9 @@ class Providers:
         action = by_caller(caller, "provider.pause" if paused else "provider.resume", None, name)
         await limits.set_paused(self._ledger.database, name, caller.label if paused else None, action)
         self._ledger.signals.emit(task_topic("submit", name), to_all=True)
-        return next(account for account in (await self.list_accounts(caller)).items if account.provider == name)
+        accounts = await self.list_accounts(caller)
+        await send_revocations(self._ledger.database, self._ledger.settings.kafka)
+        return next(account for account in accounts.items if account.provider == name)
 
     async def unmatched(self, caller: ApiKey, cursor: int | None, limit: int) -> Page[UnmatchedEvent]:
         require_operator(caller, "see unmatched events")

@@ -16,6 +16,7 @@ from jobrelay.schemas.render import render_job
 from jobrelay.schemas.usage import Budget, BudgetRequest, Dimension, Removal, Usage
 from jobrelay.schemas.views import ApiKey, Export
 from jobrelay.service.actions import by_caller
+from jobrelay.streams.revocations import send_revocations
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TICK = timedelta(microseconds=1)
@@ -37,11 +38,14 @@ class Spending:
         limit = Limit(tenant, user, Decimal(request.amount), request.period)
         action = by_caller(caller, "budget.set", tenant, digest(user), amount=money(limit.amount), period=limit.period)
         await budgets.set_for_user(self._database, limit, action)
+        await send_revocations(self._database, self._settings.kafka)
         return await self._with_use(limit)
 
     async def remove_budget(self, tenant: str, user: str, caller: ApiKey) -> Removal:
         action = by_caller(caller, "budget.remove", tenant, digest(user))
-        return Removal(await budgets.remove_for_user(self._database, tenant, user, action))
+        removed = await budgets.remove_for_user(self._database, tenant, user, action)
+        await send_revocations(self._database, self._settings.kafka)
+        return Removal(removed)
 
     async def _with_use(self, limit: Limit) -> Budget:
         used, resets_at = (await budgets.uses(self._database, [limit]))[limit]

@@ -5,18 +5,57 @@ at least once, in any order and by any process, and needs none of the publisher'
 """
 
 import asyncio
+import logging
 import time
+from functools import cache
 
 from jobrelay.kafka import revocations as in_kafka
+from jobrelay.kafka.admin import ADMIN_SECONDS
 from jobrelay.ledger import revocations
 from jobrelay.ledger.database import Database
+from jobrelay.runtime.batching import Batcher
 from jobrelay.runtime.loops import Alarm, repeat
 from jobrelay.schemas.errors import JobrelayError, Unavailable
 from jobrelay.settings import KafkaSettings
 
+log = logging.getLogger(__name__)
+
 SEND_SECONDS = 1
 COMPARE_SECONDS = 30
 BATCH = 5000
+# The longest that one send takes while a caller waits for it.
+CALLER_SECONDS = 2
+
+
+async def send_revocations(database: Database, kafka: KafkaSettings) -> None:
+    """Call this between a revocation's commit and its answer, so that no failover undoes one that was confirmed.
+
+    A revocation must work while Kafka is down, so a failure only leaves it to `RevocationMirror`.
+    """
+    try:
+        await _sender(database).submit(kafka)
+    except JobrelayError as error:
+        log.warning("A revocation, budget or pause is in force, and will be copied to Kafka later: %s", error)
+
+
+@cache
+def _sender(database: Database) -> Batcher[KafkaSettings, None]:
+    """Callers share each send, so an outage of Kafka blocks one thread however many they are."""
+
+    async def send(callers: list[KafkaSettings]) -> list[None]:
+        await _send_unsent(database, callers[0], CALLER_SECONDS)
+        return [None] * len(callers)
+
+    return Batcher(send)
+
+
+async def _send_unsent(database: Database, kafka: KafkaSettings, seconds: int) -> tuple[str, bool]:
+    """Return the name of the running server, and whether there was anything to send."""
+    server, unsent = await revocations.unsent(database, BATCH)
+    if unsent:
+        await asyncio.to_thread(in_kafka.send, kafka, unsent, seconds)
+        await revocations.mark_sent(database, unsent)
+    return server, bool(unsent)
 
 
 async def restore_revocations(database: Database, kafka: KafkaSettings) -> None:
@@ -48,10 +87,7 @@ class RevocationMirror:
         await repeat("The copy of revocations", self._step, Alarm(), stop)
 
     async def _step(self) -> float:
-        server, unsent = await revocations.unsent(self._database, BATCH)
-        if unsent:
-            await asyncio.to_thread(in_kafka.send, self._kafka, unsent)
-            await revocations.mark_sent(self._database, unsent)
+        server, has_sent = await _send_unsent(self._database, self._kafka, ADMIN_SECONDS)
         # A server that starts from a disk snapshot looks merely restarted, and is not recovered if no job moved.
         is_new = server != self._server
         if is_new or time.monotonic() >= self._compare_at:
@@ -59,4 +95,4 @@ class RevocationMirror:
             if await _compare(self._database, self._kafka) or is_new:
                 await revocations.enforce(self._database)
             self._server, self._compare_at = server, time.monotonic() + COMPARE_SECONDS
-        return 0 if unsent else SEND_SECONDS
+        return 0 if has_sent else SEND_SECONDS

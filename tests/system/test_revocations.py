@@ -103,6 +103,41 @@ async def test_a_failover_keeps_the_latest_budgets_and_pauses(idle, postgres):  
     assert budgets == [("kept", 1, "month"), ("new/a b", 0, "total"), ("raised", 2.5, "day")]
 
 
+async def test_each_kind_is_in_kafka_by_the_time_it_is_confirmed(idle_relay, monkeypatch):
+    relay = idle_relay
+    monkeypatch.setattr("jobrelay.streams.revocations.CALLER_SECONDS", 60)
+    await relay.start(["api"])  # With no publisher, only the request itself can have sent it.
+    upload = (await relay.http.post("/v1/files", content=image("PNG"))).json()["asset_id"]
+    for call in (
+        calls.set_budget("ann", 5),
+        calls.remove_budget("ann"),
+        calls.steer_provider("replicate", "pause"),
+        calls.rotate_callback_secret(1),
+        calls.revoke_links(upload),
+        calls.erase_upload(upload),
+    ):
+        await relay.client.send(call)
+        assert await is_all_sent(relay)
+    key_id = await key_id_of(relay, await relay.new_key("alice"))
+
+    async def revokes_and_sends():
+        await relay.command("keys", "revoke", key_id)
+        return await is_all_sent(relay)
+
+    await eventually(revokes_and_sends)  # The command has the usual time limit, which a busy machine may pass.
+    kinds = {it["kind"] for it in await relay.events("revocations")}
+    assert kinds == {"budget", "pause", "callback_secret", "links", "upload", "key"}
+
+
+async def test_a_budget_is_set_although_kafka_takes_nothing(idle_relay, monkeypatch):
+    relay = idle_relay
+    monkeypatch.setattr("jobrelay.streams.revocations.CALLER_SECONDS", 1)
+    await relay.start(["api"])
+    monkeypatch.setattr("jobrelay.kafka.revocations.producer_options", lambda _: {})  # It knows no broker.
+    assert (await relay.client.send(calls.set_budget("ann", 5))).amount == "5"
+    assert not await is_all_sent(relay)
+
+
 async def is_all_sent(relay):
     return not await relay.sql("SELECT FROM revocations WHERE NOT is_sent")
 
