@@ -114,6 +114,7 @@ async def test_an_operator_walks_the_console_and_resolves_a_review(chromium, rel
         await page.get_by_role("link", name="Reviews").click()
         await page.locator(f"a[href$='{review.review_id}']").click()
         await expect(page.locator("pre")).to_contain_text(MARKUP)
+        await page.wait_for_load_state()  # Until then, the style sheets may be missing.
         left, right = [await card.bounding_box() for card in await page.locator(".candidate").all()]
         assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
         chosen = review.candidates[1].provider_job_id

@@ -181,7 +181,8 @@ async def test_a_bulk_retry_pays_once_and_says_so(relay, visit, monkeypatch):
     await expect(me.page.locator("h1")).to_have_text("Retry 3 jobs?")
 
 
-async def test_a_stale_page_is_told_what_really_happened(relay, visit):
+async def test_a_stale_page_is_told_what_really_happened(relay, visit, monkeypatch):
+    monkeypatch.setattr("jobrelay.workers.live.READ_SECONDS", 60)  # This page reads the logs only once.
     me = await visit()
     job = await relay.held(client=me.client, provider="main", user="ann")
     await me.page.route("**/jobs/job_*", lambda it: it.abort() if "x-refresh" in it.request.headers else it.fallback())
@@ -196,7 +197,11 @@ async def test_a_stale_page_is_told_what_really_happened(relay, visit):
     await me.is_told("your action was not carried out")
     assert me.page.url.endswith(job.job_id) and not (await me.client.get(job.job_id)).cancel_requested
 
+    async def is_announced():
+        return job.job_id in [event["subject"] for event in await relay.events()]
+
     await relay.sims["main"].finish(job.provider_job_id)
+    await eventually(is_announced)  # The page of an ended job reads Kafka only once.
     job = await relay.ended(job)
     await me.press("Cancel")
     await me.is_told("Nothing changed: the job had already ended as completed.")

@@ -55,8 +55,8 @@ async def test_workers_end_with_a_killed_parent_and_a_wrong_setup_ends_them_all(
     workers = workers_of(node)
     (folder,) = {Path(worker.environ()["PROMETHEUS_MULTIPROC_DIR"]) for worker in workers}
     node.kill()
-    await eventually(lambda: not any(map(is_alive, workers)))
-    assert len(workers) == 2 and not is_listening(node.port) and not folder.exists()
+    await eventually(lambda: not (any(map(is_alive, workers)) or is_listening(node.port)))
+    assert len(workers) == 2 and not folder.exists()
 
     await relay.sql("INSERT INTO migrations (number, name) VALUES (9999, 'from the future')")
     said = (await relay.command("serve", "--workers", 2, "--port", 0, expect=1)).stderr

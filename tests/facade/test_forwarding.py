@@ -51,7 +51,7 @@ async def test_the_old_handler_gets_its_webhooks_unchanged_and_in_order(idle_rel
         await relay.run()
         await eventually(lambda: taken)
         assert [(path, sent) for path, _, sent in old.requests] == [("/hooks", body)]
-        assert taken.pop() == ("spaced", "processing", QUERY)
+        assert taken == [("spaced", "processing", QUERY)]
 
         await send("order", "starting", "processing", "processing", "failed")
         await until_waiting(relay, ["order"] * 3)
@@ -60,9 +60,10 @@ async def test_the_old_handler_gets_its_webhooks_unchanged_and_in_order(idle_rel
         await relay.start()
         await until_waiting(relay, [])
         await send("picky", "processing", "failed")
-        await eventually(lambda: len(set(taken)) == 4, 60)
+        await eventually(lambda: len(set(taken)) == 5, 60)
         # Forwarding is at least once. A restart that comes before the offsets' commit reads the last events again.
         assert [it[:2] for it in dict.fromkeys(taken)] == [
+            ("spaced", "processing"),
             *(("order", status) for status in ("starting", "processing", "failed")),
             ("picky", "failed"),
         ]
@@ -71,7 +72,11 @@ async def test_the_old_handler_gets_its_webhooks_unchanged_and_in_order(idle_rel
         await send("erased", "failed", logs="x" * 100_000)
         await until_waiting(relay, ["erased"])
         await send("never", "failed", logs="x" * 100_000)
-        await relay.completions(5)
+
+        async def both_have_ended():
+            return {"erased", "never"} <= {it["data"]["provider_job_id"] for it in await relay.events()}
+
+        await eventually(both_have_ended)
         assert len(await relay.objects("inbox/")) == 2
         (erased,) = (await relay.client.send(calls.jobs(provider_job_id="erased"))).items
         await relay.client.send(calls.erase_job(erased.job_id))

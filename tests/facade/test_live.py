@@ -128,8 +128,9 @@ async def the_providers_links_are_withheld(relay, inbox):
     assert [told["status"] for told in await eventually(lambda: inbox.bodies("/files"))] == ["canceled"]
 
 
-async def test_live_output_passes_through_and_leaves_nothing_behind(idle_relay):
+async def test_live_output_passes_through_and_leaves_nothing_behind(idle_relay, monkeypatch):
     relay = idle_relay
+    monkeypatch.setattr("jobrelay.workers.live.READ_SECONDS", 60)  # A read that timed out would drop a webhook.
     fal = await relay.add_account("fal", FalSim())
     relay.use_file(ROUTES)
     relay.configure({"callbacks.private_hosts": "127.0.0.1"})

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import re
+from contextvars import ContextVar
 
 from fastapi.routing import iter_route_contexts
 
 from jobrelay.api.facade import catalog, creating, files, predictions, streams
 from jobrelay.ledger.database import Database, Transaction
 from jobrelay.schemas.errors import Unavailable
+from jobrelay.server.http import Router
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.submission import Submission
 from tests.support.facade import ROOT, VERSION, predict, provider_id, read_events, when
@@ -73,9 +75,9 @@ async def a_key_pays_once_and_no_key_pays_each_time(relay):
 
 
 async def a_wait_runs_out_as_starting_and_our_failures_are_failed(relay):
-    headers = {"Prefer": "wait=2", "Cancel-After": "0h0m5s"}
-    prediction = await predict(relay.http, {"hold": True}, headers=headers)
-    assert (prediction["status"], prediction["output"]) == ("starting", None) and prediction["deadline"]
+    prediction = await predict(relay.http, {"hold": True}, headers={"Cancel-After": "0h0m5s"})
+    waited = await predict(relay.http, {"hold": True}, headers={"Prefer": "wait=2"})
+    assert (waited["status"], waited["output"]) == ("starting", None) and prediction["deadline"]
     overdue, events = await when(relay.http, prediction), []
     assert overdue["status"] == "failed" and overdue["error"].startswith("deadline_exceeded: ")
     await read_events(relay.http, overdue["urls"]["stream"], events)
@@ -217,19 +219,21 @@ async def test_pages_cost_the_same_queries_and_an_outage_makes_no_sdk_pay_twice(
     await relay.start(["api"])
     made = await each_at_once(lambda _: predict(relay.http), range(102), 20)
     made.append(await predict(relay.http))
+    # The process has work of its own, so a query counts only within a request.
+    in_request, route = ContextVar("in_request", default=False), Router.__call__
+    monkeypatch.setattr(Router, "__call__", lambda *it: in_request.set(True) and route(*it))
     for kind in (Database, Transaction):
-        monkeypatch.setattr(
-            kind, "rows", lambda *it, real=kind.rows, **named: asked.append(it[1]) or real(*it, **named)
-        )
+
+        def rows(self, name, /, *, real=kind.rows, **values):
+            if in_request.get() and name not in ("live_key", "commit"):
+                asked.append(name)
+            return real(self, name, **values)
+
+        monkeypatch.setattr(kind, "rows", rows)
 
     async def read_page(url, **options):
-        """And its queries: the fewest of three reads, since the process has work of its own."""
-        queries = []
-        for _ in range(3):
-            asked.clear()
-            page = (await relay.http.get(url, **options)).json()
-            queries.append([it for it in asked if it not in ("live_key", "commit")])
-        return page, min(queries, key=len)
+        asked.clear()
+        return (await relay.http.get(url, **options)).json(), asked.copy()
 
     first, first_queries = await read_page(f"{ROOT}/predictions", headers={"Host": "localhost"})
     assert first["next"].startswith(f"{relay.url}{ROOT}/predictions?")

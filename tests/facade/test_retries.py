@@ -122,6 +122,8 @@ async def test_identical_creates_that_are_meant_stay_separate(relay):
     await relay.sim.finish()
     assert len({*later, *(it.json()["id"] for it in await asyncio.gather(*waits))}) == 8
 
+    await eventually(lambda: all_are(relay, "answered"))
+
     # A process that has stopped left no create unanswered.
     last = await send_again(relay, other.url)
     await other.stop()
@@ -146,6 +148,7 @@ async def test_a_retry_that_arrives_before_the_disconnect_is_noticed_waits_for_i
 
 async def test_the_create_of_a_killed_process_is_taken_over_and_so_is_its_follower(idle_relay):
     relay = idle_relay
+    relay.configure({"timing.lease_seconds": 3})  # A process counts as dead once it has been silent for a lease.
     await relay.start()
     doomed = await relay.spawn(["api"])
     connection = await waiting_create(relay, doomed.url)

@@ -48,7 +48,8 @@ def failures_in(results):
 async def results_of(relay, subject):
     async with Suite(subject) as suite:
         relay.use_file(suite.settings_file())
-        relay.configure({"timing.lease_seconds": 10})
+        # The suite's own grace for a missing file is longer than that of the quick settings.
+        relay.configure({"timing.missing_grace_seconds": None})
         await relay.start()
         results = await suite.run(relay.settings, relay.client)
         await relay.stop_all()

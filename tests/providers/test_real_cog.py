@@ -64,17 +64,17 @@ async def test_files_failure_cancel_live_output_and_more_jobs_than_slots(idle_re
     assert (failed.state, failed.error.code) == ("failed", "provider_failed")
     assert "asked to fail" in failed.error.message
 
-    endless = await relay.when(await submit("never ends", wait_for=str(gate)), lambda it: it.state == "running")
+    async def waits_after(job, output):
+        live = await relay.client.send(calls.live(job.job_id))
+        return live.output == output and "waiting" in (live.logs or "")
+
+    endless = await submit("never ends", wait_for=str(gate))
+    await eventually(lambda: waits_after(endless, ["never"]))
     await relay.client.cancel(endless.job_id)
     assert (await relay.ended(endless)).state == "canceled"
 
     talking = await submit("one two three", wait_for=str(gate))
-
-    async def shows_tokens():
-        live = await relay.client.send(calls.live(talking.job_id))
-        return live.output == ["one", "two"] and "waiting" in live.logs
-
-    await eventually(shows_tokens)
+    await eventually(lambda: waits_after(talking, ["one", "two"]))
     queued = [await submit(f"job {number}") for number in range(4)]
     for job in queued:
         busy = await relay.when(job, lambda it: "409" in (it.waiting.last_error or ""))

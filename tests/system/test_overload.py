@@ -46,7 +46,8 @@ async def test_requests_past_the_limit_get_503_and_webhooks_have_their_own_room(
     waits = [
         asyncio.create_task(relay.http.get(f"/v1/jobs/{job.job_id}", headers={"Prefer": "wait=60"})) for _ in range(6)
     ]
-    refused = await next(asyncio.as_completed(waits))
+    await eventually(lambda: sum(it.done() for it in waits) >= 2)
+    refused = next(it.result() for it in waits if it.done())
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "2")
     assert "limits.requests_max" in refused.json()["detail"]
     assert (await relay.http.get("/healthz")).status_code == 200
@@ -89,18 +90,18 @@ async def test_a_body_that_never_ends_gives_up_its_place(relay, monkeypatch):
     writer.close()
 
 
-async def test_a_submitter_holds_only_so_many_big_inputs(idle_relay):
-    relay = idle_relay
+async def test_a_submitter_holds_only_so_many_big_inputs(idle_relay, monkeypatch):
+    relay, may_reply = idle_relay, asyncio.Event()
     await relay.start(without("submitter"))
     size = 12 * MIB
     for number in range(12):
         await relay.client.submit("replicate", MODEL, {"prompt": f"{number}" + "x" * size}, key=f"big-{number}")
-    relay.sim.faults.update({"slow_create": 1, "slow_seconds": 3, "missing_webhook": 1})
+    monkeypatch.setattr(relay.sim.lifecycle, "launch", lambda job: may_reply.wait())
     await relay.start(["submitter"])
-    sent = "SELECT count(*) FROM operations WHERE state = 'sent'"
-    await eventually(lambda: relay.sim.bills)
-    assert await relay.sql(sent) == [(INPUT_BYTES_MAX // size + 1,)]
-    relay.sim.faults.update({"slow_create": 0})
+    most = INPUT_BYTES_MAX // size + 1
+    await eventually(lambda: len(relay.sim.bills) >= most)
+    assert await relay.sql("SELECT count(*) FROM operations WHERE state <> 'pending'") == [(most,)]
+    may_reply.set()
     await eventually(lambda: len(relay.sim.bills) == 12)
 
 

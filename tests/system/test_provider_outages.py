@@ -5,12 +5,13 @@ import asyncio
 import pytest
 
 from jobrelay.client import calls
+from jobrelay.ledger.signals import task_topic
 from jobrelay.net.tokens import WebhookTokens
 from jobrelay.sim.openai import OpenAIBatchSim, OpenAISim
 from jobrelay.sim.replicate import ReplicateSim
 from jobrelay.sim.runpod import RunpodSim
 from jobrelay.sim.runway import RunwaySim
-from tests.support.relay import MODEL, QUICK, SECRET_KEY
+from tests.support.relay import MODEL, QUICK, SECRET_KEY, without
 from tests.support.waiting import eventually
 
 BLIND = {"missing_webhook": 1, "echo_webhook": False}
@@ -42,6 +43,7 @@ async def lookups(relay, job, count):
     async def are_done():
         hurry = "UPDATE tasks SET due_at = now() WHERE job_id = %s AND kind = 'lookup' AND lease_id IS NULL"
         await relay.sql(hurry, job.job_id)
+        relay.nodes[0].process.ledger.signals.emit(task_topic("lookup", job.provider))
         [(tries,)] = await relay.sql(query, job.job_id)
         return tries >= before + count
 
@@ -111,13 +113,14 @@ async def test_while_a_free_call_fails_no_create_is_risked_and_no_review_opens(i
 async def test_without_a_free_call_one_create_at_a_time_probes(idle_relay):
     relay = idle_relay
     sim = await relay.add_account("runpod", RunpodSim())
-    await relay.start()
+    await relay.start(without("submitter"))
     sim.faults.outage = 503
 
     def submit(number):
         return relay.client.submit("runpod", sim.model, sim.job_input(), key=f"k{number}", if_uncertain="resend")
 
     jobs = [await submit(number) for number in range(3)]
+    await relay.start(["submitter"])  # All three fail together, before any can use up its resends.
     await until_held(relay, "runpod")
     jobs += [await submit(number) for number in range(3, 20)]
     await eventually(lambda: len(sim.calls) >= 5)
@@ -178,17 +181,22 @@ async def test_a_later_batch_proves_a_batch_absent(idle_relay):
 
 
 @pytest.mark.parametrize("offset", [-45, 0, 45])
-async def test_a_list_that_lags_past_the_grace_time_never_causes_a_second_bill(relay, offset):
+async def test_a_list_that_lags_past_the_grace_time_never_causes_a_second_bill(relay, offset, monkeypatch):
     relay.sim.faults.update({"clock_offset_seconds": offset})
     earlier = await relay.run()
-    relay.sim.faults.update({"list_delay_seconds": 5, "missing_webhook": 1, "lost_create_reply": 1})
-    job = await uncertain(relay, await relay.submit())
-    await eventually(lambda: relay.sim.injected["missing_webhook"] == 2)
-    relay.sim.faults.update({"missing_webhook": 0, "lost_create_reply": 0})
-    async with relay.later_jobs() as later:
+    with monkeypatch.context() as lagging:
+        newest = relay.sim.desk.listed_until()
+        lagging.setattr(relay.sim.desk, "listed_until", lambda: newest)
+        relay.sim.faults.update({"missing_webhook": 1, "lost_create_reply": 1})
+        job = await uncertain(relay, await relay.submit())
+        await eventually(lambda: relay.sim.injected["missing_webhook"] == 2)
+        relay.sim.faults.update({"missing_webhook": 0, "lost_create_reply": 0})
+
+        later = await later_job(relay)
         assert (await relay.review("no_proof")).recommended is None
-        assert (await relay.ended(job)).attempt == 1
-    await relay.assert_promises([earlier, job, *later])
+        await lookups(relay, job, 3)
+
+    assert [it.attempt for it in await relay.assert_promises([earlier, job, later])] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("offset", [-45, 45])

@@ -19,14 +19,19 @@ async def test_with_the_store_down_creates_and_webhooks_are_still_taken(idle_rel
     nodes = {"all": await relay.start(), "rest": await relay.start(without("api", "receiver", "processor"))}
     nodes |= {role: await relay.start([role]) for role in ("api", "receiver", "finalizer", "notifier")}
     assert await unready(relay, nodes) == set()
-    assert (await scrape(relay.http)).total("store_up") == 1
+    await scrape(relay.http, until=lambda it: it.total("store_up") == 1)
 
     folder.rename(relay.folder / "away")
     folder.touch()
     assert await unready(relay, nodes) == {"rest", "finalizer"}
-    assert (await relay.http.get("/readyz")).json()["storage"] == "failing"
-    page = await scrape(relay.http, until=lambda it: it.total("store_up") == 0)
-    assert (page.total("server_up"), page.total("halted"), page.total("lost_jobs")) == (2, 0, 0)
+
+    async def names_the_store():
+        """A server that is not needed may show its last verdict."""
+        return (await relay.http.get("/readyz")).json()["storage"] == "failing"
+
+    await eventually(names_the_store)
+    page = await scrape(relay.http, until=lambda it: (it.total("store_up"), it.total("server_up")) == (0, 2))
+    assert (page.total("halted"), page.total("lost_jobs")) == (0, 0)
     job = await relay.submit()
     await eventually(lambda: ("succeeded", 200) in [it[1:3] for it in relay.sim.deliveries])
 

@@ -3,13 +3,13 @@ import json
 import subprocess
 
 import pytest
-from confluent_kafka.admin import AdminClient
 
 from jobrelay.client import ApiError, AsyncClient, calls
 from jobrelay.ledger.routes import held_with_fallback
 from jobrelay.operations.setup import open_database
 from jobrelay.schemas import events
 from jobrelay.sim.fal import FalSim
+from tests.support.kafka_faults import delete_topic
 from tests.support.relay import MODEL, without
 from tests.support.waiting import each_at_once, eventually
 
@@ -24,6 +24,7 @@ async def restore(relay, backup):
     await relay.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     command = [relay.cluster.postgres.program("psql"), "-v", "ON_ERROR_STOP=1", relay.database_url]
     await asyncio.to_thread(subprocess.run, command, input=backup, capture_output=True, check=True)
+    await relay.sql("UPDATE publisher SET held_until = now()")  # Its holder has stopped.
 
 
 async def halted(relay):
@@ -155,8 +156,7 @@ async def tombstone_published(relay):
 async def test_a_recreated_marker_topic_halts_until_recover(relay):
     jobs = await relay.assert_promises(await relay.submit_many(3))
     await relay.stop_all()
-    admin = AdminClient({"bootstrap.servers": relay.settings.kafka.bootstrap_servers})
-    await asyncio.gather(*map(asyncio.wrap_future, admin.delete_topics([f"{relay.name}.publisher-markers"]).values()))
+    await delete_topic(relay, "publisher-markers")
     await relay.command("migrate")
     await relay.start()
     await eventually(lambda: halted(relay))

@@ -163,7 +163,7 @@ async def test_offsets_that_a_frozen_processor_commits_late_count_for_nothing(id
 
     kafka, name = relay.settings.kafka, f"{relay.name}.provider-events"
     jobs = await relay.submit_many(5)
-    await scrape(relay.http, until=lambda page: page.total("consumer_lag_records") >= 5)
+    await scrape(relay.http, until=lambda page: (page.total("consumer_lag_records") or 0) >= 5)
     stale = await asyncio.to_thread(plan, kafka, [name])
     await asyncio.to_thread(start_group, kafka, f"{relay.name}.processor", stale)
     await relay.start(["processor"])

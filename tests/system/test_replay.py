@@ -200,6 +200,8 @@ async def test_a_gap_in_the_log_raises_an_alarm_and_polls_the_open_jobs(idle_rel
     await relay.start(without("processor"))
     jobs = await relay.submit_many(10)
     await eventually(lambda: [it[2] for it in relay.sim.deliveries].count(200) == 20)
+    for job in jobs:
+        await relay.when(job, lambda it: it.provider_job_id)  # Only a job that is bound can be polled.
     admin = AdminClient({"bootstrap.servers": relay.settings.kafka.bootstrap_servers})
     expiry = admin.delete_records([TopicPartition(f"{relay.name}.provider-events", it, -1) for it in range(2)])
     await asyncio.gather(*map(asyncio.wrap_future, expiry.values()))

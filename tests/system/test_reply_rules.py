@@ -115,7 +115,7 @@ async def submit(tenant, account, **options):
 async def test_an_operation_without_done_is_running_and_its_id_keeps_its_slashes(tenant, provider):
     job = await submit(tenant, "open")
     await eventually(lambda: sum(path == "/open/models/m/operations/1" for path, _, _ in provider.requests) > 1)
-    job = await tenant.client.get(job.job_id)
+    job = await tenant.when(job, lambda now: now.state not in ("creating", "queued"))
     assert (job.state, job.provider_job_id, job.waiting.last_error) == ("running", OPERATION["name"], None)
 
 

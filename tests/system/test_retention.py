@@ -50,7 +50,7 @@ async def test_files_contents_and_history_go_each_in_its_tenants_time(idle_relay
     now = await relay.client.get(usual.job_id)
     assert (now.output, now.output_assets, now.metadata) == ({"text": "kept", "images": [None]}, [], {"a": 1})
     assert [(it.path, it.code) for it in now.files_lost] == [("$.images[0]", "output_expired")]
-    assert (await relay.client.get(brief.job_id)).erased_at and not now.erased_at
+    assert await relay.when(brief, lambda it: it.erased_at) and not now.erased_at
     step = await relay.client.submit(
         "replicate", MODEL, {"in": {"$after": "$.output.images"}}, key="s", after=now.job_id
     )

@@ -217,12 +217,12 @@ CHECKS = [request_bodies, webhook_bodies, depth, signature_age, files_a_job, fil
     ("settings", "checks"),
     [
         pytest.param(SMALL, CHECKS, id="small"),
-        *(pytest.param({"timing.lease_seconds": None}, [it], id=it.__name__, marks=pytest.mark.long) for it in CHECKS),
+        *(pytest.param({}, [it], id=it.__name__, marks=pytest.mark.long) for it in CHECKS),
     ],
 )
 async def test_just_under_passes_far_over_is_refused_and_nothing_is_lost(idle_relay, settings, checks):
     relay = idle_relay
-    relay.configure(settings | {"timing.poll_first_with_webhooks_seconds": 1})
+    relay.configure(settings | {"timing.poll_first_with_webhooks_seconds": 1, "timing.lease_seconds": None})
     node = await relay.spawn(command=CAPPED)
     async with asyncio.timeout(SECONDS_MAX):
         jobs = [job for check in checks for job in await check(relay, relay.settings.limits)]

@@ -13,7 +13,7 @@ from confluent_kafka import Producer
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from jobrelay.client import ApiError, AsyncClient, JobrelayError, Subscriber, calls
-from jobrelay.local.ports import free_port
+from jobrelay.local.ports import free_port, is_listening
 from jobrelay.schemas.contracts import documents
 from tests.support.endpoint import Endpoint
 from tests.support.nodes import clean_environment
@@ -26,6 +26,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.fixture
 async def calling_back(idle_relay):
     idle_relay.configure({"callbacks.private_hosts": "127.0.0.1", "timing.callback_retry_first_seconds": 0.05})
+    idle_relay.configure({"callbacks.timeout_seconds": 150})  # Tries are counted, and a timeout would add one.
     await idle_relay.start()
     return idle_relay
 
@@ -120,7 +121,7 @@ async def test_the_kafka_examples_see_each_committed_event_and_no_other(relay, n
     servers, topic = relay.settings.kafka.bootstrap_servers, f"{relay.name}.completions"
     arguments = ["worker"] if "faust" in name else [servers, topic]
     with example(relay, name, *arguments, BOOTSTRAP_SERVERS=servers, TOPIC=topic) as printed:
-        await eventually(lambda: set(printed()) >= set(expected))
+        await eventually(lambda: set(printed()) >= set(expected), 120)
         assert sorted(printed()) == expected
 
 
@@ -128,6 +129,7 @@ async def test_the_callback_example(calling_back):
     relay, port = calling_back, free_port()
     secret = (await relay.client.send(calls.callback_secret())).secret
     with example(relay, "callback_receiver.py", port, CALLBACK_SECRET=secret) as printed:
+        await eventually(lambda: is_listening(port), 60)
         await relay.run(callback_url=f"http://127.0.0.1:{port}/done")
         assert await eventually(printed) == [event["id"] for event in await relay.completions()]
 

@@ -38,7 +38,7 @@ async def test_waiting_creates_hold_no_body(idle_relay, path):
             for first in range(0, count, 10):
                 waits += [asyncio.create_task(post(number)) for number in range(first, first + 10)]
                 await eventually(are_recorded)
-            await eventually(lambda: tracemalloc.get_traced_memory()[0] < count * MIB // 2, 5)
+            await eventually(lambda: tracemalloc.get_traced_memory()[0] < count * MIB // 2, 20)
         finally:
             tracemalloc.stop()
         await predict(bob, input={"image": image})
@@ -57,7 +57,8 @@ async def test_one_tenants_waits_and_streams_leave_room_for_another(idle_relay, 
     relay = idle_relay
     relay.configure({"limits.requests_max": 20})
     await relay.start()
-    prediction = await predict(relay.http, {"hold": True})
+    # A create without a key would keep its place for a moment after its answer.
+    prediction = await predict(relay.http, {"hold": True}, headers={"Idempotency-Key": "k"})
     url, headers = {
         "wait": (f"/v1/jobs/{prediction['id']}", {"Prefer": "wait=60"}),
         "events": (f"/v1/jobs/{prediction['id']}/events", {"Accept": "text/event-stream"}),

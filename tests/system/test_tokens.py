@@ -126,7 +126,8 @@ async def test_a_token_reads_only_its_own_jobs(tenant):
 
 async def test_a_token_is_shown_no_more_than_it_was_granted(idle_relay):
     relay = idle_relay
-    relay.use_file(f'providers.replicate.prices = {{ "{MODEL}" = {{ per_job = 0.0173 }} }}')
+    price = "0.0173519"  # It has more decimals than a time, so no time can hold it.
+    relay.use_file(f'providers.replicate.prices = {{ "{MODEL}" = {{ per_job = {price} }} }}')
     await relay.start()
     options = {"user": "ann@example.com", "group": "album", "metadata": {"note": "confidential"}}
     done, failed = await relay.run(**options), await relay.run({"status": "failed"}, **options)
@@ -158,7 +159,7 @@ async def test_a_token_is_shown_no_more_than_it_was_granted(idle_relay):
     for http, into in streamed.items():
         await read_events(http, f"/v1/jobs/{done.job_id}/live", into)
 
-    on_request = ["confidential", "0.0173", "predict_time", MODEL, '"replicate"', failed.error.message, "Token 1"]
+    on_request = ["confidential", price, "predict_time", MODEL, '"replicate"', failed.error.message, "Token 1"]
     never = [done.provider_job_id, held.provider_job_id, done.request_key, done.output_assets[0].key, "ann@", "key_"]
     to_plain, to_told = [await everything(http, into) for http, into in streamed.items()]
     assert [it for it in on_request + never if it in to_plain] == []

@@ -73,14 +73,19 @@ async def test_without_proof_a_lost_reply_goes_to_review_with_its_candidate(rela
     assert (await relay.assert_promises([job]))[0].state == "completed"
 
 
-async def test_equal_inputs_are_several_candidates_and_never_bound_twice(relay):
+async def test_equal_inputs_are_several_candidates_and_never_bound_twice(idle_relay):
+    relay = idle_relay
+    await relay.start(without("submitter"))
+    submitter = await relay.start(["submitter"])
     relay.sim.faults.update(BLIND | {"lost_create_reply": 1})
     jobs = [await relay.client.submit("replicate", MODEL, {"prompt": "same"}, key=key) for key in "ab"]
 
     async def both():
-        return reviews if len(reviews := await relay.reviews()) == 2 else None
+        reviews = await relay.reviews()
+        return reviews if [it.reason for it in reviews] == ["several_candidates"] * 2 else None
 
     first, second = await eventually(both)
+    await submitter.stop()  # Its next search would replace the second review, once one of the candidates is taken.
     one, other = relay.sim.predictions
     assert {(it.reason, len(it.candidates)) for it in (first, second)} == {("several_candidates", 2)}
     await relay.resolve(first, "bind", one)
@@ -244,13 +249,17 @@ async def test_triple_submits_with_lost_replies_and_killed_submitters(idle_relay
 
 async def test_a_create_from_before_a_change_of_secret_key_is_a_candidate(idle_relay):
     relay = idle_relay
-    relay.configure({"timing.proof_grace_seconds": 3})
     relay.sim.faults.update({"lost_create_reply": 1, "missing_webhook": 1, "list_delay_seconds": 600})
     await relay.start()
     await relay.submit()
     await eventually(lambda: relay.sim.bills)
     await relay.restart({"secret_key": "another key for these tests"})
     relay.sim.faults.update({"list_delay_seconds": 0})
+
+    async def has_searched_the_whole_list():
+        return any(it.candidates for it in await relay.reviews())
+
+    await eventually(has_searched_the_whole_list)
 
     review = await relay.review("no_proof")
     assert (review.recommended, [it.provider_job_id for it in review.candidates]) == ("bind", [relay.sim.bills[0][0]])

@@ -83,11 +83,14 @@ async def test_only_the_last_webhook_arrives(relay):
     assert [state for state, _ in await relay.states(await relay.ended(job))] == ["creating", "queued", "completed"]
 
 
-async def test_a_thin_webhook_is_read_at_once_and_hides_nothing(relay):
+async def test_a_thin_webhook_is_read_at_once_and_hides_nothing(idle_relay):
+    relay = idle_relay
+    relay.configure({"timing.poll_first_with_webhooks_seconds": 600})
+    await relay.start()
     job = await relay.held()
     await relay.sim.finish(webhook=False)
     await relay.sim.send_webhook(job.provider_job_id, output=None)
-    job = await relay.ended(job, 10)
+    job = await relay.ended(job)
     assert (len(job.output_assets), (await relay.states(job))[-1]) == (1, ("completed", "poll"))
 
 
