@@ -25,8 +25,9 @@ from jobrelay.operations.backfill import Backfill
 from jobrelay.operations.corrections import correct_all
 from jobrelay.operations.group_events import republish_groups
 from jobrelay.operations.recover import recover
-from jobrelay.operations.replay import Difference, Replayer, Selection, in_thread
+from jobrelay.operations.replay import Difference, Replayer, Selection
 from jobrelay.runtime.loops import supervise
+from jobrelay.runtime.threads import in_thread
 from jobrelay.schemas.actions import ActionName, by_command
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.names import new_id

@@ -103,7 +103,7 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> O
             if replay:
                 told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
                 then = event.observation.output if event.observation else None
-                now = batch.apply(Replayed(*told, output_changed(event, seen), then, bool(ledger.writer)))
+                now = batch.apply(Replayed(*told, output_changed(event, seen), then, is_recovery=bool(ledger.writer)))
             else:
                 now = batch.apply(Observed(job.row.job_id, seen, event.source, event.attempt, event.echoed))
             if batch.rule_errors:

@@ -4,7 +4,6 @@ Concurrent callers share a transaction, and each is answered only after its comm
 other: the batch is halved until that caller stands alone.
 """
 
-import logging
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -27,8 +26,6 @@ from jobrelay.schemas.actions import Action
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import JobRecord
 from jobrelay.settings import Settings
-
-log = logging.getLogger(__name__)
 
 
 def no_such_job(job_id: str) -> Refusal:

@@ -15,7 +15,7 @@ from jobrelay.ledger import waiting
 from jobrelay.ledger.batch import as_json
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import outbox_rows
-from jobrelay.operations.replay import in_thread
+from jobrelay.runtime.threads import in_thread
 from jobrelay.settings import Settings
 from jobrelay.storage.base import Store
 

@@ -12,7 +12,8 @@ from jobrelay.kafka.reader import Bounds, Stage, plan, read_in_stage
 from jobrelay.kafka.topics import as_outage, completion_topics, create_topics, own_topics, unavailable
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.recovery import standings
-from jobrelay.operations.replay import Selection, in_thread
+from jobrelay.operations.replay import Selection
+from jobrelay.runtime.threads import in_thread
 from jobrelay.schemas.errors import JobrelayError
 from jobrelay.schemas.events import Completion
 from jobrelay.settings import Settings

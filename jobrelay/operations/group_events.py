@@ -8,7 +8,7 @@ from jobrelay.kafka.topics import GROUPS, topic
 from jobrelay.ledger import groups
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.recovery import outbox_rows
-from jobrelay.operations.replay import in_thread
+from jobrelay.runtime.threads import in_thread
 from jobrelay.streams.blockages import CLOCK_MARGIN
 
 

@@ -32,7 +32,8 @@ from jobrelay.kafka.transactions import TransactionalWriter, read_marker
 from jobrelay.ledger import fit, forwards, groups, outbox, recovery
 from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reduction import reduced_among
-from jobrelay.operations.replay import Replayer, Selection, in_thread
+from jobrelay.operations.replay import Replayer, Selection
+from jobrelay.runtime.threads import in_thread
 from jobrelay.schemas.events import Outgoing, Transition
 from jobrelay.schemas.groups import GroupTransition
 from jobrelay.schemas.marker import Marker, is_ahead, lacks_batches, mismatch

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -22,8 +22,6 @@ from jobrelay.schemas.states import ReviewReason, is_end
 from jobrelay.storage.base import ObjectMissing, Store, read_whole
 from jobrelay.streams.intake import PAYLOAD_BYTES_MAX, observation_of, put_in_inbox
 from jobrelay.streams.processor import WINDOW_BYTES, NotAnEvent, decode_event
-
-Batch = TypeVar("Batch")
 
 # After this many records, the writes that are under way get a turn of the event loop.
 RECORDS_PER_TURN = 100
@@ -63,14 +61,6 @@ class _Unread(NamedTuple):
     @property
     def job_id(self) -> str | None:
         return self.event.job_id if self.event else None
-
-
-async def in_thread(batches: Iterator[Batch]) -> AsyncIterator[Batch]:
-    """Iterate over a blocking source in a thread, one batch ahead of the caller."""
-    ahead = asyncio.create_task(asyncio.to_thread(next, batches, None))
-    while (batch := await ahead) is not None:
-        ahead = asyncio.create_task(asyncio.to_thread(next, batches, None))
-        yield batch
 
 
 class Replayer:
