@@ -128,7 +128,11 @@ class AsyncProducer:
         await self._starting
         self._closing = True
         await asyncio.to_thread(self._thread.join)
-        self._producer.purge()
+        self._maker.shutdown(wait=False)
+        # Collection would not do it, since a process freezes the objects that it starts with.
+        for producer in (*self._replaced, self._producer):
+            producer.purge()
+            await asyncio.to_thread(producer.close)
 
 
 def _answer(reports: list[Report]) -> None:
