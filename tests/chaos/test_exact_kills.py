@@ -25,9 +25,9 @@ POINTS = {
 @pytest.mark.parametrize("role", POINTS)
 async def test_a_kill_before_and_after_each_commit_send_and_upload(idle_relay, role):
     relay = idle_relay
-    relay.configure({"timing.lease_seconds": 2, "timing.poll_first_with_webhooks_seconds": 600})
-    relay.configure({"timing.call_timeout_seconds": 3})
+    relay.configure({"timing.poll_first_with_webhooks_seconds": 600, "timing.call_timeout_seconds": 3})
     await relay.start(without(role))
+    relay.configure({"timing.lease_seconds": 2})
     jobs = []
     for point in POINTS[role]:
         victim = await relay.spawn([role], command=tampered(point))

@@ -70,7 +70,10 @@ async def a_create_loses_its_reply(relay, orders):
     await relay.start(without("submitter"))
     await relay.spawn(["submitter"], command=tampered(*orders))
     relay.sim.faults.update({"fail_next": {"create": [0]}})
-    return [await relay.submit({"start_seconds": 2})]
+    # No webhook leaves until the job is bound, since one would also stop a blind resend.
+    job = await relay.when(await relay.submit({"hold": "starting"}), lambda it: it.provider_job_id)
+    await relay.sim.finish()
+    return [job]
 
 
 async def a_file_host_answers_404_at_first(relay, orders):

@@ -38,5 +38,10 @@ def living(processes):
     return [process for process in processes if is_alive(process)]
 
 
-def descendants(pid=None):
+def own_children():
+    """Not theirs too, since a PostgreSQL that other tests use starts processes at any time."""
+    return set(living(psutil.Process().children()))
+
+
+def descendants(pid):
     return set(living(psutil.Process(pid).children(recursive=True)))

@@ -13,7 +13,7 @@ import pytest
 from jobrelay.local.kafka import LocalKafka
 from jobrelay.local.servers import LocalServers
 from jobrelay.schemas.errors import JobrelayError
-from tests.local.helpers import assert_notes_kept, descendants, living, write_notes
+from tests.local.helpers import assert_notes_kept, descendants, living, own_children, write_notes
 
 PARENT = """
 import signal, sys
@@ -52,12 +52,12 @@ def parent_process(directory, root):
 @pytest.mark.long
 def test_servers_keep_their_data_through_kills_and_on_new_ports(tmp_path):
     directory = tmp_path / "my data, #1"
-    earlier = descendants()
+    earlier = own_children()
     with LocalServers(directory) as servers:
         write_notes(servers)
         with pytest.raises(JobrelayError, match="in use by another jobrelay"), LocalServers(directory):
             pass
-        sockets = [each for process in descendants() - earlier for each in process.net_connections("tcp")]
+        sockets = [each for process in own_children() - earlier for each in process.net_connections("tcp")]
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
         addresses = (servers.kafka.bootstrap_servers, servers.postgres.url)
@@ -68,7 +68,7 @@ def test_servers_keep_their_data_through_kills_and_on_new_ports(tmp_path):
             server.start()
         assert (servers.kafka.bootstrap_servers, servers.postgres.url) == addresses
         assert_notes_kept(servers)
-    assert descendants() <= earlier
+    assert own_children() <= earlier
 
     with ExitStack() as stack:
         for port in taken:
@@ -111,11 +111,11 @@ def test_an_interrupted_start_leaves_nothing_running(tmp_path):
             assert servers.kafka.running
             raise KeyboardInterrupt
 
-    earlier = descendants()
+    earlier = own_children()
     servers = LocalServers(tmp_path, interrupt_while_kafka_boots)
     with pytest.raises(KeyboardInterrupt), servers:
         pass
-    assert descendants() <= earlier
+    assert own_children() <= earlier
 
 
 def test_a_failed_start_shows_the_log(tmp_path):

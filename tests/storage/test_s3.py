@@ -2,12 +2,13 @@ import os
 import signal
 import traceback
 
+import psutil
 import pytest
 import urllib3
 
 from jobrelay.schemas.errors import SettingsError, Unavailable
 from jobrelay.storage import s3_client
-from tests.storage.helpers import KEY, keys, put, read, source
+from tests.storage.helpers import KEY, keys, put, read, source, until
 from tests.support.s3 import LocalS3
 
 
@@ -81,6 +82,7 @@ async def test_a_hung_server_times_out(own_server, bucket, store_at, monkeypatch
     monkeypatch.setattr(s3_client, "TIMEOUT_SECONDS", 0.2)
     store = store_at(**own_server.settings(bucket))
     os.kill(own_server.pid, signal.SIGSTOP)
+    await until(lambda: psutil.Process(own_server.pid).status() == psutil.STATUS_STOPPED)
     with pytest.raises(Unavailable, match="Timeout"):
         await put(store, KEY)
 

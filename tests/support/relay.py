@@ -18,6 +18,7 @@ from jobrelay.kafka.topics import topic
 from jobrelay.ledger.database import Database
 from jobrelay.ledger.keys import create_key
 from jobrelay.ledger.migrate import migrate
+from jobrelay.ledger.signals import task_topic
 from jobrelay.local.ports import free_port
 from jobrelay.operations.setup import open_database, prepare_servers
 from jobrelay.server.roles import ROLES
@@ -36,13 +37,16 @@ SECRET_KEY = "a key for tests, and for nothing else"
 QUICK = {
     "kafka.partitions": 2,
     "kafka.session_timeout_seconds": 3,
-    "timing.lease_seconds": 3,
     "timing.poll_first_seconds": 0.1,
     "timing.proof_grace_seconds": 1,
     "timing.missing_grace_seconds": 2,
     "providers.replicate.creates_per_second": 5000,
     "providers.replicate.reads_per_second": 5000,
 }
+# Only a real process can be killed, so only its leases are short. A short one may also lapse on a busy machine.
+MORTAL = {"JOBRELAY_TIMING__LEASE_SECONDS": "3"}
+# A job's `deadline_seconds` for `reach_deadline`. It does not pass by itself, and comes before the longest poll wait.
+DISTANT = 90
 
 
 def without(*roles):
@@ -189,7 +193,7 @@ class Relay:
 
     async def spawn(self, roles=ROLES, port=None, **options):
         log = self.folder / f"node-{next(self._numbers)}.log"
-        node = SpawnedNode(dict(self.variables), roles, self._port_for(port), log, **options)
+        node = SpawnedNode(MORTAL | self.variables, roles, self._port_for(port), log, **options)
         self.nodes.append(node)
         return await node.start()
 
@@ -298,7 +302,30 @@ class Relay:
         signed = self.sim.webhook_headers(body) if headers is None else headers
         return await self.http.post(path, content=body, headers={**signed, "Authorization": ""})
 
+    # Time
+
+    async def reach_deadline(self, job):
+        """Move the job's deadline to now, and the tasks that wait for it by as much."""
+        its = f"job_id = '{job.job_id}'"
+        await self.sql(f"""
+            SELECT FROM jobs WHERE {its} FOR NO KEY UPDATE;
+            UPDATE tasks SET due_at = due_at - (SELECT deadline_at - now() FROM jobs WHERE {its})
+            WHERE {its} AND kind IN ('deadline', 'poll') AND lease_id IS NULL;
+            UPDATE jobs SET deadline_at = now() WHERE {its}
+        """)
+        for node in self.nodes:
+            for kind in ("deadline", "poll"):
+                node.process.ledger.signals.emit(task_topic(kind, job.provider))
+
+    async def end_leases(self):
+        """Call it between the end of a worker and the start of its successor."""
+        await self.sql("UPDATE tasks SET due_at = now() WHERE lease_id IS NOT NULL")
+
     # Evidence
+
+    async def published(self):
+        """Wait until Kafka has every event so far, and the ledger knows that."""
+        await eventually(lambda: self.sql("SELECT WHERE NOT EXISTS (SELECT FROM outbox)"))
 
     async def records(self, stream):
         kafka = self.settings.kafka

@@ -16,7 +16,7 @@ def shared_installation(cluster, folder, roles=ROLES, settings=None):
     """Its simulator runs on a thread of its own, because each test has a new event loop."""
     cluster.ensure_running()
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(Relay(cluster, folder)) as relay:
-        relay.configure(settings or {})
+        relay.configure({"timing.lease_seconds": None, **(settings or {})})  # Its process is never killed.
         portal.call(relay.spawn, roles)
         yield relay
 

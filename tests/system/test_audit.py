@@ -45,10 +45,7 @@ async def test_each_broken_promise_is_listed_by_job(relay):
     forgotten = await relay.held()
 
     # The audit excuses a job while its events are in the outbox, where the last batch stays for a moment.
-    async def outbox_is_empty():
-        return not await relay.sql("SELECT id FROM outbox")
-
-    await eventually(outbox_is_empty)
+    await relay.published()
     await relay.stop_all()
     store = relay.folder / "store"
     (store / missing.output_assets[0].key).unlink()

@@ -115,7 +115,7 @@ async def test_billing_charges_each_job_once_through_kills_and_a_lost_day(idle_r
         return Counter(("acme", job.input["prompt"].split()[-1], PRICE, "USD") for job in bills)
 
     async def is_at_rest():
-        return not await relay.sql("SELECT FROM tasks")
+        return not await relay.sql("SELECT FROM tasks WHERE kind <> 'sweep'")
 
     with (
         Billing(relay, new_database, "kafka", "only", f"{relay.name}.completions") as by_kafka,

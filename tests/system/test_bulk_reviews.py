@@ -79,7 +79,7 @@ async def test_a_decision_reaches_exactly_the_previewed_reviews_once(idle_relay)
         "fail": ActionCost(2, jobs_ended=2),
         "dismiss": ActionCost(1),
     }
-    relay.sim.faults.update({"lost_create_reply": 0})
+    relay.sim.faults.update({"lost_create_reply": 0, "missing_webhook": 0})
     late_key = (await relay.client.get(hers.job_id)).request_key
     assert await refusal_of(alice.submit("replicate", MODEL, {}, key=late_key)) == "key_conflict"
     await relay.resolve(hers, "fail")
@@ -121,10 +121,14 @@ async def test_the_commands_preview_and_bind_in_bulk(relay):
 
 
 @pytest.mark.parametrize("preamble", ["", "The same long preamble. " * 20], ids=["prompts", "ends of prompts"])
-async def test_one_tenants_job_is_not_bound_to_anothers_provider_job(relay, preamble):
+async def test_one_tenants_job_is_not_bound_to_anothers_provider_job(idle_relay, preamble):
+    relay = idle_relay
+    await relay.start(without("submitter"))
+    submitter = await relay.start(["submitter"])
     relay.sim.faults.update(UNPROVABLE)
     alice, bob = [relay.client_with(await relay.new_key(name)) for name in ("alice", "bob")]
     hers, his = await in_review(relay, preamble + "a cat", alice), await in_review(relay, preamble + "a dog", bob)
+    await submitter.stop()  # Its search would see the echo below, and close the reviews.
     cat, dog = relay.sim.predictions
     foreign_url = {"webhook": f"{relay.sim.url}/another-application"}
     relay.sim.faults.update({"lost_create_reply": 0, "echo_webhook": True})
@@ -132,7 +136,6 @@ async def test_one_tenants_job_is_not_bound_to_anothers_provider_job(relay, prea
     assert await refusal_of(relay.resolve(hers, "bind", foreign)) == "provider_job_mismatch"
 
     relay.sim.faults.update({"echo_webhook": False})
-    hers, his = [next(it for it in await relay.reviews() if it.job_id == old.job_id) for old in (hers, his)]
     assert await refusal_of(relay.resolve(hers, "bind", dog)) == "provider_job_mismatch"
     assert await refusal_of(relay.resolve(his, "bind", cat)) == "provider_job_mismatch"
 

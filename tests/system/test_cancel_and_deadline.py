@@ -1,8 +1,11 @@
 import pytest
 
 from jobrelay.client import ApiError, calls
-from tests.support.relay import without
+from tests.support.relay import DISTANT, without
 from tests.support.waiting import eventually
+
+# The first status read of a job with webhooks then comes at its deadline.
+NO_EARLY_POLL = {"timing.poll_first_with_webhooks_seconds": 600}
 
 
 def poll(relay, job):
@@ -39,19 +42,23 @@ async def test_a_cancel_reaches_the_provider_once_its_job_is_known(relay, faults
 
 
 @pytest.mark.parametrize("answer", [200, 409])
-async def test_if_the_provider_finished_first_the_job_completes(relay, answer):
+async def test_if_the_provider_finished_first_the_job_completes(idle_relay, answer):
+    relay = idle_relay
+    relay.configure(NO_EARLY_POLL)
+    await relay.start()
     relay.sim.faults.cancel_finished_status = answer
     job = await relay.held()
     await relay.sim.finish(webhook=False)
     await relay.client.cancel(job.job_id)
-    assert (await relay.ended(job, 10)).state == "completed"
+    assert (await relay.ended(job)).state == "completed"
     await relay.assert_promises([job])
 
 
 async def test_a_cancel_and_the_deadline_during_the_copy_are_only_recorded(relay):
     await relay.run()
     relay.sim.faults.stalled_file = 1
-    job = await relay.when(await relay.submit(deadline_seconds=1), lambda it: it.waiting.on == "files")
+    job = await relay.when(await relay.submit(deadline_seconds=DISTANT), lambda it: it.waiting.on == "files")
+    await relay.reach_deadline(job)
     assert (await relay.client.cancel(job.job_id)).finished_at is None
     await eventually(lambda: relay.sql("SELECT FROM jobs WHERE deadline_at < now() - interval '0.5 seconds'"))
 
@@ -62,10 +69,16 @@ async def test_a_cancel_and_the_deadline_during_the_copy_are_only_recorded(relay
 
 async def test_at_the_deadline_the_job_fails_and_a_hanging_cancel_has_a_time_limit(idle_relay):
     relay = idle_relay
-    relay.configure({"timing.call_timeout_seconds": 0.5})
+    relay.configure(NO_EARLY_POLL)
     relay.sim.faults.hanging_cancel = 1
-    await relay.start()
-    (job,) = await relay.assert_promises([await relay.submit({"hold": True}, deadline_seconds=2)])
+    await relay.start(without("submitter"))
+    submitter = await relay.start(["submitter"])
+    job = await relay.held(deadline_seconds=DISTANT)
+    await submitter.stop()
+    relay.configure({"timing.call_timeout_seconds": 0.5})  # Only the cancels are made with this limit.
+    await relay.start(["submitter"])
+    await relay.reach_deadline(job)
+    (job,) = await relay.assert_promises([job])
     assert (job.state, job.error.code, len(relay.calls("read"))) == ("failed", "deadline_exceeded", 1)
 
     await eventually(lambda: len(relay.calls("cancel")) >= 2)
@@ -88,20 +101,28 @@ async def test_a_slow_start_completes_and_an_endless_one_meets_the_default_deadl
     await eventually(lambda: no_tasks_left(relay))
 
 
-async def test_the_last_read_saves_a_result_whose_webhook_was_lost(relay):
-    relay.sim.faults.missing_webhook = 1
-    assert (await relay.run(deadline_seconds=2)).state == "completed"
+async def test_the_last_read_saves_a_result_whose_webhook_was_lost(idle_relay):
+    relay = idle_relay
+    relay.configure(NO_EARLY_POLL)
+    await relay.start()
+    job = await relay.held(deadline_seconds=DISTANT)
+    await relay.sim.finish(webhook=False)
+    await relay.reach_deadline(job)
+    assert (await relay.ended(job)).state == "completed"
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
 async def test_the_last_read_is_tried_again_for_the_grace_time(idle_relay, comes_back):
     relay = idle_relay
-    relay.configure({"timing.end_grace_seconds": 8 if comes_back else 1})
+    relay.configure(NO_EARLY_POLL | {"timing.end_grace_seconds": 12 if comes_back else 1})
     await relay.start()
-    relay.sim.faults.update({"missing_webhook": 1, "read_5xx": 1})
-    job = await relay.submit(deadline_seconds=1.5)
-    await eventually(lambda: relay.calls("read"))
-    relay.sim.faults.read_5xx = 0 if comes_back else 1
+    job = await relay.held(deadline_seconds=DISTANT)
+    await relay.sim.finish(webhook=False)
+    relay.sim.faults.read_5xx = 1
+    await relay.reach_deadline(job)
+    if comes_back:
+        await eventually(lambda: 503 in [status for *_, status in relay.calls("read")])
+        relay.sim.faults.read_5xx = 0
     job = await relay.ended(job)
     assert (job.error and job.error.code, await relay.reviews()) == (None if comes_back else "deadline_exceeded", [])
 
@@ -115,11 +136,12 @@ async def test_an_uncertain_job_is_ended_and_the_provider_job_that_turns_up_is_c
     relay.sim.faults.update({"slow_create" if waiting_on == "create_reply" else "lost_create_reply": 1})
     relay.configure({"timing.call_timeout_seconds": 5})
     await relay.start()
-    job = await relay.submit({"hold": True}, deadline_seconds=3 if by == "deadline" else None)
+    job = await relay.submit({"hold": True}, deadline_seconds=DISTANT if by == "deadline" else None)
     await eventually(lambda: relay.sim.bills)
-    if by == "cancel":
-        await relay.when(job, lambda it: it.waiting.on == waiting_on)
-        await relay.client.cancel(job.job_id)
+    await relay.when(job, lambda it: it.waiting.on == waiting_on)
+    if waiting_on == "review":
+        await relay.restart({"timing.proof_grace_seconds": 60})  # The search is given up after ten of these.
+    await (relay.client.cancel(job.job_id) if by == "cancel" else relay.reach_deadline(job))
 
     job = await relay.ended(job, 15)
     assert (job.state, job.error and job.error.code, job.provider_job_id) == (
@@ -156,10 +178,9 @@ async def test_a_copy_that_keeps_failing_is_ended(idle_relay, by):
     relay.configure({"timing.end_grace_seconds": 0.5})
     relay.sim.faults.file_5xx = 1
     await relay.start()
-    job = await relay.submit(deadline_seconds=3 if by == "deadline" else None)
-    if by == "cancel":
-        await relay.when(job, lambda it: it.waiting.on == "files")
-        await relay.client.cancel(job.job_id)
+    job = await relay.submit(deadline_seconds=DISTANT if by == "deadline" else None)
+    await relay.when(job, lambda it: it.waiting.on == "files" and it.waiting.last_error)
+    await (relay.client.cancel(job.job_id) if by == "cancel" else relay.reach_deadline(job))
     job = await relay.ended(job, 20)
     assert (job.error.code if job.error else job.state) == ("canceled" if by == "cancel" else "deadline_exceeded")
 

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 from aiohttp import web
@@ -34,8 +35,12 @@ async def test_keys_are_made_listed_and_revoked(relay):
 
 async def test_submit_show_list_and_tail(relay):
     relay.sim.faults.duplicate_webhook = 1
-    script = '{"seed": 12345678901234567890123, "sim": {"run_seconds": 0.3}}'
-    (job,) = lines(await relay.command(*SUBMIT, "--input", script, "--source", "a@b@7", "--wait", "--json"))
+    script = '{"seed": 12345678901234567890123, "sim": {"hold": true}}'
+    submitting = asyncio.create_task(relay.command(*SUBMIT, "--input", script, "--source", "a@b@7", "--wait", "--json"))
+    await eventually(lambda: relay.sql("SELECT FROM jobs WHERE state = 'running' AND duplicates = 1"))
+    await relay.sim.finish()
+    await eventually(lambda: relay.sql("SELECT FROM jobs WHERE duplicates = 2"))
+    (job,) = lines(await submitting)
     assert (job["state"], job["source"]) == ("completed", {"id": "a@b", "version": 7})
     assert relay.sim.bills[0][1]["seed"] == 12345678901234567890123
 

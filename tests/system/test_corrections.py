@@ -221,6 +221,7 @@ async def test_retention_waits_for_a_corrections_copy_and_recovery_restores_the_
 
 
 async def test_a_result_that_only_came_too_late_is_left_to_a_person(relay):
+    relay.sim.faults.hanging_cancel = 1  # Otherwise `canceled` may be the first end in the log.
     job = await relay.held()
     await relay.sql("UPDATE jobs SET deadline_at = now()")
     await relay.client.send(calls.steer(job.job_id, "poll"))

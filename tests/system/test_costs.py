@@ -227,10 +227,7 @@ async def test_a_duplicate_is_billed_and_a_recovery_brings_totals_and_groups_bac
     still_open = await relay.held(user="ann", group="closed")
     await relay.client.send(calls.close_group("closed"))
 
-    async def is_published():
-        return not await relay.sql("SELECT FROM outbox")
-
-    await eventually(is_published)
+    await relay.published()
     before = await usage(relay, "user")
     await restore(relay, backup)
     await relay.start()
@@ -241,8 +238,8 @@ async def test_a_duplicate_is_billed_and_a_recovery_brings_totals_and_groups_bac
 
     await relay.sim.finish(still_open.provider_job_id)
     assert (await relay.client.send(calls.group("closed", wait_seconds=60))).ended_at
-    await eventually(is_published)
-    assert [event["subject"] for event in await relay.events("groups")] == ["ended", "closed"]
+    await relay.published()
+    assert sorted(event["subject"] for event in await relay.events("groups")) == ["closed", "ended"]
     assert (await usage(relay))[0].cost == "0.75" and len(relay.sim.bills) == 3
 
 

@@ -167,7 +167,9 @@ async def test_dev_serves_by_polling_stops_on_ctrl_c_and_comes_back_with_its_dat
     assert desk.exported()["JOBRELAY_API_KEY"] == first["JOBRELAY_API_KEY"]
     again, hooked = await asyncio.gather(desk.job("polled"), desk.job("hooked", "--wait"))
     assert again["job_id"] == polled["job_id"] and desk.holds_the_file_of(again) and desk.holds_the_file_of(hooked)
-    assert {delivery[2] for delivery in desk.sim.deliveries} == {200} and len(desk.sim.bills) == 2
+    # A broker that has only just started may be too slow for a webhook, which then comes again.
+    assert await eventually(lambda: {status for *_, status in desk.sim.deliveries} - {503}) == {200}
+    assert len(desk.sim.bills) == 2
     await dev.interrupt(signal.SIGTERM)
 
 

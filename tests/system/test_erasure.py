@@ -69,6 +69,7 @@ async def test_erasure_leaves_a_tombstone_that_nothing_revives(relay_on_each_sto
         True,
     )
     assert SECRET not in await ledger_text(relay)
+    await relay.published()
     last = (await relay.events("transitions"))[-1]
     assert last["job"]["erased_at"] and SECRET not in str(last)
     assert (len(relay.sim.bills), len(await relay.events())) == (1, 1)
@@ -76,12 +77,21 @@ async def test_erasure_leaves_a_tombstone_that_nothing_revives(relay_on_each_sto
 
 @pytest.mark.parametrize("phase", ["sending", "running", "copying"])
 async def test_erasing_an_open_job_cancels_it(relay, phase):
-    relay.sim.faults.update({"slow_create": float(phase == "sending"), "slow_seconds": 1, "stalled_file": 1})
+    launch, erased = relay.sim.lifecycle.launch, asyncio.Event()
+
+    async def launch_once_erased(prediction):
+        await erased.wait()
+        await launch(prediction)
+
+    if phase == "sending":
+        relay.sim.lifecycle.launch = launch_once_erased
+    relay.sim.faults.stalled_file = 1
     job = await relay.submit({"hold": phase != "copying"})
     await relay.when(
         job, lambda it: it.waiting.on == {"sending": "create_reply", "running": "provider", "copying": "files"}[phase]
     )
     await relay.client.send(calls.erase_job(job.job_id))
+    erased.set()
     relay.sim.faults.stalled_file = 0
 
     await eventually(lambda: [it for it in relay.sim.predictions.values() if it.status in ("canceled", "succeeded")])

@@ -144,7 +144,7 @@ async def test_a_job_that_reached_neither_replica_nor_log_is_found_and_reported(
         return {it.provider_job_id async for it in relay.client.each(calls.unmatched_events())} == lost
 
     await eventually(all_are_listed)
-    assert (await scrape(relay.http)).total("lost_jobs") == 2
+    assert (await scrape(relay.http, until=lambda page: page.total("lost_jobs"))).total("lost_jobs") == 2
     report = (await relay.command("audit", expect=1)).stdout
     assert all(f"{it}, which we sent and a failover lost" in report for it in lost)
 
@@ -155,26 +155,23 @@ async def test_the_cost_of_a_recovery_follows_the_gap(idle, postgres, monkeypatc
     await relay.start()
     await relay.all_ended(await relay.submit_many(100))
     await relay.completions(100)
+    logged = len(await relay.records("provider-events"))  # A slow run adds polls to the webhooks.
     await relay.sql("UPDATE publisher SET log_offsets = NULL")
 
     async def offsets_are_current():
         await relay.run()
         [(offsets,)] = await relay.sql("SELECT log_offsets FROM publisher")
-        return offsets and sum(offsets["provider-events"].values()) >= 200
+        return offsets and sum(offsets["provider-events"].values()) >= logged
 
     await eventually(offsets_are_current)
     await asyncio.to_thread(replica.take_replica, postgres)
     await relay.all_ended(await relay.submit_many(3))
-    await eventually(lambda: is_published(relay))
+    await relay.published()
     await relay.stop_all()
 
     await asyncio.to_thread(replica.fail_over, postgres)
     outcome = json.loads((await relay.command("recover", "--json")).stdout)
     assert outcome["jobs_imported"] == 3 and outcome["records_read"] < 150 < len(await relay.records("transitions"))
-
-
-async def is_published(relay):
-    return not await relay.sql("SELECT FROM outbox")
 
 
 async def test_a_restart_doubts_no_job_and_refuses_creates_only_until_kafka_answers(idle, postgres, cluster):
@@ -187,8 +184,14 @@ async def test_a_restart_doubts_no_job_and_refuses_creates_only_until_kafka_answ
     await asyncio.to_thread(postgres.start)
 
     assert (await relay.client.get(waiting.job_id)).waiting.on == "provider_account"
-    refusal = await refusal_of_a_create(relay)
-    assert refusal.status == 503 and "being checked against Kafka" in str(refusal)
+
+    async def names_the_check():
+        """A connection from before the restart fails with another message."""
+        refusal = await refusal_of_a_create(relay)
+        assert refusal.status == 503
+        return "being checked against Kafka" in str(refusal)
+
+    await eventually(names_the_check)
 
     await asyncio.to_thread(cluster.ensure_running)
     async with AsyncClient(relay.url, relay.api_key, retry_seconds=90) as patient:

@@ -97,7 +97,7 @@ async def test_the_scan_hook_passes_refuses_or_holds_a_file(idle_relay):
     relay = idle_relay
     script, broken = relay.folder / "scan.py", relay.folder / "broken"
     script.write_text(SCANNER)
-    relay.configure({"files.scan_command": f"{sys.executable} {script} {broken}"})
+    relay.configure({"files.scan_command": f"{sys.executable} {script} {broken}", "timing.lease_seconds": None})
     await relay.spawn()
 
     infected = await relay.run({"output": "data:text/plain,a%20VIRUS"})

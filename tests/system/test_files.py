@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.endpoint import Endpoint
-from tests.support.relay import MODEL, without
+from tests.support.relay import DISTANT, MODEL, without
 from tests.support.values import image
 from tests.support.waiting import eventually
 
@@ -124,6 +124,7 @@ async def test_a_broken_download_is_resumed_or_repeated(relay, ranges):
 
 
 async def test_a_kill_between_copy_and_commit_leaves_one_file_and_one_event(idle):
+    idle.configure({"timing.lease_seconds": None})
     await idle.start(without("finalizer"))
     worker = await idle.spawn(["finalizer"])
     idle.sim.faults.stalled_file = 1
@@ -134,6 +135,7 @@ async def test_a_kill_between_copy_and_commit_leaves_one_file_and_one_event(idle
         idle.sim.faults.stalled_file = 0
         (orphan,) = await eventually(idle.objects)
         worker.kill()
+    await idle.end_leases()
     await worker.start()
     (job,) = await idle.assert_promises([job])
     assert await idle.objects() == [job.output_assets[0].key] != [orphan]
@@ -160,6 +162,7 @@ async def test_no_key_follows_a_status_url_or_a_redirect(relay):
 
 @pytest.mark.parametrize("file_bytes", [100_000, pytest.param(20_000_000, marks=pytest.mark.long)])
 async def test_a_finalizer_that_resumes_past_its_lease_changes_nothing(idle, file_bytes):
+    idle.configure({"timing.lease_seconds": None})
     await idle.start(without("finalizer"))
     first = await idle.spawn(["finalizer"])
     idle.sim.faults.stalled_file = 1
@@ -167,11 +170,12 @@ async def test_a_finalizer_that_resumes_past_its_lease_changes_nothing(idle, fil
     await eventually(lambda: idle.calls("download"))
     await asyncio.sleep(0.3)  # For the first half to reach the store.
     first.pause()
+    await idle.end_leases()
 
     idle.sim.faults.stalled_file = 0
     await idle.start(["finalizer"])
     (job,) = await idle.assert_promises([job])
-    assert await idle.unfinished() == []
+    await eventually(idle.nothing_unfinished)
     first.resume()
     assert await first.terminate() == 0  # It finishes its copy before it exits.
 
@@ -180,14 +184,16 @@ async def test_a_finalizer_that_resumes_past_its_lease_changes_nothing(idle, fil
 
 
 async def test_a_job_completes_after_the_store_was_down_past_its_deadline(idle, s3_server):
-    idle.configure({"timing.copy_stalled_seconds": 2.5})
+    idle.configure({"timing.copy_stalled_seconds": 1, "timing.end_grace_seconds": 120})
     await idle.start()
-    job = await idle.held(deadline_seconds=2.5)
+    job = await idle.held(deadline_seconds=DISTANT)
     store, away = idle.folder / "store", idle.folder / "away"
     on_s3 = idle.settings.storage.endpoint
     await asyncio.to_thread(s3_server.kill) if on_s3 else store.rename(away)
     try:
         await idle.sim.finish()
+        await eventually(lambda: idle.sql("SELECT FROM jobs WHERE latch IS NOT NULL"))
+        await idle.reach_deadline(job)
         await idle.review("stalled_copy")
         assert await idle.sql("SELECT deadline_at < now(), finished_at FROM jobs") == [(True, None)]
     finally:

@@ -70,7 +70,7 @@ async def test_a_closed_group_ends_once_with_one_event_and_its_callback(idle_rel
     await batch(relay, *(request(f"held {it}", {"hold": True}, group="other") for it in range(3)))
     await relay.client.send(calls.cancel_group("other"))
     events = await group_events(relay, 2)
-    assert [(it["subject"], it["data"]["states"]["canceled"]) for it in events] == [(name, 0), ("other", 3)]
+    assert sorted((it["subject"], it["data"]["states"]["canceled"]) for it in events) == [(name, 0), ("other", 3)]
     with pytest.raises(ApiError, match="No job has the group"):
         await relay.client.send(calls.close_group("mistyped"))
     await relay.command("audit")

@@ -82,7 +82,7 @@ async def test_the_publisher_ends_its_own_committed_transaction(relay, streams, 
 
     await relay.start(["publisher"])
     await eventually(lambda: hanging_on(relay, set()))
-    assert [it["subject"] for it in await relay.events()] == [job.job_id]
+    assert [it["subject"] for it in await relay.completions()] == [job.job_id]
     await relay.assert_promises([job, await relay.submit()])
 
 

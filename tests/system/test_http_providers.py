@@ -77,8 +77,9 @@ async def test_the_guides_provider_runs_from_under_25_lines_and_an_idempotent_cr
         await relay.sql("UPDATE jobs SET deadline_at = now() WHERE job_id = %s", late.job_id)
         acme.gateway_gives_up.set()
 
-        assert (await relay.review("no_proof")).job_id == outdated.job_id
+        await relay.when(outdated, lambda it: it.waiting.on == "review")
         assert [job.state for job in await relay.all_ended([canceled, late])] == ["canceled", "failed"]
+        assert (outdated.job_id, "no_proof") in [(it.job_id, it.reason) for it in await relay.reviews()]
         assert len(acme.lost) == 3, "a create that nobody wants was repeated"
 
         # This repeat is wanted when it begins to wait for a token, and no longer when it gets one.
@@ -106,6 +107,7 @@ async def test_the_presets_traps(idle_relay):
     runway.faults.canceled_is_gone = True
     bfl.faults.read_delay_seconds = 0.2
     relay.configure({"timing.proof_grace_seconds": 5, "timing.poll_interval_seconds_max": 0.3})
+    relay.configure({"timing.missing_grace_seconds": None})
     await relay.start()
 
     async def start(name, sim, state=None, **script):
@@ -145,6 +147,7 @@ async def test_the_presets_traps(idle_relay):
     bfl.faults.fail_next = {"read": [404, 404]}
     await eventually(lambda: bfl.jobs[job.provider_job_id].reads > reads + 3 and not bfl.faults.fail_next["read"])
     assert (await relay.client.get(job.job_id)).state == "running"
+    await relay.restart({"timing.missing_grace_seconds": 0.5})
     bfl.faults.fail_next = {"read": [404] * 1000}
     assert (await relay.ended(job)).error.code == "output_expired"
 

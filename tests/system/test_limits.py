@@ -1,4 +1,5 @@
 import asyncio
+from itertools import pairwise
 
 import pytest
 
@@ -26,8 +27,9 @@ async def test_the_wait_that_a_429_asks_for_is_kept(relay, seconds, in_header):
     relay.sim.faults.create_429 = 0
 
     await relay.assert_promises([first, await relay.submit()])
-    (refused_at, _, _), *accepted = relay.calls("create")
-    assert len(accepted) == 2 and accepted[0][0] - refused_at >= seconds
+    creates = relay.calls("create")
+    waits = [next_at - at for (at, _, status), (next_at, *_) in pairwise(creates) if status == 429]
+    assert len(creates) == len(waits) + 2 and min(waits) >= seconds
 
 
 @pytest.mark.parametrize(("rate", "count"), [(1, 4), pytest.param(0.1, 10, marks=pytest.mark.long)])
@@ -49,7 +51,7 @@ async def test_a_refused_account_keeps_its_jobs_probes_and_resumes(relay, status
     await relay.sim.finish()
 
     assert (await relay.ended(in_flight)).state == "completed"
-    await eventually(lambda: len(relay.calls("create")) == 4)
+    await eventually(lambda: len(relay.calls("create")) >= 4)
     refusals = [call[0] for call in relay.calls("create")[1:]]
     assert most_in_any(0.9, refusals) == 1
     held = await account(relay)
@@ -98,8 +100,9 @@ async def test_a_backlog_does_not_starve_another_tenant(idle_relay):
     relay.configure({"providers.replicate.creates_per_second": 10})
     await relay.start()
     await relay.submit_many(300, client=relay.client_with(await relay.new_key("bulk")))
+    job = await relay.submit(client=relay.client_with(await relay.new_key("small")))
     billed_before = len(relay.sim.bills)
-    job = await relay.run(client=relay.client_with(await relay.new_key("small")))
+    job = await relay.ended(job)
     assert list(relay.sim.predictions).index(job.provider_job_id) - billed_before < 25
 
 

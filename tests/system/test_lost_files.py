@@ -1,7 +1,9 @@
 """Each file is copied and settled by itself, and a retry fetches before it pays."""
 
 import asyncio
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -101,14 +103,17 @@ async def test_a_retry_fetches_first_and_pays_only_for_what_is_gone(relay, host)
     again = await relay.ended(await retry(relay, back))
     assert (again.state, again.provider_job_id, len(relay.sim.bills)) == ("completed", back.provider_job_id, 2)
 
-    paid = await relay.when(await retry(relay, gone), lambda it: it.attempt == 2 and it.provider_job_id)
+    await relay.client.send(calls.steer_provider("replicate", "pause"))
+    paid = await relay.when(await retry(relay, gone), lambda it: it.attempt == 2)
     host.statuses.clear()
+    await relay.client.send(calls.steer_provider("replicate", "resume"))
     assert (await relay.ended(paid)).state == "completed" and len(relay.sim.bills) == 3
     await relay.command("audit")
 
 
-async def test_a_killed_copy_goes_on_from_its_recorded_files(idle_relay, host):
+async def test_a_killed_copy_goes_on_from_its_recorded_files(idle_relay, host, monkeypatch):
     relay = idle_relay
+    relay.configure({"timing.lease_seconds": None})
     await relay.start(without("finalizer"))
     worker = await relay.spawn(["finalizer"])
     job = await relay.submit({"output": host.links("a.png", "b.png", "trickle.png")})
@@ -118,7 +123,10 @@ async def test_a_killed_copy_goes_on_from_its_recorded_files(idle_relay, host):
 
     await eventually(both_recorded)
     worker.kill()
-    relay.configure({"timing.call_timeout_seconds": 0.5, "timing.download_retry_seconds": 0.1})
+    await relay.end_leases()
+    # Only the clock of a download's pace is fast. A short call timeout would also end a read on a busy machine.
+    monkeypatch.setattr("jobrelay.finalizer.download.time", SimpleNamespace(monotonic=lambda: time.monotonic() * 200))
+    relay.configure({"timing.download_retry_seconds": 0.1})
     await relay.start(["finalizer"])
     job = await relay.ended(job)
     assert (host.counts["/a.png"], host.counts["/b.png"], len(job.output_assets)) == (1, 1, 2)

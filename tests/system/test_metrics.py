@@ -17,7 +17,7 @@ TOKEN = "a-token-for-the-scraper"
 
 async def test_counts_add_up_across_processes_and_each_metric_that_is_queried_exists(idle_relay):
     relay = idle_relay
-    relay.configure({"tenants.idle.budget.amount": 5})
+    relay.configure({"tenants.idle.budget.amount": 5, "timing.lease_seconds": None})
     # Three publishers, of which one leads, and no finalizer yet.
     front, back = await asyncio.gather(
         relay.spawn(["api", "receiver", "publisher"], command=two_workers()),
