@@ -217,3 +217,17 @@ def test_an_id_that_keeps_its_slashes_cannot_leave_its_place(id):
     with pytest.raises(Refusal):
         method_and_path(Call(call="GET /{+id}"), {"id": id})
     assert method_and_path(Call(call="GET /{+id}"), {"id": "a/b?c"})[1] == "/a/b%3Fc"
+
+
+@pytest.mark.parametrize("id", ["job_0-1", "own-job_0-1"])
+async def test_a_job_whose_id_repeats_our_reference_is_asked_for_by_its_whole_id(tmp_path, id):
+    text = """kind = "http"
+        create = { call = "POST /jobs", extra = { id = "{reference}" } }
+        status = "GET /jobs/{id}"
+        cancel = "DELETE /jobs/{id}"
+        states = { running = "busy", completed = "done" }"""
+    job = ProviderJob(id, "m", reference="job_0-1")
+    async with described(tmp_path, text, answering((200, {"status": "busy"}), (200, {}))) as (adapter, server):
+        assert (await adapter.read(job)).observation.state == "running"
+        await adapter.cancel(job)
+    assert [path for path, *_ in server.requests] == [f"/jobs/{id}"] * 2

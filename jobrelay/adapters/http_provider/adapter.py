@@ -258,7 +258,7 @@ class HttpProviderAdapter(Adapter):
         return replace(self.record(enveloped(asked, document, result), job), input=replies.input_of(action, document))
 
     async def _confirm(self, reader: Reader, call: ConfirmCall, job: ProviderJob) -> Record:
-        values, items = await templates.job_values(call, job), []
+        values, items = await templates.job_values(call, _with_item_id(job)), []
         reply = await self._send(call, values)
         if reply.status != 404:
             document, _ = self._understood(reader, "confirm", reply)
@@ -277,7 +277,8 @@ class HttpProviderAdapter(Adapter):
                 return record
             if record.observation.state not in call.only_while:
                 raise Rejected(f"It is {record.observation.status}, and a cancel could now destroy its result.")
-        reply = await self._send(call, await templates.job_values(call, job))
+        values = await templates.job_values(call, _with_item_id(job) if reader.action.confirm else job)
+        reply = await self._send(call, values)
         document, state = self._understood(reader, "cancel", reply, job.id)
         return self.record(enveloped(Asked(job.model, job.id, "cancel", reply.status), document)) if state else None
 
@@ -370,3 +371,8 @@ def _as_rejection() -> Iterator[None]:
 def _write_id(item_id: str | None, reference: str) -> str:
     """Combine the item's id with our reference, because many writes can touch one item and each needs its own id."""
     return "@".join(filter(None, (item_id, reference)))
+
+
+def _with_item_id(write: ProviderJob) -> ProviderJob:
+    """Undo `_write_id`. The id is then empty if the provider has not named the item."""
+    return replace(write, id=write.id.removesuffix(write.reference).removesuffix("@")) if write.reference else write

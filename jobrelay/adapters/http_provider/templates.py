@@ -58,8 +58,7 @@ async def job_values(call: Call, job: ProviderJob, reply: Any = None) -> Values:
     if uses_input and job_input is None and isinstance(call, ConfirmCall):
         # Without the input, the `match` rules would be skipped, and any item would confirm the write.
         raise Rejected("The job's input is no longer known, so its write cannot be confirmed.")
-    own_id = job.id.removesuffix(job.reference).removesuffix("@") if job.reference else job.id
-    named = {"model": job.model, "reference": job.reference} | ({"id": own_id} if own_id else {})
+    named = {"model": job.model, "reference": job.reference} | ({"id": job.id} if job.id else {})
     return input_values(call, job_input) | _parts_named(call, "reply", reply) | named
 
 
