@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from jobrelay.adapters.outputs import OutputFile, find_files
-from jobrelay.adapters.payloads import last_logs, parse_error, without_fields
+from jobrelay.adapters.payloads import Shape, decoded, last_logs, parse_error, without_fields
 from jobrelay.adapters.standard_webhooks import signing_key
 from jobrelay.adapters.types import (
     InputFile,
@@ -23,7 +24,7 @@ from jobrelay.adapters.types import (
     Traits,
     Unreadable,
 )
-from jobrelay.adapters.verdicts import STANDARD_RULES, Heard, verdict_of
+from jobrelay.adapters.verdicts import STANDARD_RULES, ReplyParts, verdict_of
 from jobrelay.lifecycle.draft import Policy
 from jobrelay.lifecycle.pricing import PriceList
 from jobrelay.net.hosts import HostRules, host_of
@@ -229,7 +230,7 @@ class Adapter(ABC):
     def failure(self, reply: Reply) -> CallFailed:
         """Read an error reply by the standard rules."""
         detail, _ = parse_error(reply.body)
-        verdict = verdict_of(STANDARD_RULES, Heard(reply.status, detail)) or "uncertain"
+        verdict = verdict_of(STANDARD_RULES, ReplyParts(reply.status, detail)) or "uncertain"
         if verdict != "hold_model" and self.refuses_account(reply.status, detail):
             verdict = "hold_account"
         return self.failure_as(verdict, reply, detail)
@@ -263,6 +264,13 @@ class Adapter(ABC):
         if about and record.observation.provider_job_id != about.id:
             raise CallFailed(f"{self.title} answered about another job.")
         return record
+
+    def decoded(self, reply: bytes, shape: type[Shape], what: str) -> Shape:
+        """Decode a reply that is not a job's record, such as a page of a list. It fails as `record` does."""
+        try:
+            return decoded(reply, msgspec.json.Decoder(shape).decode, what)[0]
+        except Unreadable as error:
+            raise self.unreadable(error) from None
 
     def unreadable(self, error: Unreadable) -> CallFailed:
         return CallFailed(f"The reply of {self.title} cannot be read. {error}")

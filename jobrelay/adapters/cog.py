@@ -8,14 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.replicate import parse_live_prediction, parse_prediction
-from jobrelay.adapters.types import (
-    Live,
-    NotNow,
-    Order,
-    ProviderJob,
-    Record,
-    Traits,
-)
+from jobrelay.adapters.types import Live, NotNow, Order, ProviderJob, Record, Traits
 from jobrelay.net.http import CallFailed, Reply
 from jobrelay.schemas.errors import SettingsError
 from jobrelay.settings import Settings

@@ -194,10 +194,7 @@ class FalAdapter(Adapter):
         reply = await self.call(
             "GET", f"{self._history_url}?{urlencode(query | ({'cursor': cursor} if cursor else {}))}"
         )
-        try:
-            page, _ = payloads.decoded(reply, partial(msgspec.json.decode, type=_History), "a list of requests")
-        except Unreadable as error:
-            raise self.unreadable(error) from None
+        page = self.decoded(reply, _History, "a list of requests")
         return Listing(
             payloads.listed(page.items, _listed), page.next_cursor if isinstance(page.next_cursor, str) else None
         )
@@ -223,7 +220,7 @@ class FalAdapter(Adapter):
 
     def refuses_account(self, status: int, detail: str) -> bool:
         # A 403 is also the answer for one forbidden model.
-        return super().refuses_account(status, detail) or (status == 403 and bool(_ACCOUNT_STOPPED.search(detail)))
+        return status == 403 and bool(_ACCOUNT_STOPPED.search(detail))
 
     def parse(self, payload: bytes) -> Record:
         request, payload = payloads.decoded(payload, _decode, "a request of fal's")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from jobrelay.adapters import payloads
 from jobrelay.adapters.base import Adapter
-from jobrelay.adapters.types import InputFile, Rejected, Unreadable
+from jobrelay.adapters.types import InputFile, Rejected
 from jobrelay.net.hosts import HostRules, host_of
 from jobrelay.net.http import NotSent, Upload, same_origin
 
@@ -60,7 +60,7 @@ class FalStorage:
         if reply.status >= 300:
             self._token = None  # fal may have revoked it.
             raise self._adapter.failure(reply)
-        return payloads.decoded(reply.body, msgspec.json.Decoder(_Uploaded).decode, "a file")[0].access_url
+        return self._adapter.decoded(reply.body, _Uploaded, "a file").access_url
 
     async def unlock(self, url: str) -> dict[str, str]:
         """Return the headers that open a private file, or none if the link is not fal's or the key gets no token."""
@@ -79,8 +79,5 @@ class FalStorage:
             expires_at = self._token and payloads.moment(self._token.expires_at)
             if self._token is None or not expires_at or expires_at - RENEW_BEFORE < datetime.now(UTC):
                 reply = await self._adapter.call("POST", f"{self._token_url}?storage_type=fal-cdn-v3", b"{}")
-                try:
-                    self._token, _ = payloads.decoded(reply, msgspec.json.Decoder(_Token).decode, "a token")
-                except Unreadable as error:
-                    raise self._adapter.unreadable(error) from None
+                self._token = self._adapter.decoded(reply, _Token, "a token")
             return self._token

@@ -1,10 +1,9 @@
 """OpenAI's batches and background responses. Its webhooks are per project, and name only an id."""
 
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from typing import Any, cast
 from urllib.parse import quote, urlencode
 
@@ -153,10 +152,10 @@ class OpenAIAdapter(Adapter):
         """An upload costs nothing and starts nothing, so one whose outcome is unknown may be made again."""
         try:
             reply = await self.call("POST", "/files", *multipart({"purpose": "batch", "file": file}))
-            return payloads.decoded(reply, _decode, "a file")[0].id
+            return self.decoded(reply, _Object, "a file").id
         except (Rejected, NotNow):
             raise
-        except (CallFailed, Unreadable) as error:
+        except CallFailed as error:
             raise NotSent(f"The batch's input file was not uploaded: {error}") from None
 
     async def read(self, job: ProviderJob) -> Record:
@@ -171,10 +170,7 @@ class OpenAIAdapter(Adapter):
 
     async def find(self, where: str, after: datetime, before: datetime, cursor: str | None) -> Listing:
         reply = await self.call("GET", f"{where}?{urlencode({'limit': 100, **({'after': cursor} if cursor else {})})}")
-        try:
-            page, _ = payloads.decoded(reply, partial(msgspec.json.decode, type=_Page), "a list of batches")
-        except Unreadable as error:
-            raise self.unreadable(error) from None
+        page = self.decoded(reply, _Page, "a list of batches")
         records = payloads.listed(page.data, self.parse)
         times = [record.created_at for record in records if record.created_at]
         # The list has no filter, and its order is not documented. Stop early only if this page is newest first.
@@ -187,7 +183,7 @@ class OpenAIAdapter(Adapter):
         return True
 
     def refuses_account(self, status: int, detail: str) -> bool:
-        return super().refuses_account(status, detail) or (status == 400 and "(billing_hard_limit_reached)" in detail)
+        return status == 400 and "(billing_hard_limit_reached)" in detail
 
     def parse(self, payload: bytes) -> Record:
         found, payload = payloads.decoded(payload, _decode, "a batch, a response or an event")
@@ -262,12 +258,7 @@ def _input_file(body: dict[str, Any], order: Order) -> InputFile:
             return replace(file, name="batch.jsonl")
         raise _invalid('`input_file` is {"$asset": "ast_..."}.')
     rows = [{"method": "POST", "url": body["endpoint"], **row} for row in body.pop("requests")]
-    lines = msgspec.json.Encoder().encode_lines(rows)
-
-    async def chunks() -> AsyncIterator[bytes]:
-        yield lines
-
-    return InputFile("batch.jsonl", "application/jsonl", len(lines), chunks)
+    return InputFile.holding("batch.jsonl", "application/jsonl", msgspec.json.Encoder().encode_lines(rows))
 
 
 def _invalid(detail: str) -> Refusal:

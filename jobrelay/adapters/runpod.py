@@ -12,14 +12,7 @@ from msgspec import Raw, Struct
 from jobrelay.adapters import payloads
 from jobrelay.adapters.base import Adapter
 from jobrelay.adapters.payloads import NULL
-from jobrelay.adapters.types import (
-    Live,
-    Order,
-    ProviderJob,
-    Record,
-    Rejected,
-    Traits,
-)
+from jobrelay.adapters.types import Live, Order, ProviderJob, Record, Rejected, Traits
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.observation import Observation

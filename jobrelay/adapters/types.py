@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Raw, Struct, field
 
@@ -51,13 +51,20 @@ class InputFile(Struct, frozen=True):
     size: int
     chunks: Callable[[], AsyncIterator[bytes]]
 
+    @classmethod
+    def holding(cls, name: str, content_type: str, content: bytes) -> Self:
+        async def chunks() -> AsyncIterator[bytes]:
+            yield content
+
+        return cls(name, content_type, len(content), chunks)
+
 
 class Order(Struct, frozen=True, gc=False):
     """One attempt to create a job."""
 
     model: str
     input: JsonText  # Each input file appears in it as a signed link.
-    reference: str
+    reference: str  # Our own name for this attempt, which a provider may show again in its list.
     webhook_url: str | None = None
     files: Mapping[str, InputFile] = field(default_factory=dict)  # By link, for a provider that takes the bytes.
     wants_live: bool = False  # Someone wants a webhook whenever the output or the logs grow.
@@ -66,7 +73,7 @@ class Order(Struct, frozen=True, gc=False):
 class ProviderJob(Struct, frozen=True):
     id: str
     model: str
-    handle: str | None = None
+    handle: str | None = None  # What the create's `Observation.handle` kept for later calls, such as a status URL.
     reference: str = ""
     load_input: Callable[[], Awaitable[JsonText | None]] | None = None
 
@@ -105,19 +112,19 @@ class Traits(Struct, frozen=True, kw_only=True):
     creates_per_second: float = 10
     reads_per_second: float = 20
     deadline_seconds: float = 86_400
-    longer_deadlines: tuple[tuple[str, float], ...] = ()
+    longer_deadlines: tuple[tuple[str, float], ...] = ()  # Pairs of the start of a model's name, and its seconds.
     webhooks: Literal["per_job", "per_account"] | None = "per_job"
     # Its webhooks are unsigned or hold no result, so each only triggers a status read.
     webhooks_are_hints: bool = False
     can_read: bool = True
     reads_under_model: bool = False  # A status read needs the job's model, which its webhooks do not name.
-    has_live: bool = False
+    has_live: bool = False  # It shows output, logs or progress before a job's end.
     limits_per_model: bool = False  # A 429 is about one model or endpoint.
     list_is_complete: bool = False  # Every job is listed, open ones too, with the time of its creation.
     lists_by_time: bool = False  # The provider applies both ends of a span, so its parts can be read side by side.
     # One model for each of its lists, if they are fixed. Otherwise the lists of the models in use are searched.
     models_of_lists: tuple[str, ...] = ()
-    shows_webhook_url: bool = False  # A status read echoes it.
+    shows_webhook_url: bool = False  # A status read shows the webhook URL that the job was created with.
     forgets_jobs: bool = True  # A status read of an old job answers 404.
     keeps_seconds: float | None = None  # The provider keeps a result at least this long after the job's end.
     # A pattern for the ids that an input can name. Those in another tenant's `Observation.resources` are refused.

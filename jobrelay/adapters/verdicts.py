@@ -26,7 +26,7 @@ _STATES = get_args(JobVerdict)
 
 
 @dataclass
-class Heard:
+class ReplyParts:
     """The parts of a reply that rules look at."""
 
     http: int
@@ -38,35 +38,36 @@ class Heard:
 
     @cached_property
     def comparable(self) -> list[Any]:
+        """The body as a rule's `when` tests it."""
         return [_with_floats(self.body)]
 
 
-def verdict_of(rules: Iterable[Rule], heard: Heard) -> Verdict | None:
-    return next((rule.then for rule in rules if _covers(rule, heard) and _holds(rule, heard)), None)
+def verdict_of(rules: Iterable[Rule], parts: ReplyParts) -> Verdict | None:
+    return next((rule.then for rule in rules if _covers(rule, parts) and _holds(rule, parts)), None)
 
 
 def is_state(verdict: Verdict | None) -> TypeGuard[JobVerdict]:
     return verdict in _STATES
 
 
-def _covers(rule: Rule, heard: Heard) -> bool:
+def _covers(rule: Rule, parts: ReplyParts) -> bool:
     """A rule that names no call or no HTTP status covers only the replies of which it is safe to believe it."""
-    if heard.call not in (rule.call or (("create", "status") if is_state(rule.then) else (heard.call,))):
+    if parts.call not in (rule.call or (("create", "status") if is_state(rule.then) else (parts.call,))):
         return False
     if rule.http:
-        return heard.http in rule.http
+        return parts.http in rule.http
     if is_state(rule.then):
         # The error of a read is not the job's. But some providers do report a failed job with a 5xx.
-        return heard.http < 300 or (heard.names_job and bool(rule.status))
+        return parts.http < 300 or (parts.names_job and bool(rule.status))
     # A create that got a 5xx may have been billed, and the text of a success may be the caller's own.
-    return (heard.http < 500 or rule.then == "uncertain") and (heard.http >= 300 or not rule.says)
+    return (parts.http < 500 or rule.then == "uncertain") and (parts.http >= 300 or not rule.says)
 
 
-def _holds(rule: Rule, heard: Heard) -> bool:
+def _holds(rule: Rule, parts: ReplyParts) -> bool:
     return (
-        (not rule.status or heard.status in rule.status)
-        and (not rule.says or any(words.casefold() in heard.message.casefold() for words in rule.says))
-        and (rule.when is None or bool(matches(as_filter(rule.when), heard.comparable)))
+        (not rule.status or parts.status in rule.status)
+        and (not rule.says or any(words.casefold() in parts.message.casefold() for words in rule.says))
+        and (rule.when is None or bool(matches(as_filter(rule.when), parts.comparable)))
     )
 
 

@@ -138,6 +138,7 @@ class _Budget:
         self._held = Counter[str | None]()
 
     def change(self, tenant: str | None, had: int, wanted: int) -> None:
+        """Change one request's part from `had` to `wanted`. Raises `Unavailable` if there is no room for more."""
         free, beside = self._free + had - wanted, self._held[tenant] - had
         if wanted > had and free < 0:
             raise _overloaded(self._name)

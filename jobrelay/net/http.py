@@ -141,7 +141,9 @@ class GuardedClient:
         async for chunk in self.chunks(response):
             body += chunk
             if len(body) > bytes_max:
-                raise CallFailed(f"The reply is over {bytes_max} bytes, twice limits.body_bytes_max.")
+                raise CallFailed(
+                    f"The reply is over {bytes_max} bytes. One about a job may have twice limits.body_bytes_max."
+                )
         return bytes(body)
 
     @asynccontextmanager

@@ -54,9 +54,13 @@ def _status_is_read(recording: Recording) -> bool | str:
     return any("state" in step.reading for step in reads[-3:]) if reads else "there was no status call"
 
 
+def _was_copied(recording: Recording) -> dict[str, bool]:
+    """By each file's path, whether its last try succeeded."""
+    return {step.given["path"]: "outcome" not in step.reading for step in recording.steps_of("file")}
+
+
 def _files_are_copied(recording: Recording) -> bool | str:
-    last_tries = {step.given["path"]: step.reading for step in recording.steps_of("file")}
-    return all("outcome" not in it for it in last_tries.values()) if last_tries else "no file was found in the output"
+    return all(files.values()) if (files := _was_copied(recording)) else "no file was found in the output"
 
 
 def _webhooks_pass(recording: Recording) -> bool | str:
@@ -144,9 +148,8 @@ def _unknown_job_is_explained(recording: Recording) -> bool | str:
 
 
 def _container_files_last(recording: Recording) -> bool | str:
-    last_tries = {step.given["path"]: step.reading for step in recording.steps_of("file")}
-    cited = [reading for path, reading in last_tries.items() if ".annotations[" in path]
-    return all("outcome" not in it for it in cited) if cited else "needs a response that cites one"
+    cited = [was_copied for path, was_copied in _was_copied(recording).items() if ".annotations[" in path]
+    return all(cited) if cited else "needs a response that cites one"
 
 
 COMMON: dict[str, Check] = {
@@ -184,7 +187,7 @@ UNVERIFIED: dict[str, dict[str, Check]] = {
         "container files last until they are copied": _container_files_last,
     },
 }
-# A description or a plugin has these, in place of its own.
+# Every other kind of account is checked for these.
 OTHERS: dict[str, Check] = {**_LISTED, "the end shows usage": _shows_usage("{")}
 
 

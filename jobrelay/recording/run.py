@@ -187,7 +187,7 @@ class _Run:
         if self._is_listing:
             waited = time.monotonic() - self._created_at
             after, before = self._recording.started_at - CLOCK_SKEW, datetime.now(UTC) + CLOCK_SKEW
-            given = {"after": after.isoformat(), "before": before.isoformat(), "is_open": self.is_open}
+            given = {"after": after.isoformat(), "before": before.isoformat()}
             step = await self.take("list", None, **given, is_overdue=waited >= self._timing.settle_seconds)
             is_final = step.given["is_overdue"] or step.measured.get("has_more")
             self._is_listing = step.reading.get("listed") is False and not is_final

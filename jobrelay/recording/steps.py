@@ -1,6 +1,6 @@
 """Has an adapter take one step of a job, and says how it read the answers. A run and its replay share this."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, assert_never
@@ -93,10 +93,7 @@ class Steps:
         return self.job
 
     def _input_file(self, link: str, name: str, content_type: str) -> InputFile:
-        async def one_byte() -> AsyncIterator[bytes]:
-            yield b"-"
-
-        return self.input_files.get(link) or InputFile(name, content_type, 1, one_byte)
+        return self.input_files.get(link) or InputFile.holding(name, content_type, b"-")
 
     async def _create(self, input: JsonText, files: list[dict[str, str]]) -> Reading:
         async def load_input() -> JsonText:

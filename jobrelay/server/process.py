@@ -51,7 +51,7 @@ COLLECTION_THRESHOLD = 50_000
 
 
 class Process:
-    """Make it inside the running loop."""
+    """Some roles, with the connections that they share. It must be made inside the running event loop."""
 
     def __init__(self, settings: Settings, roles: Collection[str] = ROLES) -> None:
         self.settings = settings  # As they were at start. The ledger has the current ones.
@@ -80,14 +80,14 @@ class Process:
         await self._refuse_a_wrong_setup()
         self._wire(self._adapters)
         loops = self._loops(listener)
-        # What exists now lives for good, and young objects die by their counts: collections would be waste.
+        # The garbage collector would find little: what exists now stays, and reference counts free most new objects.
         gc.freeze()
         gc.set_threshold(COLLECTION_THRESHOLD)
         # The usual soft limit of 1,024 open files is below what our own limits allow in flight.
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         on_ready()
-        # A wiring drains by itself, and so can name the loops that it gives up on.
+        # The extra second lets a wiring's own drain run out first, so that it logs which of its loops did not finish.
         await supervise(loops, stop, DRAIN_SECONDS + 1)
 
     def reload(self, reload: Reload) -> None:
@@ -153,7 +153,7 @@ class Process:
         return checks | {"database": partial(check_migrated, self.ledger.database)} if self._needs_ledger else checks
 
     async def _refuse_a_wrong_setup(self) -> None:
-        """A server that is down is waited for: the receiver must take webhooks while the database is away."""
+        """Raise for a wrong setup. A server that is merely down stops nothing, so that webhooks are still taken."""
         for ending in await asyncio.gather(*(check() for check in self._checks().values()), return_exceptions=True):
             if isinstance(ending, Unavailable):
                 log.warning("Starting all the same. %s", ending)

@@ -54,7 +54,9 @@ def _read(path: Path) -> _File | None:
 
 def looks_cut_short(before: bytes, after: bytes) -> bool:
     """Whether a file has lost its end. The first part of a TOML file is often valid, and would drop a limit."""
-    old, new = ([it for it in map(bytes.strip, text.splitlines()) if it[:1] not in b"#"] for text in (before, after))
+    old, new = (
+        [it for it in map(bytes.strip, text.splitlines()) if it[:1] not in (b"", b"#")] for text in (before, after)
+    )
     if not old or old[-1:] == new[-1:]:
         return False
     _, old_start, _, new_start, _ = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()[-1]
@@ -72,9 +74,10 @@ class SettingsWatch:
         self._sources: set[Path] = set()
         self._is_asked = False
         self.reload_signal: int | None = None
-        self._taken = _read(self._path) if self._path else None
+        self._taken = _read(self._path) if self._path else None  # The settings file, as it was last accepted.
         self._started = self._load()
         self.current = Reload(self._started)
+        # All the files as the last look saw them, and as they were when last accepted or refused.
         self._seen = self._judged = self._snapshot() | ({self._path: self._taken} if self._path else {})
 
     def reload_on_sighup(self) -> None:

@@ -71,6 +71,7 @@ Item = TypeVar("Item")
 Several = Annotated[tuple[Item, ...], BeforeValidator(_split_list)]
 TopicName = Annotated[str, shaped(r"[A-Za-z0-9._-]{1,120}", "up to 120 letters, digits, `.`, `-` and `_`")]
 TypePattern = Annotated[str, shaped(TYPE_PATTERN, "a type such as image/png or image/*")]
+HeaderName = Annotated[str, shaped(r"[A-Za-z0-9_-]+", "a header's name")]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
 Origin = Annotated[str, AfterValidator(_origin)]

@@ -7,14 +7,13 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from jobrelay.schemas.paths import checked_path
-from jobrelay.settings.fields import HostPattern, HttpUrl, Name, Positive, Section, Several, shaped
+from jobrelay.settings.fields import HeaderName, HostPattern, HttpUrl, Name, Positive, Section, Several, shaped
 from jobrelay.settings.providers import ProviderSettings
 from jobrelay.settings.rules import JobVerdict, Rule, Texts, as_list
 from jobrelay.settings.tokens import JwtSettings, OAuthSettings
 
 JsonPath = Annotated[str, AfterValidator(checked_path)]
 JsonPaths = Annotated[tuple[JsonPath, ...], BeforeValidator(as_list)]
-HeaderName = Annotated[str, shaped(r"[A-Za-z0-9_-]+", "a header's name")]
 HeaderValue = Annotated[str, shaped(r"[ -~]+", "printable ASCII")]
 
 

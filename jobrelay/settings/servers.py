@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, SecretStr, model_validator
 
 from jobrelay.schemas.kafka_security import KafkaSecurity
-from jobrelay.settings.fields import MIB, Count, HttpUrl, Origin, Positive, Section, Several, shaped
+from jobrelay.settings.fields import MIB, Count, HttpUrl, Origin, Positive, Section, Several, TopicName, shaped
 from jobrelay.settings.kafka_options import KafkaOptions
 
 
@@ -23,9 +23,7 @@ class DatabaseSettings(Section):
 
 class KafkaSettings(Section, KafkaSecurity):
     bootstrap_servers: Annotated[str, shaped(r"[^\s/,]+(\s*,\s*[^\s/,]+)*", "host:port, or several with commas")]
-    topic_prefix: Annotated[str, shaped(r"[A-Za-z0-9._-]{1,120}", "up to 120 letters, digits, `.`, `-` and `_`")] = (
-        "jobrelay"
-    )
+    topic_prefix: TopicName = "jobrelay"
     partitions: Count = 4
     replicas: Count | None = None
     retention_days: Positive = 90

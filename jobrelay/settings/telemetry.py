@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from jobrelay.settings.fields import HttpUrl, Section, shaped
+from jobrelay.settings.fields import HeaderName, HttpUrl, Section
 
 
 def _fits_a_header(value: SecretStr) -> SecretStr:
@@ -14,7 +14,6 @@ def _fits_a_header(value: SecretStr) -> SecretStr:
     return value
 
 
-HeaderName = Annotated[str, shaped(r"[A-Za-z0-9_-]+", "a header's name")]
 HeaderValue = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 

@@ -76,7 +76,7 @@ class CogSim(Simulator[Prediction]):
     def retries(self, answer: int | None, tries: int) -> bool:
         return answer in (None, 429, 500, 502, 503, 504)
 
-    def afterwords(self, job: Prediction) -> tuple[str, ...]:
+    def statuses_after_end(self, job: Prediction) -> tuple[str, ...]:
         return ("upload_refused", "false_success") if self.faults.cog_0_16 and job.status == "upload_refused" else ()
 
     def view(self, job: Prediction, status: str) -> dict[str, object]:

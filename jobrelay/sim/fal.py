@@ -5,7 +5,6 @@ import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -68,11 +67,6 @@ class FalSim(Simulator[Request]):
     def account(self) -> dict[str, Any]:
         paths = {"keys_url": KEYS_PATH, "history_url": HISTORY_PATH, "storage_url": STORAGE_PATH}
         return super().account() | {name: self.url + path for name, path in paths.items()}
-
-    @cached_property
-    def uploads(self) -> dict[str, Blob]:
-        """Each uploaded file, by the URL that stands for it in an input."""
-        return {}
 
     def rotate_keys(self, keep_old: bool = True) -> None:
         """Sign with a new key from now on."""

@@ -17,6 +17,7 @@ from jobrelay.sim.control import control_routes
 from jobrelay.sim.desk import Desk
 from jobrelay.sim.dice import Dice
 from jobrelay.sim.faults import CallKind, Faults
+from jobrelay.sim.files import Blob
 from jobrelay.sim.gateway import gateway_answer
 from jobrelay.sim.job import OUTCOMES, J
 from jobrelay.sim.lifecycle import Lifecycle
@@ -58,6 +59,7 @@ class Simulator(ABC, Generic[J]):
         self.webhook_secret = webhook_secret
         self.webhook_url = webhook_url
         self.calls: list[Call] = []
+        self.uploads: dict[str, Blob] = {}  # Each uploaded file, by the URL or id that stands for it in an input.
         self._port = port
         self._schedule = Schedule()
         self.dice = Dice(faults or Faults(), seed)
@@ -182,7 +184,7 @@ class Simulator(ABC, Generic[J]):
         """Whether a terminal webhook is sent again after this answer."""
         return answer is None or answer >= 400
 
-    def afterwords(self, job: J) -> tuple[str, ...]:
+    def statuses_after_end(self, job: J) -> tuple[str, ...]:
         """The statuses of any webhooks that the provider sends after the terminal one."""
         return ()
 

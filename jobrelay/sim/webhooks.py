@@ -34,7 +34,7 @@ class Provider(Protocol[Sent]):
 
     def webhook_body(self, job: Sent, status: str) -> dict[str, object] | None: ...
 
-    def afterwords(self, job: Sent) -> tuple[str, ...]: ...
+    def statuses_after_end(self, job: Sent) -> tuple[str, ...]: ...
 
 
 class Webhooks(Generic[J]):
@@ -78,7 +78,7 @@ class Webhooks(Generic[J]):
 
     def _followers(self, job: J, end: Message) -> list[Message]:
         dice = self._sim.dice
-        followers = [self.message(job, end.url, status, {}) for status in self._sim.afterwords(job)]
+        followers = [self.message(job, end.url, status, {}) for status in self._sim.statuses_after_end(job)]
         if dice.faults.repeat_terminal_webhook:
             followers.append(replace(end, id=new_message_id()))
         wants_progress = any(event != "completed" for event in job.events)

@@ -113,7 +113,7 @@ class HttpProviderAdapter(Adapter):
         return True if self._description.oauth else None
 
     async def _unlock(self, url: str) -> Mapping[str, str]:
-        """A download starts with whatever token this process has, which may be none."""
+        """Give a refused download a current token. Its first try had whatever this process held, perhaps none."""
         await self._renew_key()
         return self.key_headers if self._is_api(url) else {}
 
@@ -201,6 +201,7 @@ class HttpProviderAdapter(Adapter):
         return reply
 
     def _checked(self, request: Request) -> Any:
+        """Check a request against the OpenAPI document, if any. Return it in the form that its reply's check needs."""
         if self._contract is None:
             return None
         body = request.body if isinstance(request.body, bytes) else None
@@ -222,15 +223,15 @@ class HttpProviderAdapter(Adapter):
             if reply.body.lstrip().startswith(b"<"):  # No rule is about a gateway's web page.
                 raise (self.unreadable(error) if is_success else self.failure(reply)) from None
             document, problem = reply.body.decode(errors="replace"), error
-        heard = reader.hear(call, reply.status, document, provider_job_id)
-        verdict = reader.verdict(heard) or verdict_of(STANDARD_RULES, heard)
+        parts = reader.parts_of(call, reply.status, document, provider_job_id)
+        verdict = reader.verdict(parts) or verdict_of(STANDARD_RULES, parts)
         if is_state(verdict):
             return document, verdict
         if verdict is None and is_success and (problem is None or call == "cancel"):
             return document, None
         if verdict == "hold_account" and self._tokens:
             self._tokens.forget()  # It may have been revoked.
-        raise self.failure_as(verdict or "uncertain", reply, heard.message or reader.quoted(document))
+        raise self.failure_as(verdict or "uncertain", reply, parts.message or reader.quoted(document))
 
     async def read(self, job: ProviderJob) -> Record:
         reader = self._reader(job.model)

@@ -12,7 +12,7 @@ from jobrelay.adapters.http_provider import replies
 from jobrelay.adapters.http_provider.replies import Envelope
 from jobrelay.adapters.outputs import OutputFile, find_files
 from jobrelay.adapters.types import Live, Unreadable
-from jobrelay.adapters.verdicts import Heard, is_state, verdict_of
+from jobrelay.adapters.verdicts import ReplyParts, is_state, verdict_of
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.paths import matches, select
 from jobrelay.schemas.states import State, is_end
@@ -36,20 +36,20 @@ class Reader:
             *(Rule(says=(words,), then="hold_account") for words in account.account_refusals if words),
         ]
 
-    def hear(self, call: str, http: int, document: Any, provider_job_id: str | None = None) -> Heard:
+    def parts_of(self, call: str, http: int, document: Any, provider_job_id: str | None = None) -> ReplyParts:
         said = payloads.error_message(document)
-        parts = [part for part in self._errors(document) if said is None or part not in said]
-        return Heard(
+        errors = [error for error in self._errors(document) if said is None or error not in said]
+        return ReplyParts(
             http,
-            payloads.message(": ".join(filter(None, (said, *parts)))) or "",
+            payloads.message(": ".join(filter(None, (said, *errors)))) or "",
             call,
             document,
             payloads.label(replies.text_at(self._paths.status, document)),
             names_job=provider_job_id is not None and replies.text_at(self._paths.id, document) == provider_job_id,
         )
 
-    def verdict(self, heard: Heard) -> Verdict | None:
-        return verdict_of(self._rules, heard)
+    def verdict(self, parts: ReplyParts) -> Verdict | None:
+        return verdict_of(self._rules, parts)
 
     def _errors(self, document: Any) -> list[str]:
         found = (value for path in self._paths.error for _, value in matches(path, document))
@@ -61,7 +61,7 @@ class Reader:
         return payloads.excerpt(self.redacted(copy)) or "nothing"
 
     def _state(self, call: str, http: int, document: Any, provider_job_id: str) -> State | None:
-        verdict = self.verdict(self.hear(call, http, document, provider_job_id))
+        verdict = self.verdict(self.parts_of(call, http, document, provider_job_id))
         if verdict is None or is_state(verdict):
             return verdict
         raise Unreadable(f"A rule reads it as {verdict}. It says: {self.quoted(document)}")

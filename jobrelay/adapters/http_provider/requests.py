@@ -1,6 +1,5 @@
 """Builds an HTTP provider's create request for one order."""
 
-from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 import msgspec
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 
 from jobrelay.adapters.http_provider import templates
 from jobrelay.adapters.multipart import multipart
-from jobrelay.adapters.types import Order
+from jobrelay.adapters.types import InputFile, Order
 from jobrelay.net.http import Upload
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.text import parse_exactly
@@ -52,11 +51,7 @@ def create_request(create: CreateCall, order: Order) -> Request:
 
 async def hollow_request(create: CreateCall, order: Order) -> Request:
     """Build the request with each file cut to one byte, so that it can be validated in memory."""
-
-    async def one_byte() -> AsyncIterator[bytes]:
-        yield b"-"
-
-    files = {link: replace(file, size=1, chunks=one_byte) for link, file in order.files.items()}
+    files = {link: InputFile.holding(file.name, file.content_type, b"-") for link, file in order.files.items()}
     request = create_request(create, replace(order, files=files))
     if isinstance(request.body, Upload):
         return request._replace(body=b"".join([chunk async for chunk in request.body]))

@@ -3,14 +3,12 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 from uuid import uuid4
 
 import msgspec
 from aiohttp import web
 
-from jobrelay.sim.files import Blob
 from jobrelay.sim.job import OUTCOMES
 from jobrelay.sim.openai.jobs import ENDS, Batch, Response
 from jobrelay.sim.openai.parsing import parse_batch, parse_response
@@ -47,10 +45,6 @@ class OpenAISim(Simulator[Batch | Response]):
         keyed_files=True,
         lost_create_found_by=("webhook",),
     )
-
-    @cached_property
-    def uploads(self) -> dict[str, Blob]:
-        return {}
 
     def account(self) -> dict[str, Any]:
         return super().account() | {"webhook_secret": self.webhook_secret}

@@ -8,7 +8,6 @@ from typing import Any
 
 from aiohttp import web
 
-from jobrelay.sim.files import Blob
 from jobrelay.sim.job import OPEN
 from jobrelay.sim.refusal import Refusal, read_form
 from jobrelay.sim.replicate import models, parsing, views
@@ -45,11 +44,6 @@ class ReplicateSim(Simulator[Prediction]):
     def _collections(self) -> defaultdict[str, list[Prediction]]:
         """Each list's jobs, oldest first. They are kept so that a page's cost does not grow with the account."""
         return defaultdict(list)
-
-    @cached_property
-    def uploads(self) -> dict[str, Blob]:
-        """Each uploaded file, by the URL that stands for it in an input."""
-        return {}
 
     @cached_property
     def own_models(self) -> models.Models:
