@@ -16,9 +16,11 @@ BATCH_JOBS_MAX = EARLIER_JOBS_MAX = 1000
 PRIORITY_MAX = 1_000_000
 YEAR_SECONDS = 365 * 86_400
 
+# In Python, `$` also matches before a last line break, and `(?!\n)` rules that out.
 Label = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f\x7f]*$(?!\n)")]
 ProviderJobId = Annotated[str, Meta(pattern=f"^{PROVIDER_JOB_ID_PATTERN}$(?!\\n)")]
 JobId = Annotated[str, Meta(pattern=f"^{JOB_ID_PATTERN}$(?!\\n)")]
+TenantName = Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")]
 CallbackUrl = Annotated[str, Meta(max_length=2000, pattern=r"^https?://[!-~]+$(?!\n)")]
 Reason = Annotated[str, Meta(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")]
 
@@ -130,7 +132,7 @@ class EventIds(Struct, forbid_unknown_fields=True):
 
 
 class UnmatchedRetry(EventIds, forbid_unknown_fields=True):
-    adopt_into: Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")] | None = None
+    adopt_into: TenantName | None = None
 
 
 class LinkRequest(Struct, forbid_unknown_fields=True):
@@ -176,7 +178,7 @@ class TokenRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaul
 class ErasureRequest(Struct, forbid_unknown_fields=True):
     """All of a tenant's jobs and uploads, or only those of a source or a user. A null scope is refused."""
 
-    tenant: Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")] | UnsetType = UNSET
+    tenant: TenantName | UnsetType = UNSET
     source_id: Label | UnsetType = UNSET
     user: Label | UnsetType = UNSET
 
