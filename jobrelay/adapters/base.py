@@ -77,7 +77,9 @@ class Adapter(ABC):
             longer_deadlines=() if account.deadline_seconds else traits.longer_deadlines,
             keeps_seconds=traits.keeps_seconds,
             tenants=settings.tenants,
-            prices=PriceList(settings.currency, account.prices, traits.run_seconds, traits.billed_ends),
+            prices=PriceList(
+                settings.currency, account.prices, traits.run_seconds, traits.billed_ends, traits.bills_failures_of
+            ),
             limited_tenants=frozenset(settings.user_limits),
         )
         if traits.run_seconds is None and any(price.per_second for price in account.prices.values()):

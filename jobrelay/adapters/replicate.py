@@ -47,10 +47,11 @@ STATES: dict[str, State] = {
 RETENTION = timedelta(hours=1)
 
 TRAININGS = "trainings/"
+DEPLOYMENTS = "deployments/"
 
 _NAME = r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*"
 _OFFICIAL = re.compile(_NAME, re.ASCII)
-_DEPLOYMENT = re.compile(f"deployments/{_NAME}", re.ASCII)
+_DEPLOYMENT = re.compile(f"{DEPLOYMENTS}{_NAME}", re.ASCII)
 _VERSION = re.compile(f"(?:{_NAME}:)?[0-9a-f]{{64}}", re.ASCII)
 _TRAINING = re.compile(rf"{TRAININGS}({_NAME}):([0-9a-f]{{64}})\?destination=({_NAME})", re.ASCII)
 # Models show their progress only as tqdm's bar in the logs, such as ` 40%|████      | 2/5`.
@@ -110,6 +111,7 @@ class ReplicateAdapter(Adapter):
         lists_by_time=True,
         upload_bytes_max=100 * 1024 * 1024,
         run_seconds=("predict_time", 1),
+        bills_failures_of=(DEPLOYMENTS,),
     )
 
     def __init__(self, name: str, settings: Settings) -> None:

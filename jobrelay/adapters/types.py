@@ -133,3 +133,4 @@ class Traits(Struct, frozen=True, kw_only=True):
     # For a price by the second: the name of the run time in `Observation.metrics`, and the seconds in one unit of it.
     run_seconds: tuple[str, float] | None = None
     billed_ends: tuple[EndState, ...] = ("completed", "canceled")  # The ends whose measured usage is billed.
+    bills_failures_of: tuple[str, ...] = ()  # Models whose names start so are billed for a failed run too.

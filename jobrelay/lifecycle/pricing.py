@@ -28,11 +28,15 @@ class PriceList(Struct, frozen=True):
     prices: Mapping[str, Price] = field(default_factory=dict)
     run_seconds: tuple[str, float] | None = None
     billed_ends: tuple[EndState, ...] = ("completed", "canceled")
+    bills_failures_of: tuple[str, ...] = ()
 
     def find(self, model: str) -> Price | None:
         """By the whole name, then by the name without its version, and then by the longest pattern."""
         patterns = sorted((it for it in self.prices if "*" in it and fnmatchcase(model, it)), key=len, reverse=True)
         return next((self.prices[it] for it in (model, model.partition(":")[0], *patterns) if it in self.prices), None)
+
+    def ends_billed_for(self, model: str) -> tuple[EndState, ...]:
+        return (*self.billed_ends, "failed") if model.startswith(self.bills_failures_of) else self.billed_ends
 
 
 def quoted(row: JobRow, job_input: JsonText | None, prices_of: Callable[[str], PriceList]) -> Billing | None:
@@ -68,7 +72,7 @@ def _quote(price_list: PriceList, price: Price, target: Target, job_input: JsonT
         per_file,
         per_usage,
         price.billed_ends or ("completed",),
-        price.billed_ends or price_list.billed_ends,
+        price.billed_ends or price_list.ends_billed_for(target.model),
     )
 
 

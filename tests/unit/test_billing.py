@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from jobrelay.adapters.replicate import ReplicateAdapter
 from jobrelay.ledger.usage import Changes
 from jobrelay.lifecycle import facts
 from jobrelay.lifecycle.decide import adopt, begin, decide
@@ -15,6 +16,7 @@ from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRow, Target
 from jobrelay.schemas.render import render_job
 from jobrelay.settings.prices import Price
+from tests.support.values import settings_with
 from tests.unit.test_decide import JOB, POLICY, START
 from tests.unit.test_endings import Story
 
@@ -70,6 +72,13 @@ def test_each_target_is_quoted_for_the_input_that_it_is_sent():
     prices = price_list(m={"per_unit": {"$.input.n": 1}}, other={"per_unit": {"$.input.count": 2}})
     targets = (Target("p", "m"), Target("q", "other", '{"count": "$.n"}'))
     assert [it.fixed for it in row_for(prices, '{"n": 4}', targets=targets).billing.quotes] == [4, 8]
+
+
+@pytest.mark.parametrize(("model", "cost"), [("deployments/acme/paint", 6), ("acme/paint", 0)])
+def test_replicate_bills_the_time_of_a_failed_run_only_on_a_deployment(model, cost):
+    settings = settings_with(provider={"prices": {"*": {"per_job": 1, "per_second": 2}}})
+    (quote,) = row_for(ReplicateAdapter("replicate", settings).policy.prices, model=model).billing.quotes
+    assert amount_for(quote, "failed", '{"predict_time": 3}') == cost
 
 
 @pytest.mark.parametrize(
