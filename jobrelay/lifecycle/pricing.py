@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field, json
 
-from jobrelay.lifecycle.routing import mapped_input
+from jobrelay.lifecycle.routing import mapped_input, targets_of
 from jobrelay.schemas.bills import ZERO, Billing, Quote
 from jobrelay.schemas.paths import matches
 from jobrelay.schemas.records import JobRow, Target
@@ -26,7 +26,7 @@ _decode = json.Decoder(float_hook=Decimal).decode
 class PriceList(Struct, frozen=True):
     currency: str = "USD"
     prices: Mapping[str, Price] = field(default_factory=dict)
-    run_seconds: tuple[str, float] | None = None
+    run_seconds: tuple[str, float] | None = None  # The usage field that holds the run time, and its unit in seconds.
     billed_ends: tuple[EndState, ...] = ("completed", "canceled")
     bills_failures_of: tuple[str, ...] = ()
 
@@ -42,7 +42,7 @@ class PriceList(Struct, frozen=True):
 def quoted(row: JobRow, job_input: JsonText | None, prices_of: Callable[[str], PriceList]) -> Billing | None:
     """A quote for each place where the job may run, or None if none has a price."""
     quotes = []
-    for target in row.targets or (Target(row.provider, row.model),):
+    for target in targets_of(row):
         price_list = prices_of(target.provider)
         if price_list.prices and (price := price_list.find(target.model)):
             quotes.append(_quote(price_list, price, target, job_input))
