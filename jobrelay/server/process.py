@@ -107,12 +107,13 @@ class Process:
 
     def _wire(self, adapters: dict[str, Adapter]) -> None:
         accounts = {name: Account(adapter, self.ledger) for name, adapter in adapters.items()}
-        before = dict(self._accounts)
+        before, cleanup = dict(self._accounts), AsyncExitStack()
         # All wirings share this, so that a stream that stays open does not go on calling with a revoked token.
         self._accounts.update(accounts)
         try:
-            wiring = Wiring(self._roles, self._accounts, self.ledger, self._writer)
+            wiring = Wiring(self._roles, self._accounts, self.ledger, self._writer, cleanup)
         except Exception:
+            self._cleanup.push_async_callback(cleanup.aclose)
             self._accounts.clear()
             self._accounts.update(before)
             raise

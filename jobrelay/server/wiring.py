@@ -27,11 +27,17 @@ from jobrelay.workers.sweeper import Housekeeper
 
 class Wiring:
     def __init__(
-        self, roles: Collection[str], accounts: Mapping[str, Account], ledger: Ledger, writer: FileWriter
+        self,
+        roles: Collection[str],
+        accounts: Mapping[str, Account],
+        ledger: Ledger,
+        writer: FileWriter,
+        cleanup: AsyncExitStack,
     ) -> None:
+        """`cleanup` gains all that must be closed, even if this raises halfway."""
         settings = ledger.settings
         adapters = self._adapters = {name: account.adapter for name, account in accounts.items()}
-        self._cleanup = AsyncExitStack()
+        self._cleanup = cleanup
         self._retired, self._ended = asyncio.Event(), asyncio.Event()
         self._apps: dict[str, ASGIApp] = {}
         # These loops claim work, and stop doing so at a reload.

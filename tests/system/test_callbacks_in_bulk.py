@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -134,6 +135,8 @@ async def test_a_new_callback_does_not_wait_behind_those_that_are_sent_again(idl
 
 async def test_a_standing_endpoint_that_cannot_be_called_stops_the_start(idle_relay):
     idle_relay.configure({"tenants.alice.callback_url": "http://127.0.0.1:1/?token=hidden"})
+    earlier = set(threading.enumerate())
     with pytest.raises(SettingsError, match=r"tenants\.alice.*private_hosts") as refusal:
         await idle_relay.start()
     assert "hidden" not in str(refusal.value)
+    assert "kafka-reports" not in [it.name for it in set(threading.enumerate()) - earlier]
