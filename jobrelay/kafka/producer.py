@@ -73,7 +73,7 @@ class AsyncProducer:
     async def _renew(self) -> None:
         """This uses a thread, because a client that logs in with a token takes a second to make."""
         async with self._renewing:
-            if not self._has_failed or time.monotonic() < self._renew_at:
+            if self._closing or not self._has_failed or time.monotonic() < self._renew_at:
                 return
             try:
                 new = await self._loop.run_in_executor(self._maker, self._make)
@@ -92,6 +92,9 @@ class AsyncProducer:
         self._pacer.count(len(records))
         for topic, key, value, acked in records:
             if acked.cancelled():
+                continue
+            if self._closing:  # Another thread may be destroying the client.
+                acked.set_exception(Unavailable("Kafka is unavailable", "this process is stopping"))
                 continue
             try:
                 self._producer.produce(topic, value, key, on_delivery=partial(self._on_report, acked))
