@@ -81,7 +81,7 @@ async def create_jobs(batch: JobBatch, jobs: list[NewJob], also_lock: frozenset[
         batch.take(begun[key])
         actions.record(transaction, first_by_key[key].action)
         if is_erased:
-            batch.apply(Erased(holders[key], first_by_key[key].source, f"the erasure of {original_id}"))
+            batch.apply(Erased(holders[key], first_by_key[key].source))
         elif original_id and begun[key].job.row.key_kind == "correction":
             batch.apply(Corrected(original_id, holders[key]))
     for job_id, highest in superseded:

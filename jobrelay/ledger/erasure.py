@@ -10,15 +10,15 @@ from jobrelay.schemas.states import Source
 JOBS_AT_ONCE = 500
 
 
-async def erase_jobs(ledger: Ledger, job_ids: list[str], by: str, action: Action | None) -> tuple[int, int]:
+async def erase_jobs(ledger: Ledger, job_ids: list[str], action: Action | None) -> tuple[int, int]:
     """Erase these jobs with their other tries and their shadows. Returns how many jobs and files that erased."""
     async with ledger.batch() as batch:
-        jobs, files = await _erase(batch, "jobs_of_same_request", job_ids, "api", by)
+        jobs, files = await _erase(batch, "jobs_of_same_request", job_ids, "api")
         actions.record(batch.transaction, action, jobs)
     return jobs, files
 
 
-async def _erase(batch: JobBatch, relatives: str, job_ids: list[str], source: Source, by: str) -> tuple[int, int]:
+async def _erase(batch: JobBatch, relatives: str, job_ids: list[str], source: Source) -> tuple[int, int]:
     """`relatives` names the statement that finds the jobs which go with these."""
     # A new retry or shadow locks its original. So ask again under the locks, until none has been added.
     while True:
@@ -29,7 +29,7 @@ async def _erase(batch: JobBatch, relatives: str, job_ids: list[str], source: So
             break
     whole = [job for job in batch.jobs.values() if not job.row.erased_at]
     for job in whole:
-        batch.apply(Erased(job.row.job_id, source, by))
+        batch.apply(Erased(job.row.job_id, source))
     return len(whole), sum(len(job.assets) for job in whole)
 
 
@@ -41,4 +41,4 @@ async def jobs_of(ledger: Ledger, tenant: str, source_id: str | None, user: str 
 
 async def erase_old_jobs(ledger: Ledger, job_ids: list[str]) -> None:
     async with ledger.batch() as batch:
-        await _erase(batch, "shadows_of", job_ids, "retention", "retention")
+        await _erase(batch, "shadows_of", job_ids, "retention")

@@ -107,7 +107,7 @@ async def import_transitions(
         for it in transitions:
             batch.apply(Recovered(it.job_id, it.job, it.state, it.assets, it.handle, it.borrowed), announce=False)
             if it.job.erased_at:
-                batch.apply(Erased(it.job_id, "recover", "a published tombstone"), announce=False)
+                batch.apply(Erased(it.job_id, "recover"), announce=False)
         if batch.rule_errors:
             raise batch.rule_errors[0]
         moved = {entry.job_id for entry in batch.timeline}

@@ -197,7 +197,6 @@ class FilesExpired(_OfJob, frozen=True):
 
 class Erased(_OfJob, frozen=True):
     source: Source
-    by: str
 
 
 class Recovered(_OfJob, frozen=True):

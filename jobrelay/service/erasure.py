@@ -24,7 +24,7 @@ class Erasure:
 
     async def erase_job(self, caller: ApiKey, job: JobRecord) -> Receipt:
         action = unless_routine(caller, "job.erase", job.row.tenant, job.row.job_id)
-        return self._receipt(*await erasure.erase_jobs(self._ledger, [job.row.job_id], caller.label, action))
+        return self._receipt(*await erasure.erase_jobs(self._ledger, [job.row.job_id], action))
 
     async def erase_upload(self, caller: ApiKey, asset: AssetRow) -> Receipt:
         if asset.job_id:
@@ -38,7 +38,7 @@ class Erasure:
         job_ids = await erasure.jobs_of(self._ledger, tenant, request.source_id or None, user)
         name, scope = request.source_id or user, "source" if request.source_id else "user" if user else "tenant"
         action = by_caller(caller, "job.erase", tenant, digest(name) if name else None, scope=scope)
-        jobs, outputs = await erasure.erase_jobs(self._ledger, job_ids, caller.label, action)
+        jobs, outputs = await erasure.erase_jobs(self._ledger, job_ids, action)
         of_uploads = replace(action, action="upload.erase")
         uploads = 0 if request.source_id else await self._erase_uploads(of_uploads, tenant=tenant, user=user)
         return self._receipt(jobs, outputs + uploads, has_more=erasure.JOBS_AT_ONCE in (len(job_ids), uploads))

@@ -131,7 +131,7 @@ def what_ends(job_id, ending):
         "completed": facts.Observed(job_id, Observation("p1", "succeeded", "completed", output='"text"'), "poll"),
         "failed": facts.Observed(job_id, Observation("p1", "failed", "failed", error="no"), "poll"),
         "canceled": facts.CancelRequested(job_id),
-        "erased": facts.Erased(job_id, "api", "someone"),
+        "erased": facts.Erased(job_id, "api"),
     }.get(ending)
 
 

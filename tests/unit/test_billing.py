@@ -147,7 +147,7 @@ def test_a_resend_and_a_duplicate_are_each_billed_once_in_any_order(news, erased
     story.look_up(1, proofs=(Observation("first", "running", "running"),))
     totals, announced = Changes(), None
     totals.add(None, story.job.row)
-    for fact in [*news[:erased_at], facts.Erased(JOB, "api", "a test"), *news[erased_at:]]:
+    for fact in [*news[:erased_at], facts.Erased(JOB, "api"), *news[erased_at:]]:
         before = story.job
         story.job = decide(before, fact, story.now, POLICY).job
         totals.add(before.row, story.job.row)

@@ -278,7 +278,7 @@ class AnyOrder(RuleBasedStateMachine):
     @precondition(lambda self: len(self.past) > 10)
     @rule()
     def erase(self):
-        self.apply(facts.Erased(JOB, "api", "someone"))
+        self.apply(facts.Erased(JOB, "api"))
 
     @precondition(lambda self: self.job.task("after") or self.job.task("submit"))
     @rule()

@@ -28,7 +28,7 @@ def erase(job: Draft, fact: Erased) -> None:
         job.put(replace(operation, leads=tuple(Lead(bare(lead.observation), lead.echoed) for lead in operation.leads)))
     job.drop("notify", "progress")
     job.schedule("sweep", job.now)
-    job.note(fact.source, f"erased by {fact.by}")
+    job.note(fact.source, "erased")
     row.erased_at = job.now
 
 
