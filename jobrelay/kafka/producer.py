@@ -25,15 +25,18 @@ Report = tuple[asyncio.Future[None], KafkaError | None]
 
 
 class AsyncProducer:
-    """It is idempotent but not transactional, because Faust's offset handling needs a log without gaps.
+    """It is not transactional, because Faust's offset handling needs a log without gaps.
 
-    After any error it starts afresh, since the cluster may have been replaced. A new cluster gives our producer id to
-    someone else too, and may then take our records for repeats of theirs.
+    It is not idempotent either. A broker acks a batch that it takes for a repeat without writing it, and sequence
+    numbers can start again after timeouts or on a replaced cluster. A repeated or reordered event does no harm.
+
+    After any error it starts afresh, since what it knows of the cluster may be of one that has been replaced.
     """
 
     def __init__(self, kafka: KafkaSettings) -> None:
         self._kafka = kafka
         self._options = {
+            "enable.idempotence": False,
             "linger.ms": 0.5,
             "message.timeout.ms": DELIVERY_SECONDS * 1000,
             "queue.buffering.max.kbytes": QUEUE_KIB_MAX,
