@@ -213,7 +213,7 @@ class Draft:
 
     def lease(self, task: Task, lease_id: str) -> None:
         due_at = self.after(self.policy.timing.lease_seconds)
-        read_at = self.now if task.kind == "poll" else None
+        read_at = self.now if task.kind in ("poll", "copy") else None
         self.tasks[task.kind] = replace(task, lease_id=lease_id, due_at=due_at, read_at=read_at)
 
     def held_by(self, lease_id: str) -> Task | None:

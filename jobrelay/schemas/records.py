@@ -276,7 +276,7 @@ class Task(Struct, frozen=True, kw_only=True, gc=False):
     missing_since: datetime | None = None  # Every try since then was answered, and found no provider job.
     priority: int | None = None
     owner: str | None = None  # The tenant and the user, if the user's jobs in flight are limited.
-    read_at: datetime | None = None  # For a poll: when its latest read began.
+    read_at: datetime | None = None  # For a poll or a copy: when its latest try began.
     open_at: datetime | None = None  # For a poll: when the provider job was last known to be open.
     is_awaited: bool | None = None  # For a poll: a copy of what the job says, so that counting needs no join.
 

@@ -70,6 +70,17 @@ def test_a_file_that_comes_back_in_time_is_kept(phases):
     assert (job.row.state, job.row.files_lost, len(job.assets)) == ("completed", None, 1)
 
 
+@pytest.mark.parametrize("trouble", ["missing", "failing"])
+def test_a_report_that_an_outage_held_back_does_not_give_a_file_up(trouble):
+    job = accepted(Observation("p1", "succeeded", "completed", output='["a"]'))
+    report = facts.FilesCopied(JOB, "c", Copied((FileCopy("$[0]", None, trouble, "why"),), output="[]"))
+    for delay in (timedelta(), timedelta(hours=2)):
+        now = job.task("copy").due_at
+        job = decide(job, facts.Claimed(JOB, "copy", "c"), now, POLICY).job
+        job = decide(job, report, now + delay, POLICY).job
+    assert job.row.finished_at is None and job.task("copy")
+
+
 def test_a_link_that_may_be_no_file_is_left_and_fails_no_job():
     job, seconds = copy_until_ended(lambda _: (FileCopy("$", None, "failing", "no such host", "https://a.test/b"),))
     assert (job.row.state, job.row.links_left, job.row.files_lost) == ("completed", ("https://a.test/b",), None)

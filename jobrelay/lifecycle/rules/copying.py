@@ -56,7 +56,7 @@ def copied(job: Draft, fact: FilesCopied) -> None:
     earlier = {file.path: file for file in job.row.copied.files} if job.row.copied else {}
     files = tuple(_timed(job, file, earlier.get(file.path)) if file.trouble else file for file in fact.copied.files)
     job.row.copied = replace(fact.copied, files=files)
-    if waiting := [file for file in files if _is_worth_trying(job, file)]:
+    if waiting := [file for file in files if _is_worth_trying(job, file, task.read_at or job.now)]:
         _try_again(job, task, waiting)
     elif sending.is_refetching(job) and (fact.copied.has_no_output or any(map(_is_gone, files))):
         sending.pay_again(job, "copy")
@@ -88,9 +88,11 @@ def _timed(job: Draft, file: FileCopy, earlier: FileCopy | None) -> FileCopy:
     )
 
 
-def _is_worth_trying(job: Draft, file: FileCopy) -> bool:
+def _is_worth_trying(job: Draft, file: FileCopy, tried_at: datetime) -> bool:
+    """The try's start counts, since an outage can hold its report back for longer than the file was missing."""
+
     def is_within(seconds: float, since: datetime | None) -> bool:
-        return since is None or (job.now - since).total_seconds() < seconds
+        return since is None or (tried_at - since).total_seconds() < seconds
 
     if file.is_settled:
         return False
