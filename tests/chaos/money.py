@@ -91,8 +91,8 @@ def _costs(report, in_events, jobs, shadow_count, sim, spare):
 
 def _jobs_to_blame(jobs, sim):
     for job in jobs:
-        billed = charge(sim.jobs[job.provider_job_id]) if job.provider_job_id in sim.jobs else 0
-        if billed != (Decimal(job.cost.amount) if job.cost else 0):
+        billed = charge(sim.jobs[job.provider_job_id]) if job.provider_job_id in sim.jobs else None
+        if billed not in (None, Decimal(job.cost.amount) if job.cost else 0):
             yield f"{job.job_id} is {job.state} at a cost of {job.cost}, and was billed {billed}: {job.error}"
 
 

@@ -156,3 +156,18 @@ def test_a_resend_and_a_duplicate_are_each_billed_once_in_any_order(news, erased
     (total,) = totals
     assert (cost_of(story.job), total.jobs, total.unpriced, total.cost, total.held) == ("3", 1, 0, 3, 3)
     assert announced + total.late_cost == 3
+
+
+@pytest.mark.parametrize("learned_from", ["the topics", "a reply"])
+def test_an_attempt_whose_outcome_a_failover_forgot_is_searched_for_and_frees_its_reserve(learned_from):
+    story = priced_story({"per_job": 1}).uncertain()
+    restored, running = story.job, Observation("p2", "processing", "running")
+    published = story.look_up(is_absent=True).accepted(running).job.row
+    story.job = restored
+    if learned_from == "the topics":
+        story.apply(facts.Recovered(JOB, published, "running", ()))
+    else:
+        story.apply(facts.CreateAccepted(JOB, "submit", 2, running))
+    assert story.job.row.billing.held == 2
+    job = story.look_up(1, is_absent=True).job
+    assert (job.row.billing.held, job.row.attempt, job.row.provider_job_id, job.task("lookup")) == (1, 2, "p2", None)

@@ -93,6 +93,7 @@ def recover(job: Draft, fact: Recovered) -> None:
     row.latch = published.latch if is_end(fact.state) else None
     _recover_create(job, fact)
     job.drop("after", "submit", "lookup", "copy")
+    sending.hand_back_lookup(job)
     job.settle_reviews(BLOCKING, "recover", "the topics know more")
     if is_end(fact.state):
         row.output, job.assets = published.output, fact.assets or ()
@@ -117,7 +118,8 @@ def _recover_create(job: Draft, fact: Recovered) -> None:
     row = job.row
     for earlier in list(job.operations.values()):
         if earlier.kind == "create" and earlier.attempt < row.attempt and earlier.resource_id is None:
-            job.put(replace(earlier, state="failed", uncertain_since=None))
+            # An uncertain one is still searched for, since only that finds its bill or frees its reserve.
+            job.put(replace(earlier, state="failed"))
     state: OperationState = "failed" if is_end(fact.state) else "pending"
     if row.provider_job_id:
         state = "confirmed" if row.latch else "accepted"

@@ -91,7 +91,7 @@ def catch_up(job: Draft, attempt: int, provider: str) -> None:
         return
     while provider not in ("", row.provider) and len(row.targets or ()) > 1:
         _next_target(row)
-    job.mark(job.create, "failed", "recover", "it had been given up", uncertain_since=None, provider=row.provider)
+    job.mark(job.create, "failed", "recover", "it had been given up", provider=row.provider)
     row.attempt = max(attempt, row.attempt)
     job.put(Operation(job_id=row.job_id, kind="create", attempt=row.attempt, provider=row.provider))
     become_uncertain(job, "recover", "the ledger had forgotten this send", "restored")
