@@ -28,7 +28,8 @@ class AsyncProducer:
     """It is not transactional, because Faust's offset handling needs a log without gaps.
 
     It is not idempotent either. A broker acks a batch that it takes for a repeat without writing it, and sequence
-    numbers can start again after timeouts or on a replaced cluster. A repeated or reordered event does no harm.
+    numbers can start again after timeouts (librdkafka's issue 4134 reports such losses) or on a replaced cluster.
+    A repeated or reordered event does no harm.
 
     After any error it starts afresh, since what it knows of the cluster may be of one that has been replaced.
     """
