@@ -34,7 +34,8 @@ def find_hanging(settings: Settings, seconds: float = ADMIN_SECONDS) -> list[Han
     with as_outage():
         ends = _ends(admin, places, IsolationLevel.READ_UNCOMMITTED, seconds)
         stable = _ends(admin, places, IsolationLevel.READ_COMMITTED, seconds)
-    held = [TopicPartition(*place, offset) for place, offset in stable.items() if offset < ends.get(place, 0)]
+    # A partition that has just lost its leader may be missing from either answer, or have a negative offset.
+    held = [TopicPartition(*place, offset) for place, offset in stable.items() if 0 <= offset < ends.get(place, 0)]
     hanging = []
     for first in _first_records(settings.kafka, held, seconds) if held else ():
         if (age := time.time() - first.timestamp()[1] / 1000) > HANGING_SECONDS:
