@@ -30,7 +30,7 @@ from jobrelay.net.transport import (
     TransportError,
 )
 from jobrelay.net.urls import host_in, parse_url
-from jobrelay.schemas.errors import JobrelayError
+from jobrelay.schemas.errors import JobrelayError, Refusal, Unavailable
 
 REDIRECTS_MAX = 5
 UPLOAD_BYTES_PER_SECOND_MIN = 256 * 1024
@@ -61,15 +61,28 @@ class Reply(NamedTuple):
     body: bytes
 
 
+class BodyUnavailable(Unavailable):
+    """A body's source failed before its last byte, so the other side has no whole request to act on."""
+
+
 class Upload:
     """A request body that is read as it is sent."""
 
     def __init__(self, chunks: AsyncIterator[bytes], size: int) -> None:
         self._chunks = chunks
         self.size = size
+        self.failure: BodyUnavailable | Refusal | None = None  # aiohttp reports it only as a broken connection.
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._chunks
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        left = self.size
+        try:
+            async for chunk in self._chunks:
+                left -= len(chunk)
+                yield chunk
+        except (Unavailable, Refusal) as error:
+            if left > 0:
+                self.failure = BodyUnavailable(str(error)) if isinstance(error, Unavailable) else error
+                raise
 
 
 def same_origin(url: str, other: str) -> bool:
@@ -214,6 +227,8 @@ class GuardedClient:
         except NotConnected as error:
             raise NotSent(f"{host}: {error}") from None
         except TransportError as error:
+            if isinstance(content, Upload) and content.failure:
+                raise content.failure from None
             raise CallFailed(f"{host}: {error}") from None
 
     async def close(self) -> None:

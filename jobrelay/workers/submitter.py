@@ -8,7 +8,7 @@ from jobrelay.ledger.claims import Claim
 from jobrelay.ledger.database import Database
 from jobrelay.lifecycle import facts
 from jobrelay.lifecycle.rules.canceling import next_cancel
-from jobrelay.net.http import CallFailed, NotSent
+from jobrelay.net.http import BodyUnavailable, CallFailed, NotSent
 from jobrelay.schemas.errors import Refusal, Unavailable
 from jobrelay.schemas.states import ErrorCode
 from jobrelay.schemas.text import clean_message
@@ -46,6 +46,8 @@ class Submitter:
             record = await account.create(order, quota, claim.probe)
         except Refusal as refusal:
             return _refused(claim, refusal)
+        except BodyUnavailable as error:
+            return facts.CreateNotSent(*lease, str(error))
         except NotNow as refusal:
             return facts.CreateNotSent(*lease, str(refusal), account_held=True, by_provider=True, quota=quota)
         except NotSent as error:
@@ -71,6 +73,6 @@ class Submitter:
 
 
 def _refused(claim: Claim, refusal: Refusal) -> facts.CreateRefused:
-    """By us or by the adapter, before any call."""
+    """By us or by the adapter, before any whole call."""
     code: ErrorCode = "earlier_job_failed" if refusal.code == "earlier_job_failed" else "provider_rejected"
     return facts.CreateRefused(claim.job_id, claim.lease_id, clean_message(str(refusal)), code)

@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import subprocess
 import sys
 from collections import Counter
@@ -8,6 +9,7 @@ import pytest
 
 from jobrelay.client import ApiError, calls
 from jobrelay.sim.file_cloud import FileCloudSim
+from jobrelay.storage.directory import DirectoryStore
 from tests.support.nodes import clean_environment
 from tests.support.values import image
 
@@ -71,6 +73,23 @@ async def test_with_every_reply_dropped_each_write_happens_once(idle_relay, clou
     assert await relay.reviews() == [] and await relay.sql("SELECT FROM dead_letters") == []
     assert {status for _, _, status in cloud.deliveries} <= {200, 202}
     assert (await relay.post_webhook({"data": {}}, "/webhooks/cloud", headers={})).status_code == 401
+
+
+async def test_a_store_that_fails_while_a_create_sends_its_file_leaves_no_doubt(idle_relay, cloud, monkeypatch):
+    relay, read, failures = idle_relay, DirectoryStore._read, [OSError(errno.EIO, "The disk fails")] * 2
+
+    def failing_read(*arguments):
+        if failures:
+            raise failures.pop()
+        return read(*arguments)
+
+    (relay.folder / "a.png").write_bytes(image("PNG"))
+    file = {"$asset": (await relay.client.upload(relay.folder / "a.png")).asset_id}
+    monkeypatch.setattr(DirectoryStore, "_read", failing_read)
+    job = await done(relay, "upload", file=file, name="a.png", parent_id="root")
+    details = [event.detail for event in (await relay.timeline(job)).events]
+    assert sum("nothing was created" in it for it in details) == 2 and not any("unknown" in it for it in details)
+    assert (job.attempt, [change.action for change in cloud.drive.history]) == (1, ["uploaded"])
 
 
 async def test_a_step_waits_for_the_earlier_job_and_stops_if_that_fails_or_is_superseded(idle_relay, cloud):

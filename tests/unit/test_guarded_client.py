@@ -12,9 +12,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobrelay.net.hosts import HostRules
-from jobrelay.net.http import REDIRECTS_MAX, CallFailed, GuardedClient, HostRefused, NotSent, same_origin
+from jobrelay.net.http import (
+    REDIRECTS_MAX,
+    BodyUnavailable,
+    CallFailed,
+    GuardedClient,
+    HostRefused,
+    NotSent,
+    Upload,
+    same_origin,
+)
 from jobrelay.net.sse import server_events
 from jobrelay.net.urls import parse_url
+from jobrelay.schemas.errors import Refusal, Unavailable
 from tests.support.endpoint import Endpoint
 from tests.support.waiting import eventually
 
@@ -46,6 +56,8 @@ async def raw_server(*replies, then="close"):
                 writer.write(replies[len(arrived) - 1])
             if then == "silence":
                 await reader.read()
+        except asyncio.IncompleteReadError:
+            pass
         finally:
             writer.close()
 
@@ -112,6 +124,30 @@ async def test_a_kept_connection_that_breaks_is_uncertain_too():
         with pytest.raises(CallFailed) as failure:
             await create(client, url)
     assert not isinstance(failure.value, NotSent) and len(arrived) == 2
+
+
+def file_whose_store_fails(error, *, after):
+    async def chunks():
+        yield after
+        raise error
+
+    return Upload(chunks(), len(b"<body>"))
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(Unavailable("The store is down"), BodyUnavailable), (Refusal(400, "gone", "Gone."), Refusal)]
+)
+async def test_a_body_that_its_source_cuts_short_is_not_uncertain(error, raised):
+    async with raw_server(OK) as (url, arrived), guarded() as client:
+        with pytest.raises(raised, match=str(error)):
+            await client.call("POST", url, {}, file_whose_store_fails(error, after=b"<bo"), bytes_max=100)
+    assert arrived == []
+
+
+async def test_a_source_that_fails_after_its_last_byte_spoils_nothing():
+    body = file_whose_store_fails(Unavailable("The store is down"), after=b"<body>")
+    async with raw_server(OK) as (url, arrived), guarded() as client:
+        assert (await client.call("POST", url, {}, body, bytes_max=100)).body == b"ok" and len(arrived) == 1
 
 
 async def redirect(request):
