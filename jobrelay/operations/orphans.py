@@ -44,29 +44,35 @@ async def _search(ledger: Ledger, account: Account, since: datetime) -> None:
         for where, model in searcher.lists_of(await recovery.recent_models(database, account.name)).items():
             async for page in searcher.pages(where, since - CLOCK_SKEW, datetime.now(UTC) + CLOCK_SKEW):
                 unbound = await insisting(partial(unclaimed, database, account.name, page))
-                for record in await asyncio.gather(*(_in_full(account, model, it) for it in unbound)):
-                    await insisting(partial(_report, ledger, account, record))
+                records = await asyncio.gather(*(_in_full(account, model, it) for it in unbound))
+                for listed, in_full in zip(unbound, records, strict=True):
+                    await insisting(partial(_report, ledger, account, listed, in_full))
     except Rejected as error:
         log.warning("The list of %s cannot be searched for lost jobs: %s", account.name, error)
 
 
-async def _in_full(account: Account, model: str, listed: Record) -> Record:
-    """One job that cannot be read just now, or at all, must not make the whole search begin again."""
+async def _in_full(account: Account, model: str, listed: Record) -> Record | None:
+    """Return None for a job that cannot be read, since one such job must not make the whole search begin again."""
 
     async def read() -> Record:
         with suppress(NoSuchJob):
             return await account.read(ProviderJob(listed.observation.provider_job_id, model))
         return listed
 
-    return await insisting(read)
+    try:
+        return await insisting(read)
+    except CallFailed as error:
+        log.warning("%s is listed, but cannot be read: %s", listed.observation.provider_job_id, error)
+        return None
 
 
-async def _report(ledger: Ledger, account: Account, record: Record) -> None:
-    """A record that carries no name at all may be ours, unless each of our creates carries one."""
+async def _report(ledger: Ledger, account: Account, listed: Record, in_full: Record | None) -> None:
+    """A record that carries no name at all may be ours, unless each of our creates carries one and it is whole."""
+    record = in_full or listed
     token, named = token_in(record.webhook_url), read_reference(record.reference or "")
     job_id = token.partition(".")[0] if token else named and named[0]
     is_unnamed = record.webhook_url is None and record.reference is None
     if job_id and not await recovery.standings(ledger.database, [job_id]):
         await events.park(ledger, account.name, record.observation, "orphan")
-    elif is_unnamed and not account.adapter.policy.has_webhooks:
+    elif is_unnamed and not (in_full and account.adapter.policy.has_webhooks):
         await events.park(ledger, account.name, record.observation, "unknown")

@@ -125,13 +125,22 @@ def test_the_index_finds_one_create_among_many():
     assert list(index.narrowed(Record(Observation("1", "starting"), b"", input=Raw(b'{"prompt": "job  12"}')))) == [12]
 
 
-async def test_the_search_after_a_recovery_passes_over_a_model_that_the_settings_no_longer_describe():
-    answers = {"orphans_since": [(at(0), at(1))], "recent_models": [("removed",), ("kept",)]}
-    asked, searched = [], []
+async def search_after_a_recovery(account, models):
+    """Return whether the search was recorded as done."""
+    answers, asked = {"orphans_since": [(at(0), at(1))], "recent_models": [(it,) for it in models]}, []
 
     async def rows(statement, **_):
         asked.append(statement)
         return answers.get(statement, [])
+
+    timing = SimpleNamespace(settle_seconds=1)
+    ledger = SimpleNamespace(database=SimpleNamespace(rows=rows), settings=SimpleNamespace(timing=timing))
+    await search_if_due(ledger, [account])
+    return asked[-1] == "orphans_searched"
+
+
+async def test_the_search_after_a_recovery_passes_over_a_model_that_the_settings_no_longer_describe():
+    searched = []
 
     class Account(BusyAccount):
         def where_to_find(self, model, job_input):
@@ -143,7 +152,29 @@ async def test_the_search_after_a_recovery_passes_over_a_model_that_the_settings
             searched.append(where)
             return Listing([], None)
 
-    timing = SimpleNamespace(settle_seconds=1)
-    ledger = SimpleNamespace(database=SimpleNamespace(rows=rows), settings=SimpleNamespace(timing=timing))
-    await search_if_due(ledger, [Account(None)])
-    assert (searched, asked[-1]) == (["jobs of kept"], "orphans_searched")
+    assert await search_after_a_recovery(Account(None), ["removed", "kept"]) and searched == ["jobs of kept"]
+
+
+async def test_a_listed_job_that_can_never_be_read_is_reported_and_the_search_ends(monkeypatch):
+    parked = []
+
+    class Account(BusyAccount):
+        policy = SimpleNamespace(has_webhooks=True)
+
+        def where_to_find(self, model, job_input):
+            return "jobs"
+
+        async def find(self, *_):
+            return Listing([Record(Observation(it, "starting"), b"") for it in ("broken", "a stranger's")], None)
+
+        async def read(self, job):
+            if job.id == "broken":
+                raise CallFailed("It answered 500.")
+            return Record(Observation(job.id, "starting"), b"")
+
+    async def park(ledger, provider, seen, origin):
+        parked.append((seen.provider_job_id, origin))
+
+    monkeypatch.setattr("jobrelay.workers.search.PAGE_RETRY_SECONDS", 0)
+    monkeypatch.setattr("jobrelay.ledger.events.park", park)
+    assert await search_after_a_recovery(Account(None), ["model"]) and parked == [("broken", "unknown")]
