@@ -14,6 +14,7 @@ from jobrelay.schemas.bills import Period
 Dimension = Literal["tenant", "user", "account", "model", "route", "day"]
 
 _FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
+_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 class BudgetRequest(Struct, forbid_unknown_fields=True):
@@ -85,4 +86,4 @@ class Usage(Struct, kw_only=True):
 
 def _as_text(cell: object) -> object:
     """A spreadsheet would run a cell that starts like a formula. Some also split a quoted cell at a semicolon."""
-    return _FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell
+    return _FORMULA_START.sub("'", cell) if isinstance(cell, str) and not _NEGATIVE.fullmatch(cell) else cell

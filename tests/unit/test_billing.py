@@ -1,5 +1,6 @@
 """Prices, and the rule that bills each provider job once."""
 
+import csv
 from decimal import Decimal
 
 import pytest
@@ -15,6 +16,7 @@ from jobrelay.lifecycle.pricing import PriceList, amount_for, quoted
 from jobrelay.schemas.observation import Observation
 from jobrelay.schemas.records import JobRow, Target
 from jobrelay.schemas.render import render_job
+from jobrelay.schemas.usage import Usage, UsageRow
 from jobrelay.settings.prices import Price
 from tests.support.values import settings_with
 from tests.unit.test_decide import JOB, POLICY, START
@@ -171,3 +173,11 @@ def test_an_attempt_whose_outcome_a_failover_forgot_is_searched_for_and_frees_it
     assert story.job.row.billing.held == 2
     job = story.look_up(1, is_absent=True).job
     assert (job.row.billing.held, job.row.attempt, job.row.provider_job_id, job.task("lookup")) == (1, 2, "p2", None)
+
+
+def test_a_refund_is_a_number_in_a_spreadsheet_and_a_sum_is_text():
+    counts = dict.fromkeys(("jobs", "failed", "canceled", "shadows", "unpriced"), 0)
+    row = UsageRow(user="-1+1", shadow_cost="0", late_cost="-0.25", **counts)
+    sheet = Usage(since=START.date(), until=None, currency="USD", items=[row]).as_csv(["user"])
+    [cells] = csv.DictReader(sheet.decode("utf-8-sig").splitlines())
+    assert (cells["user"], cells["late_cost"]) == ("'-1+1", "-0.25")
