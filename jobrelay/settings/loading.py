@@ -206,12 +206,15 @@ def _override(tables: Table, variable: str, value: str) -> None:
                 raise SettingsError(f"{variable} is not a setting: that list has {len(table)}, numbered from 0.")
             table = table[int(section)]
         elif isinstance(table, dict):
-            # A variable's name cannot hold `-` or `.`, so match it to the name as the file spells it.
-            spelled = next((key for key in table if re.sub(r"\W", "_", key.lower()) == section), section)
-            table = table.setdefault(spelled, {})
+            table = table.setdefault(_as_spelled(table, section), {})
     if not isinstance(table, dict):
         raise SettingsError(f"{variable} is not a setting: it names a part of a value. Set the whole value.")
-    table[name] = value
+    table[_as_spelled(table, name)] = value
+
+
+def _as_spelled(table: Table, name: str) -> str:
+    """A variable's name cannot hold `-` or `.`, so match it to the name as the file spells it."""
+    return next((key for key in table if re.sub(r"\W", "_", key.lower()) == name), name)
 
 
 def check(model: type[Model], tables: Table, section: tuple[str, ...] = ()) -> Model:

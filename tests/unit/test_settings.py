@@ -43,6 +43,12 @@ def test_variables_override_the_file(load):
     assert (account.creates_per_second, account.asset_hosts) == (2.5, ("a.test", "*.b.test"))
 
 
+def test_a_variable_overrides_a_name_with_a_hyphen(load):
+    text = FILE + '[telemetry]\notlp_headers = { X-Api-Key = "old" }'
+    [(name, value)] = load(text, JOBRELAY_TELEMETRY__OTLP_HEADERS__X_API_KEY="new").telemetry.otlp_headers.items()
+    assert (name.lower(), value.get_secret_value()) == ("x-api-key", "new")
+
+
 def test_a_file_as_windows_saves_it_reads_the_same(load):
     assert load(b"\xef\xbb\xbf" + FILE.replace("\n", "\r\n").encode()) == load()
 
