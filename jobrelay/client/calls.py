@@ -83,7 +83,7 @@ def segment(text: str) -> str:
 
 def scoped(filters: Mapping[str, Any]) -> Mapping[str, Any]:
     """A scope that is None would be left out of the request, which would then reach everyone's jobs."""
-    if empty := [name for name in ("user", "group", "source_id") if name in filters and not filters[name]]:
+    if empty := [name for name in ("tenant", "user", "group", "source_id") if name in filters and not filters[name]]:
         raise JobrelayError(f"`{empty[0]}` is {filters[empty[0]]!r}. To mean all, leave it out.")
     return filters
 

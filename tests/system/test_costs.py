@@ -309,7 +309,11 @@ async def test_a_filter_never_widens_and_a_user_is_erased_whole(tenant):
     for scope in ({"user": None}, {"user": ""}, {"source_id": None}):
         body = orjson.dumps({"tenant": tenant.tenant, **scope})
         assert (await tenant.http.post("/v1/erasures", content=body)).status_code == 400
-    for call in (lambda: calls.erase(tenant.tenant, None), lambda: calls.jobs(user=None)):
+    for call in (
+        lambda: calls.erase(tenant.tenant, None),
+        lambda: calls.jobs(user=None),
+        lambda: calls.jobs(tenant=None),
+    ):
         with pytest.raises(Exception, match="To mean all, leave it out"):
             call()
     receipt = await tenant.client.send(calls.erase(tenant.tenant, user="ann"))
