@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from jobrelay.adapters.outputs import OutputFile, find_files
 from jobrelay.adapters.payloads import Shape, decoded, last_logs, parse_error, without_fields
-from jobrelay.adapters.standard_webhooks import signing_key
 from jobrelay.adapters.types import (
     InputFile,
     Listing,
@@ -30,6 +29,7 @@ from jobrelay.lifecycle.pricing import PriceList
 from jobrelay.net.hosts import HostRules, host_of
 from jobrelay.net.http import CallFailed, GuardedClient, NotSent, Reply, Upload, retry_after_seconds
 from jobrelay.schemas.errors import Refusal, SettingsError
+from jobrelay.schemas.signing import signing_key
 from jobrelay.schemas.states import is_end
 from jobrelay.schemas.text import JsonText
 from jobrelay.settings import Settings

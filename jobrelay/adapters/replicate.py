@@ -27,6 +27,7 @@ from jobrelay.adapters.types import (
     Unreadable,
 )
 from jobrelay.net.hosts import HostRules, host_of
+from jobrelay.schemas import signing
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.observation import Observation
@@ -180,7 +181,7 @@ class ReplicateAdapter(Adapter):
 
     async def _fetch_secret(self) -> list[bytes]:
         secret = msgspec.json.decode(await self.call("GET", "/webhooks/default/secret"), type=_Secret)
-        return [standard_webhooks.signing_key(secret.key)]
+        return [signing.signing_key(secret.key)]
 
 
 def _route(model: str) -> tuple[str, dict[str, object]]:

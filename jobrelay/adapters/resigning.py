@@ -11,10 +11,11 @@ from base64 import b64encode, urlsafe_b64encode
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
-from jobrelay.adapters import signatures, standard_webhooks
+from jobrelay.adapters import signatures
 from jobrelay.adapters.base import Adapter
 from jobrelay.net.sealing import Webhook
 from jobrelay.net.tokens import derived_keys, receiver_keys
+from jobrelay.schemas import signing
 from jobrelay.schemas.errors import Refusal
 from jobrelay.settings import Settings
 from jobrelay.settings.http_provider import HttpProviderSettings, WebhookSettings
@@ -49,7 +50,7 @@ class Resigner:
         if scheme and scheme.scheme != "standard":
             return self._as_configured(scheme, webhook, now)
         if "webhook-id" in headers and (keys := await self._adapter.signing_keys()):
-            signed = (standard_webhooks.sign(key, headers["webhook-id"].encode(), now.encode(), body) for key in keys)
+            signed = (signing.sign(key, headers["webhook-id"].encode(), now.encode(), body) for key in keys)
             return {"webhook-timestamp": now, "webhook-signature": b" ".join(signed).decode()}
         return {}
 

@@ -5,10 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from jobrelay.adapters.signatures import Keys, fresh_timestamp, required
 from jobrelay.schemas.errors import SettingsError
-from jobrelay.schemas.signing import HEADERS, is_signed, sign, signing_key
+from jobrelay.schemas.signing import HEADERS, is_signed, signing_key
 from jobrelay.settings import Settings
-
-__all__ = ["Verifier", "check_headers", "is_signed", "sign", "signing_key"]
 
 
 def check_headers(headers: Mapping[bytes, bytes], now: float, age_seconds_max: float) -> None:

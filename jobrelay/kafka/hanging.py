@@ -9,12 +9,12 @@ import time
 from collections.abc import Collection
 
 import aiokafka  # type: ignore[import-untyped]
-from confluent_kafka import IsolationLevel, Message, TopicPartition
+from confluent_kafka import IsolationLevel, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from jobrelay.kafka.admin import ADMIN_SECONDS
 from jobrelay.kafka.identity import find_topics
-from jobrelay.kafka.reader import reading
+from jobrelay.kafka.reader import first_records, reading
 from jobrelay.kafka.tls import tls_context
 from jobrelay.kafka.token_provider import TokenProvider
 from jobrelay.kafka.topics import as_outage
@@ -36,8 +36,12 @@ def find_hanging(settings: Settings, seconds: float = ADMIN_SECONDS) -> list[Han
         stable = _ends(admin, places, IsolationLevel.READ_COMMITTED, seconds)
     # A partition that has just lost its leader may be missing from either answer, or have a negative offset.
     held = [TopicPartition(*place, offset) for place, offset in stable.items() if 0 <= offset < ends.get(place, 0)]
+    if not held:
+        return []
+    with reading(settings.kafka, committed=False) as reader:
+        firsts = first_records(reader, held, seconds)
     hanging = []
-    for first in _first_records(settings.kafka, held, seconds) if held else ():
+    for first in firsts:
         if (age := time.time() - first.timestamp()[1] / 1000) > HANGING_SECONDS:
             place = first.topic() or "", first.partition() or 0
             hanging.append(HangingTransaction(*place, stable[place], ends[place], age))
@@ -50,20 +54,6 @@ def _ends(
     asked = {place: OffsetSpec.latest() for place in places}  # type: ignore[no-untyped-call]
     answers = admin.list_offsets(asked, isolation_level=level, request_timeout=seconds) if asked else {}
     return {(it.topic, it.partition): end.result().offset for it, end in answers.items() if not end.exception()}
-
-
-def _first_records(kafka: KafkaSettings, starts: list[TopicPartition], seconds: float) -> list[Message]:
-    waiting, firsts = {(it.topic, it.partition): it for it in starts}, []
-    give_up_at = time.monotonic() + seconds
-    with reading(kafka, committed=False) as reader:
-        reader.assign(starts)
-        while waiting:
-            if (message := reader.poll(max(0, give_up_at - time.monotonic()))) is None:
-                raise Unavailable("Kafka is unavailable", f"no answer in {seconds:g} seconds")
-            if start := waiting.pop((message.topic() or "", message.partition() or 0), None):
-                reader.pause([start])
-                firsts += [] if message.error() else [message]
-    return firsts
 
 
 async def commit_hanging(kafka: KafkaSettings, ledger_id: str, hanging: Collection[HangingTransaction]) -> None:

@@ -4,7 +4,7 @@ import time
 
 from confluent_kafka import Consumer, TopicPartition
 
-from jobrelay.kafka.reader import reading, watermarks
+from jobrelay.kafka.reader import first_records, reading, watermarks
 from jobrelay.kafka.topics import EVENTS, processor_group, topic, unavailable
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.schemas.stats import ConsumerLag
@@ -27,7 +27,9 @@ def processor_lag(kafka: KafkaSettings, generation: str | None, seconds: float) 
     deadline = _Deadline(seconds)
     with reading(kafka, committed=False, group=processor_group(kafka, generation)) as reader:
         behind = _unread(reader, topic(kafka, EVENTS), deadline)
-        age = _oldest_age(reader, [start for start, _ in behind], deadline) if behind else 0
+        firsts = first_records(reader, [start for start, _ in behind], deadline.left())
+    # A count alone cannot tell a burst from a stopped processor, so the oldest unread record's age comes with it.
+    age = max([0, *(time.time() - it.timestamp()[1] / 1000 for it in firsts)])
     return ConsumerLag(sum(count for _, count in behind), age)
 
 
@@ -42,17 +44,3 @@ def _unread(reader: Consumer, name: str, deadline: _Deadline) -> list[tuple[Topi
         if (start := max(place.offset, first)) < end:
             behind.append((TopicPartition(name, place.partition, start), end - start))
     return behind
-
-
-def _oldest_age(reader: Consumer, starts: list[TopicPartition], deadline: _Deadline) -> float:
-    """Return the age of the oldest unread record. A count alone cannot tell a burst from a stopped processor."""
-    waiting = {start.partition: start for start in starts}
-    oldest = now = time.time()
-    reader.assign(starts)
-    while waiting:
-        message = reader.poll(deadline.left())
-        if message is not None and (start := waiting.pop(message.partition() or 0, None)):
-            reader.pause([start])
-            if not message.error():
-                oldest = min(oldest, message.timestamp()[1] / 1000)
-    return now - oldest

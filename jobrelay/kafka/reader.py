@@ -103,6 +103,20 @@ def watermarks(reader: Consumer, name: str, partition: int, seconds: float = ADM
     raise Unavailable("Kafka is unavailable", f"it did not say where {name} begins and ends")
 
 
+def first_records(reader: Consumer, starts: list[TopicPartition], seconds: float) -> list[Message]:
+    """Return the record at each of these places, unless its partition ends there."""
+    waiting, firsts = {(it.topic, it.partition): it for it in starts}, []
+    give_up_at = time.monotonic() + seconds
+    reader.assign(starts)
+    while waiting:
+        if (message := reader.poll(max(0, give_up_at - time.monotonic()))) is None:
+            raise Unavailable("Kafka is unavailable", f"no answer in {seconds:.3g} seconds")
+        if start := waiting.pop((message.topic() or "", message.partition() or 0), None):
+            reader.pause([start])
+            firsts += [] if message.error() else [message]
+    return firsts
+
+
 def read_spans(kafka: KafkaSettings, spans: Sequence[Span], *, committed: bool = True) -> Iterator[list[Message]]:
     """Yield batches of records, in order within each partition."""
     ends = {(span.topic, span.partition): span.end for span in spans if span.start < span.end}

@@ -49,3 +49,11 @@ async def test_a_failure_may_have_no_code(runway):
     await sim.finish(id, "failed")
     task = await sdk.tasks.retrieve(id)
     assert (task.status, task.failure, task.failure_code) == ("FAILED", "The simulated model failed.", None)
+
+
+async def test_a_script_can_give_a_failure_its_code(runway):
+    sim, _, sdk, _ = runway
+    body = {"model": "gen4_image", "prompt_text": "a fox", "ratio": "1024:1024"}
+    created = await sdk.text_to_image.create(**body, extra_body={"sim": {"hold": True, "error_code": "SAFETY.INPUT"}})
+    await sim.finish(created.id, "failed")
+    assert (await sdk.tasks.retrieve(created.id)).failure_code == "SAFETY.INPUT"

@@ -6,8 +6,9 @@ import subprocess
 
 import msgspec
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import IsolationLevel, Producer
 
+from jobrelay.kafka import hanging
 from jobrelay.kafka.hanging import find_hanging
 from jobrelay.kafka.transactions import read_marker, transactional_id
 from jobrelay.ledger import outbox
@@ -101,6 +102,19 @@ async def test_an_aborted_transaction_is_left_to_the_command_that_doctor_prints(
     await asyncio.to_thread(subprocess.run, [*tool, *shlex.split(command)[1:]], check=True)
     await relay.completions()
     await relay.assert_promises([job])
+
+
+async def test_a_partition_that_has_just_lost_its_leader_is_passed_over(relay, monkeypatch):
+    real_ends = hanging._ends
+    place = f"{relay.name}.publisher-markers", 0
+
+    def ends(admin, places, level, seconds):
+        others = {it: end for it, end in real_ends(admin, places, level, seconds).items() if it != place}
+        return others | ({place: -1} if level == IsolationLevel.READ_COMMITTED else {})
+
+    monkeypatch.setattr(hanging, "_ends", ends)
+    monkeypatch.setattr(hanging, "HANGING_SECONDS", 0)
+    assert await hanging_on(relay, set())
 
 
 async def test_someone_elses_open_transaction_is_reported_and_left_alone(relay, caplog):

@@ -23,6 +23,7 @@ from jobrelay.net.hosts import HostRules, is_public
 from jobrelay.net.http import retry_after_seconds
 from jobrelay.net.links import LinkSigner, read_token, without_links
 from jobrelay.net.tokens import WebhookTokens, scrub, scrub_text, token_in
+from jobrelay.schemas import signing
 from jobrelay.schemas.errors import Refusal
 from jobrelay.schemas.records import AssetRow
 
@@ -67,9 +68,9 @@ def test_the_reference_librarys_signature_passes_for_its_own_body_and_key_alone(
     given_headers = {"webhook-id": message_id, "webhook-timestamp": str(now), "webhook-signature": signature}
     headers = {name.encode(): value.encode() for name, value in given_headers.items()}
     standard_webhooks.check_headers(headers, now, 300)
-    assert standard_webhooks.is_signed([standard_webhooks.signing_key(secret)], headers, body.encode())
-    assert not standard_webhooks.is_signed([key], headers, body.encode() + b" ")
-    assert not standard_webhooks.is_signed([key + b"x"], headers, body.encode())
+    assert signing.is_signed([signing.signing_key(secret)], headers, body.encode())
+    assert not signing.is_signed([key], headers, body.encode() + b" ")
+    assert not signing.is_signed([key + b"x"], headers, body.encode())
 
 
 @given(st.integers(-400, 400) | st.sampled_from([-301, -300, 300, 301]))

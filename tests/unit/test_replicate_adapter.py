@@ -10,6 +10,7 @@ from jobrelay.adapters.outputs import find_files
 from jobrelay.adapters.payloads import parse_error
 from jobrelay.adapters.replicate import ReplicateAdapter, parse_live_prediction, parse_prediction
 from jobrelay.adapters.types import NotJson, Unreadable
+from jobrelay.schemas import signing
 from jobrelay.schemas.errors import Refusal, SettingsError
 from tests.support.values import JSON_VALUES, settings_with
 
@@ -74,7 +75,7 @@ def test_no_headers_pass_by_chance_or_crash(headers, body):
         standard_webhooks.check_headers(headers, 0, 1e15)
     except Refusal:
         return
-    assert not standard_webhooks.is_signed([b"key"], headers, body)
+    assert not signing.is_signed([b"key"], headers, body)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ async def _description_or(request: Request, name: str, bare: dict[str, Any]) -> 
     services, caller = await tenant_of(request)
     if services.facade.route_of(name) is None:
         refuse_others_models(services.settings.facade, caller.tenant, name)
-    description = await services.catalog.describe(caller.tenant, name, request.scope["path"].removeprefix(ROOT))
+    description = await services.descriptions.describe(caller.tenant, name, request.scope["path"].removeprefix(ROOT))
     return answer(Raw(description) if description else bare)
 
 

@@ -1,28 +1,25 @@
 """Turns Replicate's names and ids into ours. Here every API key, even an operator's, sees only its own tenant."""
 
-import asyncio
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from functools import partial
 
 import msgspec
 from msgspec import Raw
 
 from jobrelay.adapters.outputs import replace_at, values_in
 from jobrelay.adapters.replicate import TRAININGS
-from jobrelay.adapters.types import Live, NoSuchJob
+from jobrelay.adapters.types import Live
 from jobrelay.api.facade.views import ROOT, VERSION_PATTERN, Prediction, Predictions
 from jobrelay.ledger import facade, reads
 from jobrelay.ledger.ledger import Ledger
-from jobrelay.net.http import CallFailed
 from jobrelay.schemas.errors import Refusal, SettingsError
 from jobrelay.schemas.identity import UNKNOWN_MODEL
 from jobrelay.schemas.inputs import ASSET
 from jobrelay.schemas.names import ASSET_ID_PATTERN, JOB_ID_PATTERN
 from jobrelay.schemas.records import JobRecord
 from jobrelay.schemas.requests import JobRequest
-from jobrelay.schemas.text import JsonText, parse_exactly
+from jobrelay.schemas.text import parse_exactly
 from jobrelay.schemas.views import ApiKey
 from jobrelay.service.jobs import Jobs
 from jobrelay.service.submission import Submission
@@ -38,9 +35,6 @@ END_SECONDS = 0.5
 _JOB_ID = re.compile(JOB_ID_PATTERN)
 _PREDICTION_ID = re.compile(r"[\w-]{1,256}", re.ASCII)
 _VERSIONED = re.compile(f"(?:[^:]+:)?({VERSION_PATTERN})")
-
-DESCRIBE_SECONDS = 10
-VERSIONS_KEPT_MAX = 256
 
 
 def check_facade(settings: Settings) -> None:
@@ -158,36 +152,3 @@ class Facade:
         found = await reads.load_jobs(self._database, job_ids[:PAGE_SIZE])
         listed = await self._predictions.listed([found[job_id] for job_id in job_ids if job_id in found])
         return listed, job_ids[PAGE_SIZE - 1] if len(job_ids) > PAGE_SIZE else None
-
-
-class Catalog:
-    """Reads Replicate's descriptions of models, versions and deployments, which its SDKs ask for around a create."""
-
-    def __init__(self, facade: Facade) -> None:
-        self._facade = facade
-        self._versions: dict[tuple[str, str], JsonText] = {}
-
-    async def describe(self, tenant: str, name: str, path: str) -> JsonText | None:
-        """Return Replicate's description, or None if it has none to give but the name may still run.
-
-        An error in that case would make an SDK raise while its job is already running.
-        """
-        account = next(iter(self._facade.replicate_accounts(tenant)), None)
-        if account is None:
-            return None
-        if known := self._versions.get((account.name, path)):
-            return known
-        try:
-            async with asyncio.timeout(DESCRIBE_SECONDS):
-                description = (await account.paced(partial(account.adapter.call, "GET", path))).decode()
-        except NoSuchJob:
-            if self._facade.route_of(name):
-                return None
-            raise Refusal(404, "not_found", f"Neither a route nor {account.name} has {name}.") from None
-        except (CallFailed, TimeoutError):
-            return None
-        if "/versions/" in path:  # A version never changes, and `run()` reads it each time.
-            if len(self._versions) >= VERSIONS_KEPT_MAX:
-                self._versions.clear()
-            self._versions[account.name, path] = description
-        return description

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from jobrelay.api.facade.lookups import Catalog, Facade
+from jobrelay.api.facade.descriptions import Descriptions
+from jobrelay.api.facade.lookups import Facade
 from jobrelay.api.facade.views import Predictions
 from jobrelay.finalizer.writer import FileWriter
 from jobrelay.ledger.ledger import Ledger
@@ -16,4 +17,4 @@ class FacadeServices(Services):
         super().__init__(settings, ledger, writer, accounts)
         self.predictions = Predictions(settings, ledger.database, writer.store)
         self.facade = Facade(ledger, self.submission, self.jobs, self.live.outputs, self.predictions)
-        self.catalog = Catalog(self.facade)
+        self.descriptions = Descriptions(self.facade)

@@ -97,6 +97,4 @@ SELECT DISTINCT model FROM (
     SELECT model FROM jobs WHERE provider = %(provider)s ORDER BY provider DESC, job_id DESC LIMIT 10000) recent
 
 -- name: orphans
-SELECT DISTINCT provider, provider_job_id FROM unmatched_events u WHERE origin = 'orphan' AND NOT EXISTS (
-    SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
-        AND o.kind = 'create' AND NOT o.borrowed)
+SELECT DISTINCT provider, provider_job_id FROM unmatched_events u WHERE origin = 'orphan' AND {is_still_unmatched}

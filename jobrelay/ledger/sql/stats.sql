@@ -59,9 +59,7 @@ coalesce(halted, CASE WHEN checked_on IS DISTINCT FROM {this_server}
 SELECT coalesce((SELECT extract(epoch FROM now() - created_at)::float8 FROM outbox ORDER BY id LIMIT 1), 0),
        (SELECT count(*) FROM (SELECT FROM dead_letters LIMIT 10000) letters),
        (SELECT count(*) FROM (
-           SELECT FROM unmatched_events u WHERE NOT EXISTS (
-               SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
-                   AND o.kind = 'create' AND NOT o.borrowed)
+           SELECT FROM unmatched_events u WHERE {is_still_unmatched}
            LIMIT 10000) events),
        (SELECT {why_halted} FROM publisher),
        (SELECT count(*) FROM ({orphans} LIMIT 10000) lost),

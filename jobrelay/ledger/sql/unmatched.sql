@@ -1,3 +1,8 @@
+-- name: is_still_unmatched
+NOT EXISTS (
+    SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
+        AND o.kind = 'create' AND NOT o.borrowed)
+
 -- name: park_events
 INSERT INTO unmatched_events (
     provider, provider_job_id, provider_status, partial, observation, origin, received_at, source, adoption)
@@ -40,9 +45,7 @@ WHERE provider = %(provider)s AND provider_job_id = %(provider_job_id)s AND adop
 
 -- name: list_unmatched_events
 SELECT id, provider, provider_job_id, provider_status, received_at FROM unmatched_events u
-WHERE id < %(before)s AND NOT EXISTS (
-    SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
-        AND o.kind = 'create' AND NOT o.borrowed)
+WHERE id < %(before)s AND {is_still_unmatched}
 ORDER BY id DESC LIMIT %(limit)s
 
 
