@@ -16,8 +16,8 @@ from jobrelay.ledger import keys
 from jobrelay.local.files import remembered_secret, write_private
 from jobrelay.local.server import Report
 from jobrelay.local.servers import LocalServers
-from jobrelay.operations.setup import open_database, prepare_servers
-from jobrelay.server.process import bind, run_roles, run_to_end
+from jobrelay.operations.setup import prepare_servers
+from jobrelay.server.process import Process, bind, run_roles, run_to_end
 from jobrelay.server.reloading import SettingsWatch
 from jobrelay.server.roles import ROLES
 from jobrelay.settings import Settings
@@ -103,7 +103,9 @@ def local_installation(
 async def _prepare(settings: Settings, key_file: Path) -> str:
     """Set the servers up, and return an operator's key that stays the same from one start to the next."""
     await prepare_servers(settings)
-    async with open_database(settings) as database:
+    async with Process(settings, ["publisher"]) as process:
+        await process.check_ledger()
+        database = process.ledger.database
         if not key_file.exists() or not await keys.find_key(database, key_file.read_text()):
             write_private(key_file, (await keys.create_key(database, TENANT, "operator", "dev"))[1])
     return key_file.read_text()

@@ -24,7 +24,7 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.migrate import check_migrated
 from jobrelay.lifecycle.draft import Policy
 from jobrelay.operations.recover import recover
-from jobrelay.runtime.loops import DRAIN_SECONDS, Alarm, Loop, repeat, supervise, until_stopped
+from jobrelay.runtime.loops import DRAIN_SECONDS, Alarm, Loop, pause, repeat, supervise, until_stopped
 from jobrelay.schemas.errors import Unavailable
 from jobrelay.server.http import Router, listen, serve_http
 from jobrelay.server.readiness import Check, Readiness, why_closed
@@ -47,6 +47,7 @@ Result = TypeVar("Result")
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 CHECK_SECONDS = 2
+UNCHECKED_SECONDS = 0.1
 COLLECTION_THRESHOLD = 50_000
 
 
@@ -89,6 +90,21 @@ class Process:
         on_ready()
         # The extra second lets a wiring's own drain run out first, so that it logs which of its loops did not finish.
         await supervise(loops, stop, DRAIN_SECONDS + 1)
+
+    async def check_ledger(self) -> None:
+        """Run the publisher alone until it has checked a restarted ledger, which refuses every change till then."""
+
+        async def is_unchecked() -> bool:
+            return await why_closed(self.ledger.database) == "unchecked"
+
+        async def watch(stop: asyncio.Event) -> None:
+            while not stop.is_set() and await is_unchecked():
+                await pause(stop, UNCHECKED_SECONDS)
+            stop.set()
+
+        if await is_unchecked():
+            publisher = Publisher(self.settings, self.ledger, self._recover)
+            await supervise({"publisher": publisher.run, "watch": watch}, asyncio.Event())
 
     def reload(self, reload: Reload) -> None:
         """Call it once the process is ready. New work has the new settings from here on."""

@@ -169,7 +169,7 @@ async def test_dev_serves_by_polling_stops_on_ctrl_c_and_comes_back_with_its_dat
     assert again["job_id"] == polled["job_id"] and desk.holds_the_file_of(again) and desk.holds_the_file_of(hooked)
     # A broker that has only just started may be too slow for a webhook, which then comes again.
     assert await eventually(lambda: {status for *_, status in desk.sim.deliveries} - {503}) == {200}
-    assert len(desk.sim.bills) == 2
+    assert len(desk.sim.bills) == 2 and "being checked" not in dev.stderr
     await dev.interrupt(signal.SIGTERM)
 
 
@@ -201,6 +201,7 @@ async def test_a_start_after_a_hard_kill_ends_the_open_job(desk, servers_too):
 
     dev = await desk.dev().says("jobrelay is ready")
     assert killed.survivors() == [] and ("left behind" in dev.stderr) != servers_too
+    assert "being checked" not in dev.stderr
     assert desk.holds_the_file_of(await desk.job("held", "--wait", hold=True)) and len(desk.sim.bills) == 2
 
     async def announced():
