@@ -4,9 +4,11 @@ python tampered.py "kill before commit lock_jobs; remove marker" serve ...
 """
 
 import asyncio
+import itertools
 import os
 import signal
 import sys
+import threading
 from contextlib import asynccontextmanager
 
 from jobrelay.adapters import outputs
@@ -96,16 +98,24 @@ def kill_at_publish(moment):
 
 
 def pause_before_upload():
-    """Once, and with one file at a time, so that the order of its objects is known."""
+    """Once, at its second file, when the ledger has its first."""
     output_copy.FILES_AT_ONCE = 1
-    finish = _FileUpload.finish
+    finish, record = _FileUpload.finish, output_copy.OutputCopy.record
+    uploads, recorded = itertools.count(), threading.Event()
+
+    async def recording(self):
+        had_files = bool(self._unrecorded)
+        await record(self)
+        if had_files and not self._unrecorded:
+            recorded.set()
 
     def pausing(self, block):
-        _FileUpload.finish = finish
-        os.kill(os.getpid(), signal.SIGSTOP)
+        if next(uploads) == 1:
+            recorded.wait()
+            os.kill(os.getpid(), signal.SIGSTOP)
         finish(self, block)
 
-    _FileUpload.finish = pausing
+    _FileUpload.finish, output_copy.OutputCopy.record = pausing, recording
 
 
 def remove_marker():

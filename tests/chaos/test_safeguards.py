@@ -25,10 +25,9 @@ async def outbox_is_empty(relay):
 
 
 async def a_finalizer_resumes_past_its_lease(relay, orders):
-    """The stale worker has to repeat a download, so it numbers its objects differently from its successor."""
+    """The successor skips the file that is recorded, so it numbers its objects differently from the stale worker."""
     await relay.start(without("finalizer"))
     stale = await relay.spawn(["finalizer"], command=tampered("pause before upload", *orders))
-    relay.sim.faults.update({"fail_next": {"download": [503]}})
     job = await relay.submit({"files": 3, "shape": "list"})
     await eventually(lambda: stale.usage.status() == psutil.STATUS_STOPPED)
     await relay.spawn(["finalizer"], command=tampered(*orders))
