@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jobrelay.cli.options import Json, Limit, Provider, Tenant, parse_time
+from jobrelay.cli.options import Json, Limit, Provider, Tenant, parse_time, time_span
 from jobrelay.cli.unmatched import list_events
 from jobrelay.schemas.states import EndState, IfUncertain, State
 
@@ -85,6 +85,8 @@ def list_jobs(
     user: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
     group: Annotated[str | None, typer.Option(help="Only this group's.")] = None,
     model: Annotated[str | None, typer.Option(help="Only this model's.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Created since a time, or an age: 12h.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Created before a time, or an age.")] = None,
     tenant: Tenant = None,
     limit: Limit = 50,
     as_json: Json = False,
@@ -94,7 +96,7 @@ def list_jobs(
     from jobrelay.cli.remote import given, listed
     from jobrelay.client import calls
 
-    scope = given(tenant=tenant, user=user, group=group, source_id=source_id)
+    scope = given(tenant=tenant, user=user, group=group, source_id=source_id) | time_span(since, until)
     jobs = listed(calls.jobs(state=state, provider=provider, route=route, model=model, **scope), limit)
     if as_json:
         return print_json(jobs)

@@ -47,7 +47,8 @@ async def test_submit_show_list_and_tail(relay):
     shown = (await relay.command("jobs", "show", job["provider_job_id"])).stdout
     for text in (job["job_id"], "2 dropped", "completed  webhook", job["output_assets"][0]["sha256"]):
         assert text in shown
-    assert job["job_id"] in (await relay.command("jobs", "list", "--state", "completed")).stdout
+    assert job["job_id"] in (await relay.command("jobs", "list", "--state", "completed", "--since", "1h")).stdout
+    assert job["job_id"] not in (await relay.command("jobs", "list", "--until", "1h")).stdout
     await relay.completions()
     assert [event["data"] for event in lines(await relay.command("tail", "--no-follow", "--json"))] == [job]
 
