@@ -9,7 +9,7 @@ import logging
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jobrelay.adapters.registry import open_adapters
 from jobrelay.api.facade.lookups import check_facade
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # A change is taken once two looks have seen the same, so that a file is not read while it is being written.
 LOOK_SECONDS = 1
+# A file that has lost its last lines must stand still for this many looks, since its writer may only have paused.
+LOOKS_AT_A_SHORTER_FILE = 10
 
 
 class Reload(NamedTuple):
@@ -52,16 +54,21 @@ def _read(path: Path) -> _File | None:
         return None
 
 
-def looks_cut_short(before: bytes, after: bytes) -> bool:
-    """Whether a file has lost its end. The first part of a TOML file is often valid, and would drop a limit."""
+def lost_end(before: bytes, after: bytes) -> Literal["shorter", "torn"] | None:
+    """How a file has lost its end. The first part of a TOML file is often valid, and would drop a limit.
+
+    A person may remove whole lines, as in a rollback. Only a failed write leaves part of a line, or nothing.
+    """
     old, new = (
         [it for it in map(bytes.strip, text.splitlines()) if it[:1] not in (b"", b"#")] for text in (before, after)
     )
     if not old or old[-1:] == new[-1:]:
-        return False
+        return None
+    if not new or (not after.endswith(b"\n") and new[-1] not in old and any(it.startswith(new[-1]) for it in old)):
+        return "torn"
     _, old_start, _, new_start, _ = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()[-1]
-    ends_within_a_line = before.endswith(b"\n") and not after.endswith(b"\n")
-    return ends_within_a_line or len(new) - new_start < len(old) - old_start
+    lacks_its_line_end = before.endswith(b"\n") and not after.endswith(b"\n")
+    return "shorter" if lacks_its_line_end or len(new) - new_start < len(old) - old_start else None
 
 
 class SettingsWatch:
@@ -73,6 +80,7 @@ class SettingsWatch:
         self._only_receives = only_receives
         self._sources: set[Path] = set()
         self._is_asked = False
+        self._equal_looks = 0
         self.reload_signal: int | None = None
         self._taken = _read(self._path) if self._path else None  # The settings file, as it was last accepted.
         self._started = self._load()
@@ -92,7 +100,11 @@ class SettingsWatch:
         """Return what to run with, if the files have changed since they were last judged. This call blocks."""
         is_asked, self._is_asked = self._is_asked, False
         earlier, self._seen = self._seen, self._snapshot()
-        if not is_asked and (self._seen != earlier or self._seen == self._judged):
+        self._equal_looks = self._equal_looks + 1 if self._seen == earlier else 0
+        if not is_asked and (not self._equal_looks or self._seen == self._judged):
+            return None
+        loss = None if is_asked else self._lost_end()
+        if loss == "shorter" and self._equal_looks < LOOKS_AT_A_SHORTER_FILE:
             return None
         try:
             wanted: Settings | Exception = self._load()
@@ -105,8 +117,8 @@ class SettingsWatch:
         try:
             if isinstance(wanted, Exception):
                 raise wanted
-            if not is_asked:
-                self._refuse_a_cut_file()
+            if loss == "torn":
+                raise SettingsError(f"{self._path} looks half written. If it is whole, send SIGHUP.")
             self._take(wanted)
         except Exception as error:  # Not even a plugin's bug may stop a process that is running well.
             is_bug = not isinstance(error, JobrelayError)
@@ -123,11 +135,10 @@ class SettingsWatch:
     def _settings_file(self) -> _File | None:
         return self._seen[self._path] if self._path else None
 
-    def _refuse_a_cut_file(self) -> None:
+    def _lost_end(self) -> Literal["shorter", "torn"] | None:
         """A file that was renamed into place, as Kubernetes and most tools do it, is whole."""
         before, after = self._taken, self._settings_file()
-        if before and after and before.inode == after.inode and looks_cut_short(before.content, after.content):
-            raise SettingsError(f"{self._path} has lost its end, as if half written. If that is meant, send SIGHUP.")
+        return lost_end(before.content, after.content) if before and after and before.inode == after.inode else None
 
     def _take(self, wanted: Settings) -> None:
         running = self.current.settings

@@ -3,9 +3,10 @@
 import pytest
 
 from jobrelay.schemas.errors import SettingsError
-from jobrelay.server.reloading import SettingsWatch
+from jobrelay.server.reloading import LOOKS_AT_A_SHORTER_FILE, SettingsWatch
 from jobrelay.settings.loading import load_settings
 from jobrelay.telemetry.redaction import Redactor
+from tests.facade.test_migration import settings_by_step
 
 OLD, NEW = "the old key, with spaces", "the new key, with spaces"
 SERVERS = {
@@ -83,20 +84,41 @@ def test_a_folder_that_kubernetes_swaps_is_followed_and_is_never_taken_for_half_
     assert (token_of(reload), reload.settings.providers["replicate"].jobs_in_flight_max) == ("r8_second", None)
 
 
-def test_a_file_that_is_cut_at_any_byte_changes_nothing(path, watch):
-    before, edited = watch.current.settings, FILE.replace("weight = 9", "weight = 5")
+def test_a_writer_that_pauses_at_any_byte_changes_nothing(path, watch):
+    before, edited = watch.current.settings, FILE.replace("weight = 9", "weight = 5").replace("250", "300")
     for length in range(len(edited) - 1):
         path.write_text(edited[:length])
-        assert settled(watch) == (before, True, ()), edited[:length]
+        for _ in range(5):
+            watch.look()
+        assert watch.current.settings == before, edited[:length]
     path.write_text(edited)
     assert settled(watch).settings.routes["paint"].targets[0].weight == 5 and not watch.current.is_refused
 
 
-def test_sighup_takes_a_file_whose_end_was_removed_on_purpose(path, watch, caplog):
-    path.write_text(FILE.replace("jobs_in_flight_max = 250\n", ""))
+@pytest.mark.parametrize("removed", ["jobs_in_flight_max = 250\n", "\njobs_in_flight_max = 250\n"])
+def test_a_file_whose_last_lines_were_removed_is_taken_after_a_longer_wait(path, watch, removed):
+    path.write_text(FILE.removesuffix(removed))
+    *waiting, reload = [watch.look() for _ in range(LOOKS_AT_A_SHORTER_FILE + 1)]
+    assert not any(waiting) and reload.settings.providers["replicate"].jobs_in_flight_max is None
+
+
+def test_a_file_that_ends_within_a_line_is_refused_until_sighup(path, watch, caplog):
+    path.write_text(FILE.removesuffix("0\n"))
     assert settled(watch).is_refused and "send SIGHUP" in caplog.text
+    assert not any(watch.look() for _ in range(2 * LOOKS_AT_A_SHORTER_FILE))
     watch.ask()
-    assert watch.look().settings.providers["replicate"].jobs_in_flight_max is None
+    assert watch.look().settings.providers["replicate"].jobs_in_flight_max == 25
+
+
+def test_each_step_of_the_move_from_replicate_is_taken_from_a_file_that_is_edited_in_place(path):
+    variables, (first, *later) = SERVERS | {"JOBRELAY_SECRET_KEY": OLD}, settings_by_step().values()
+    path.write_text(first)
+    watch = SettingsWatch(path, variables)
+    for text in later:
+        path.write_text(text)
+        for _ in range(LOOKS_AT_A_SHORTER_FILE + 1):
+            watch.look()
+        assert watch.current == (load_settings(path, variables), False, ())
 
 
 @pytest.mark.parametrize(
