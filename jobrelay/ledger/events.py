@@ -18,11 +18,12 @@ from jobrelay.ledger.ledger import Ledger
 from jobrelay.ledger.reduction import reduced_among
 from jobrelay.ledger.signals import task_topic
 from jobrelay.lifecycle.facts import Observed, Replayed
+from jobrelay.lifecycle.rules.sending import is_forgotten_fallback
 from jobrelay.schemas.actions import Action
 from jobrelay.schemas.identity import adopted_row
 from jobrelay.schemas.names import inbox_prefix
 from jobrelay.schemas.observation import Adoption, Observation, ProviderEvent
-from jobrelay.schemas.records import JobRecord, TimelineEntry
+from jobrelay.schemas.records import JobRecord, JobRow, TimelineEntry
 
 ADOPT = "adopt"
 SHARE_EVENTS = 500
@@ -93,19 +94,20 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> O
                 outcomes.append(None)
                 continue
             job = batch.jobs.get(job_id) if job_id else None
-            if job is None or job.row.provider != event.provider:
+            if job is None or not _is_at(job.row, event):
                 origin: Origin = "orphan" if event.job_id else "foreign" if event.foreign else "unknown"
                 batch.park(event.provider, seen, origin, event)
                 unmatched.add(event.provider)
                 outcomes.append(Outcome(None, None, []))
                 continue
             start = len(batch.timeline)
+            told = (job.row.job_id, seen, event.source, event.attempt, event.echoed, event.provider)
             if replay:
-                told = (job.row.job_id, seen, event.source, event.attempt, event.echoed)
-                then = event.observation.output if event.observation else None
-                now = batch.apply(Replayed(*told, output_changed(event, seen), then, is_recovery=bool(ledger.writer)))
+                changed, then = output_changed(event, seen), event.observation.output if event.observation else None
+                fact = Replayed(*told, output_changed=changed, logged_output=then, is_recovery=bool(ledger.writer))
+                now = batch.apply(fact)
             else:
-                now = batch.apply(Observed(job.row.job_id, seen, event.source, event.attempt, event.echoed))
+                now = batch.apply(Observed(*told))
             if batch.rule_errors:
                 outcomes.append(batch.rule_errors.pop())
             elif replay and (now.reviews or len(batch.timeline) > start):
@@ -115,6 +117,10 @@ async def _apply(ledger: Ledger, replay: Replay | None, events: list[Seen]) -> O
     for provider in unmatched:
         ledger.signals.emit(task_topic(ADOPT, provider))
     return outcomes
+
+
+def _is_at(row: JobRow, event: ProviderEvent) -> bool:
+    return row.provider == event.provider or is_forgotten_fallback(row, event.attempt, event.provider)
 
 
 async def job_ids_of(database: Database | Transaction, events: list[Seen]) -> list[str | None]:

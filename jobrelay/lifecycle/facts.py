@@ -113,9 +113,10 @@ class Observed(_OfJob, frozen=True):
     source: Source
     attempt: int | None = None
     echoed: bool = False
+    provider: str = ""  # The account that it came from, where that may not be the job's.
 
 
-class Replayed(Observed, frozen=True):
+class Replayed(Observed, frozen=True, kw_only=True):
     """An event from the log, as today's adapter reads it."""
 
     output_changed: bool = False  # The adapter of the time read the same end with another output.

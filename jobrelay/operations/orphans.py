@@ -1,6 +1,7 @@
 """After a recovery, searches the providers' lists for jobs that we paid for and that reached neither replica nor log.
 
-They are kept as unmatched events, like those that a webhook tells of. `jobrelay audit` reports both.
+They are kept as unmatched events, like those that a webhook tells of. `jobrelay audit` reports both. One that shows
+where a known job fell back to is given to that job.
 """
 
 import asyncio
@@ -11,15 +12,16 @@ from datetime import UTC, datetime
 from functools import partial
 
 from jobrelay.adapters.types import NoSuchJob, ProviderJob, Record, Rejected
-from jobrelay.ledger import events, recovery
+from jobrelay.ledger import events, reads, recovery
 from jobrelay.ledger.ledger import Ledger
+from jobrelay.lifecycle.facts import Observed
+from jobrelay.lifecycle.rules.sending import is_forgotten_fallback
 from jobrelay.net.http import CallFailed
-from jobrelay.net.tokens import token_in
 from jobrelay.runtime.loops import IDLE_SECONDS
 from jobrelay.schemas.errors import Unavailable
-from jobrelay.schemas.names import read_reference
 from jobrelay.workers.account import Account
 from jobrelay.workers.lookup import CLOCK_SKEW
+from jobrelay.workers.matching import claimed_name
 from jobrelay.workers.search import Searcher, insisting, unclaimed
 
 log = logging.getLogger(__name__)
@@ -40,8 +42,10 @@ async def search_if_due(ledger: Ledger, accounts: Iterable[Account]) -> float:
 
 async def _search(ledger: Ledger, account: Account, since: datetime) -> None:
     database, searcher = ledger.database, Searcher(account, ledger.database)
+    routed = (it for route in ledger.settings.routes.values() for it in route.targets if it.provider == account.name)
+    models = [*await recovery.recent_models(database, account.name), *(it.model for it in routed)]
     try:
-        for where, model in searcher.lists_of(await recovery.recent_models(database, account.name)).items():
+        for where, model in searcher.lists_of(models).items():
             async for page in searcher.pages(where, since - CLOCK_SKEW, datetime.now(UTC) + CLOCK_SKEW):
                 unbound = await insisting(partial(unclaimed, database, account.name, page))
                 records = await asyncio.gather(*(_in_full(account, model, it) for it in unbound))
@@ -69,10 +73,13 @@ async def _in_full(account: Account, model: str, listed: Record) -> Record | Non
 async def _report(ledger: Ledger, account: Account, listed: Record, in_full: Record | None) -> None:
     """A record that carries no name at all may be ours, unless each of our creates carries one and it is whole."""
     record = in_full or listed
-    token, named = token_in(record.webhook_url), read_reference(record.reference or "")
-    job_id = token.partition(".")[0] if token else named and named[0]
     is_unnamed = record.webhook_url is None and record.reference is None
-    if job_id and not await recovery.standings(ledger.database, [job_id]):
-        await events.park(ledger, account.name, record.observation, "orphan")
+    if named := claimed_name(record):
+        job_id, attempt = named
+        job = (await reads.load_jobs(ledger.database, [job_id])).get(job_id)
+        if job and is_forgotten_fallback(job.row, attempt, account.name):
+            await ledger.apply(Observed(job_id, record.observation, "lookup", attempt, True, account.name))
+        elif not await recovery.standings(ledger.database, [job_id]):
+            await events.park(ledger, account.name, record.observation, "orphan")
     elif is_unnamed and not (in_full and account.adapter.policy.has_webhooks):
         await events.park(ledger, account.name, record.observation, "unknown")

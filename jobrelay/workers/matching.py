@@ -41,11 +41,11 @@ def may_be_of(record: Record, create: Operation, job_input: JsonText | None, tok
     """Whether the record could be a bill for this create, or for a later attempt that a restored ledger forgot."""
     if (is_named := names(record, create, tokens)) is None:
         return not has_other_input(record, job_input)
-    job_id, attempt = _claimed_name(record) or ("", 0)
+    job_id, attempt = claimed_name(record) or ("", 0)
     return is_named or (job_id == create.job_id and attempt > create.attempt)
 
 
-def _claimed_name(record: Record) -> tuple[str, int] | None:
+def claimed_name(record: Record) -> tuple[str, int] | None:
     if token := token_in(record.webhook_url):
         job_id, attempt, _ = token.split(".")
         return job_id, int(attempt)

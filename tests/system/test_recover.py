@@ -9,6 +9,7 @@ from jobrelay.ledger.routes import held_with_fallback
 from jobrelay.operations.setup import open_database
 from jobrelay.schemas import events
 from jobrelay.sim.fal import FalSim
+from jobrelay.sim.replicate import ReplicateSim
 from tests.support.kafka_faults import delete_topic
 from tests.support.relay import MODEL, without
 from tests.support.waiting import each_at_once, eventually
@@ -99,6 +100,38 @@ targets = [
 ]
 shadow = {{ provider = "fal", model = "fal-ai/flux/dev", share = 1, jobs_per_day_max = 10 }}
 """
+
+
+@pytest.mark.parametrize("shown_by", ["an earlier webhook", "a later webhook", "the list"])
+async def test_a_fallback_that_neither_the_ledger_nor_the_topics_know_of_is_followed(idle_relay, shown_by):
+    relay = idle_relay
+    spare = await relay.add_account("spare", ReplicateSim())
+    relay.use_file(
+        f'[routes.paint]\ntargets = [{{ provider = "replicate", model = "{MODEL}" }},'
+        f' {{ provider = "spare", model = "{MODEL}", fallback = true }}]'
+    )
+    relay.configure({"timing.poll_first_with_webhooks_seconds": 0.5})
+    await relay.start(without("submitter", "publisher"))
+    publisher = await relay.start(["publisher"])
+    job = await relay.client.submit_to_route("paint", {"sim": {"hold": "starting"}}, key="falls back")
+    await publisher.stop()
+    backup = await dump(relay)
+    relay.sim.faults.fail_next = {"create": [422]}
+    await relay.start(["submitter"])
+    await relay.when(job, lambda now: now.provider_job_id)
+    if shown_by == "an earlier webhook":
+        await spare.start(*spare.predictions)
+        await relay.when(job, lambda now: now.state == "running")
+
+    await restore(relay, backup)
+    assert json.loads((await relay.command("recover", "--force", "--json")).stdout)["creates_made_uncertain"] == 1
+    if shown_by != "the list":
+        await relay.sql("UPDATE publisher SET orphans_since = NULL")
+    await relay.restart()
+    await spare.finish(webhook=shown_by == "a later webhook")
+    job = await relay.ended(job)
+    assert (job.state, job.provider, len(job.output_assets)) == ("completed", "spare", 1)
+    assert (len(relay.sim.bills), len(spare.bills), await relay.reviews()) == (0, 1, [])
 
 
 async def test_routed_shadow_and_chained_jobs_come_back_and_are_paid_once(idle_relay):

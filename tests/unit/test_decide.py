@@ -241,7 +241,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(report=REPORTS, output_changed=st.booleans())
     def replay(self, report, output_changed):
         attempt, duplicates = self.job.row.attempt, self.job.row.duplicates
-        self.apply(facts.Replayed(JOB, seen(attempt, report), "webhook", attempt, True, output_changed))
+        self.apply(facts.Replayed(JOB, seen(attempt, report), "webhook", attempt, True, output_changed=output_changed))
         assert self.job.row.duplicates == duplicates
 
     @precondition(lambda self: self.published)

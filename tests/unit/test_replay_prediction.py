@@ -57,7 +57,9 @@ def test_decide_changes_nothing_where_replay_predicts_so():
             standing = Standing(JOB, row.tenant, row.provider_job_id, row.provider_status, row.latch.state, False)
             for event, seen in replayed_events(row):
                 if _agrees((event, seen), standing):
-                    fact = Replayed(JOB, seen, event.source, row.attempt, True, output_changed(event, seen))
+                    fact = Replayed(
+                        JOB, seen, event.source, row.attempt, True, output_changed=output_changed(event, seen)
+                    )
                     changes = decide(job, fact, self.now, self.policy)
                     assert (changes.job, changes.timeline) == (job, []), fact
                     skipped_in.add((row.latch.state, row.finished_at is not None))

@@ -134,7 +134,7 @@ async def search_after_a_recovery(account, models):
         return answers.get(statement, [])
 
     timing = SimpleNamespace(settle_seconds=1)
-    ledger = SimpleNamespace(database=SimpleNamespace(rows=rows), settings=SimpleNamespace(timing=timing))
+    ledger = SimpleNamespace(database=SimpleNamespace(rows=rows), settings=SimpleNamespace(timing=timing, routes={}))
     await search_if_due(ledger, [account])
     return asked[-1] == "orphans_searched"
 

@@ -27,7 +27,11 @@ def observe(job: Draft, fact: Observed) -> None:
         if create.kind == "create" and create.resource_id == seen.provider_job_id:
             tracking.track(job, create.attempt, seen, fact.source)
             return
-    if fact.attempt == job.row.attempt + 1:
+    if fact.provider not in ("", job.row.provider):
+        if not sending.is_forgotten_fallback(job.row, fact.attempt, fact.provider):
+            return
+        sending.catch_up(job, fact.attempt or 0, fact.provider)
+    elif fact.attempt == job.row.attempt + 1:
         sending.catch_up(job, fact.attempt, job.row.provider)
     named = job.operations.get(("create", fact.attempt or 0))
     if named is None:

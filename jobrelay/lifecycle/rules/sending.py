@@ -79,6 +79,12 @@ def next_attempt(job: Draft, source: Source) -> None:
     start_attempt(job, source)
 
 
+def is_forgotten_fallback(row: JobRow, attempt: int | None, provider: str) -> bool:
+    """Whether a provider job that names this attempt shows that the job had moved on to that account."""
+    is_later_target = provider != row.provider and any(it.provider == provider for it in row.fallbacks)
+    return is_later_target and (attempt or 0) >= row.attempt
+
+
 def catch_up(job: Draft, attempt: int, provider: str) -> None:
     """A provider job shows that a resend or a fallback was made, which a failover then made the ledger forget."""
     row = job.row
