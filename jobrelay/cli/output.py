@@ -31,6 +31,7 @@ def plain(value: object) -> str:
 
 def tell(line: str) -> None:
     """Print a message for a person, on standard error. Standard output is kept for data."""
+    print(end="", flush=True)  # In a pipe or a log, what was printed before would otherwise come later.
     print(line, file=sys.stderr, flush=True)
 
 

@@ -21,7 +21,9 @@ INSTALLED = [str(Path(sys.executable).with_name("jobrelay"))]
 
 
 def clean_environment():
-    return {name: value for name, value in os.environ.items() if not name.startswith(("JOBRELAY_", "REPLICATE_"))}
+    """Without `PYTHONUNBUFFERED`, which images often set, a command that forgets to flush is noticed."""
+    left_out = ("JOBRELAY_", "REPLICATE_", "PYTHONUNBUFFERED")
+    return {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
 
 
 class InlineNode:
