@@ -78,7 +78,8 @@ async def _report(ledger: Ledger, account: Account, listed: Record, in_full: Rec
         job_id, attempt = named
         job = (await reads.load_jobs(ledger.database, [job_id])).get(job_id)
         if job and is_forgotten_fallback(job.row, attempt, account.name):
-            await ledger.apply(Observed(job_id, record.observation, "lookup", attempt, True, account.name))
+            fact = Observed(job_id, record.observation, "lookup", attempt, echoed=True, provider=account.name)
+            await ledger.apply(fact)
         elif not await recovery.standings(ledger.database, [job_id]):
             await events.park(ledger, account.name, record.observation, "orphan")
     elif is_unnamed and not (in_full and account.adapter.policy.has_webhooks):

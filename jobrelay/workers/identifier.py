@@ -27,8 +27,9 @@ async def identify_parked(ledger: Ledger, account: Account, stop: asyncio.Event)
         with suppress(Rejected):  # Our key cannot read it, so it is not ours, and asking again would not help.
             record = await account.read(ProviderJob(provider_job_id, UNKNOWN_MODEL))
             if named := read_reference(record.reference or ""):
+                fact = Observed(named[0], record.observation, "lookup", named[1], echoed=True, provider=account.name)
                 with suppress(Refusal):  # The job is another installation's.
-                    await ledger.apply(Observed(named[0], record.observation, "lookup", named[1], echoed=True))
+                    await ledger.apply(fact)
         await set_identified(ledger.database, account.name, provider_job_id, is_ours=named is not None)
 
     async def step() -> float:
