@@ -14,7 +14,7 @@ from bench.checks import expect
 from bench.load import MODEL
 from bench.systems.relay import Relay
 from bench.timing import Timing
-from jobrelay.adapters.standard_webhooks import sign, signing_key
+from jobrelay.schemas.signing import sign, signing_key
 
 _PLAIN = ("--version", "migrate", "keys list", "providers list", "jobs unmatched", "recover", "doctor")
 _OVER_ALL_JOBS = ("jobs list --limit 0", "tail --from-start --no-follow", "replay", "replay --apply", "audit")
