@@ -9,6 +9,7 @@ from jobrelay.ledger.routes import held_with_fallback
 from jobrelay.operations.setup import open_database
 from jobrelay.schemas import events
 from jobrelay.sim.fal import FalSim
+from jobrelay.sim.openai import OpenAISim
 from jobrelay.sim.replicate import ReplicateSim
 from tests.support.kafka_faults import delete_topic
 from tests.support.relay import MODEL, without
@@ -102,25 +103,40 @@ shadow = {{ provider = "fal", model = "fal-ai/flux/dev", share = 1, jobs_per_day
 """
 
 
-@pytest.mark.parametrize("shown_by", ["an earlier webhook", "a later webhook", "the list"])
-async def test_a_fallback_that_neither_the_ledger_nor_the_topics_know_of_is_followed(idle_relay, shown_by):
+@pytest.mark.parametrize(
+    ("kind", "shown_by", "account"),
+    [
+        (ReplicateSim, "an earlier webhook", {}),
+        (ReplicateSim, "a later webhook", {}),
+        (ReplicateSim, "the list", {}),
+        # This provider has no list of responses. Its one webhook comes at the end, and names only its own id.
+        (OpenAISim, "an earlier webhook", {}),
+        (OpenAISim, "a later webhook", {}),
+        (OpenAISim, "a later webhook", {"adopt_into": "default"}),
+    ],
+)
+async def test_a_fallback_that_neither_the_ledger_nor_the_topics_know_of_is_followed(
+    idle_relay, kind, shown_by, account
+):
     relay = idle_relay
-    spare = await relay.add_account("spare", ReplicateSim())
+    spare = await relay.add_account("spare", kind(webhook_url=f"{relay.url}/webhooks/spare"), **account)
     relay.use_file(
         f'[routes.paint]\ntargets = [{{ provider = "replicate", model = "{MODEL}" }},'
-        f' {{ provider = "spare", model = "{MODEL}", fallback = true }}]'
+        f' {{ provider = "spare", model = "{spare.model}", fallback = true }}]'
     )
     relay.configure({"timing.poll_first_with_webhooks_seconds": 0.5})
-    await relay.start(without("submitter", "publisher"))
+    await relay.start(without("submitter", "publisher", "poller"))
     publisher = await relay.start(["publisher"])
-    job = await relay.client.submit_to_route("paint", {"sim": {"hold": "starting"}}, key="falls back")
+    job = await relay.client.submit_to_route("paint", spare.job_input({"hold": "starting"}), key="falls back")
     await publisher.stop()
     backup = await dump(relay)
     relay.sim.faults.fail_next = {"create": [422]}
     await relay.start(["submitter"])
     await relay.when(job, lambda now: now.provider_job_id)
-    if shown_by == "an earlier webhook":
-        await spare.start(*spare.predictions)
+    if shown_by == "an earlier webhook" and kind is OpenAISim:
+        await spare.finish()
+    elif shown_by == "an earlier webhook":
+        await spare.start(*spare.jobs)
         await relay.when(job, lambda now: now.state == "running")
 
     await restore(relay, backup)
@@ -132,6 +148,7 @@ async def test_a_fallback_that_neither_the_ledger_nor_the_topics_know_of_is_foll
     job = await relay.ended(job)
     assert (job.state, job.provider, len(job.output_assets)) == ("completed", "spare", 1)
     assert (len(relay.sim.bills), len(spare.bills), await relay.reviews()) == (0, 1, [])
+    assert await relay.sql("SELECT job_id FROM jobs") == [(job.job_id,)]
 
 
 async def test_routed_shadow_and_chained_jobs_come_back_and_are_paid_once(idle_relay):

@@ -3,6 +3,12 @@ NOT EXISTS (
     SELECT FROM operations o WHERE o.provider = u.provider AND o.resource_id = u.provider_job_id
         AND o.kind = 'create' AND NOT o.borrowed)
 
+-- name: uncertain_creates
+-- Those that may have reached this account. A restore may have forgotten that a job fell back to it.
+operations c WHERE c.uncertain_since IS NOT NULL AND (c.provider = %(provider)s OR c.doubt = 'restored' AND EXISTS (
+    SELECT FROM jobs j, json_array_elements(j.targets) target
+    WHERE j.job_id = c.job_id AND target->>'provider' = %(provider)s))
+
 -- name: park_events
 INSERT INTO unmatched_events (
     provider, provider_job_id, provider_status, partial, observation, origin, received_at, source, adoption)
@@ -17,7 +23,7 @@ ON CONFLICT ON CONSTRAINT one_row_per_status DO NOTHING
 -- Without adoption only recent rows are looked at: polling covers a job that is bound later.
 WITH unresolved AS (
     SELECT min(sent_at) AS since FROM operations WHERE %(adopting)s AND (job_id, kind, attempt) IN (
-        SELECT job_id, kind, attempt FROM operations WHERE provider = %(provider)s AND uncertain_since IS NOT NULL
+        SELECT job_id, kind, attempt FROM {uncertain_creates}
         UNION ALL
         SELECT o.job_id, o.kind, o.attempt FROM tasks t JOIN operations o ON o.job_id = t.job_id
         WHERE t.provider = %(provider)s AND t.kind = 'lookup' AND o.kind = 'create' AND o.state = 'sent')
@@ -55,8 +61,7 @@ SELECT id, provider, provider_job_id FROM unmatched_events WHERE id = ANY(%(ids)
 -- name: unidentified_events
 -- Only while a create is uncertain, so that other applications' jobs are not read without need.
 SELECT DISTINCT provider_job_id FROM unmatched_events
-WHERE provider = %(provider)s AND origin = 'unknown' AND parked_at >= (
-    SELECT min(sent_at) FROM operations WHERE provider = %(provider)s AND uncertain_since IS NOT NULL)
+WHERE provider = %(provider)s AND origin = 'unknown' AND parked_at >= (SELECT min(sent_at) FROM {uncertain_creates})
 LIMIT %(limit)s
 
 -- name: set_event_origin
