@@ -153,7 +153,7 @@ def requests_in(file: TextIO) -> Iterator[tuple[int, str | JobrelayError]]:
 
 
 def _request(number: int, columns: list[_Column | None], cells: list[str], delimiter: str) -> str:
-    if _TOTAL.fullmatch(next(filter(None, cells))):
+    if _TOTAL.fullmatch(first := next(filter(None, cells))):
         raise JobrelayError("It looks like a row of totals. Remove it.")
     request: dict[str, Any] = {}
     for column, cell in zip_longest(columns, cells):
@@ -168,5 +168,5 @@ def _request(number: int, columns: list[_Column | None], cells: list[str], delim
             place[column.path[-1]] = column.value(number, cell, delimiter)
     # Such a row is a note, or was left unfinished. It must not be paid for with the input of `--input`.
     if not {"input", "provider_job_id"} & set(request) and any(it and it.path[0] == "input" for it in columns):
-        raise JobrelayError("It has no input.")
+        raise JobrelayError(f"It has no input. If {first[:40]!r} is a note and not a job, remove the row.")
     return msgspec.json.encode(request).decode()

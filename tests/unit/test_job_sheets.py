@@ -97,7 +97,7 @@ def test_columns_reach_every_part_of_a_request(read):
         ("key,prompt\na,red, or blue", "'or blue' is in a column with no name"),
         ('key,prompt\na,"door\nb,gate', "Line 2 of"),
         ("key,seed\na,1\nTotal,1", "line 3: It looks like a row of totals"),
-        ("key,prompt\na,door\nExported on Monday", "line 3: It has no input"),
+        ("key,prompt\na,door\nExported on Monday", "line 3: It has no input. If 'Exported on Monday' is a note"),
         ("key,prompt\n,door", "It needs a `key`"),
         ("key,prompt\na,door\na,gate", "It has the key of line 2"),
         ("key,prompt,input\na,door,{}", "set the same field"),
