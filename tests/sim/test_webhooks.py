@@ -45,6 +45,15 @@ async def test_the_filter(sim, caller, receiver, until, events, expected):
     assert sorted((body["status"], bool(body["output"])) for body in receiver.bodies) == expected
 
 
+# The whole output is announced once more at the end.
+@pytest.mark.parametrize(("apart", "counts"), [(0, [1, 2, 3, 3]), (600, [1, 3])])
+async def test_webhooks_for_new_tokens_keep_their_distance(sim, caller, receiver, until, apart, counts):
+    sim.faults.progress_webhook_seconds = apart
+    await caller.subscribe(receiver, ["output", "completed"], tokens=["a", "b", "c"], run_seconds=0.2)
+    await until(lambda: len(receiver.bodies) > len(counts) and "succeeded" in (it["status"] for it in receiver.bodies))
+    assert sorted(len(it["output"]) for it in receiver.bodies if it["status"] == "processing") == counts
+
+
 async def test_the_body_is_the_prediction_in_about_1200_bytes(sim, caller, receiver, running):
     await sim.finish(running)
     assert receiver.bodies == [await caller.read(running)]
